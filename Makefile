@@ -1,0 +1,58 @@
+# Every target does its own set-up. Suites with heavy dependencies are in mk/.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# Pinned for development only.
+TORCH := torch==2.13.0
+# PyPI's torch for Linux is a CUDA build of several GB, so try the CPU builds first.
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+
+.PHONY: test lint format demo bench clean
+test: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+demo: $(VENV)/.demo
+	$(BIN)/stepwire demo
+
+clean:
+	rm -rf .venv .venv-* build dist
+
+# $(call install_torch,VENV): a local wheel, else the CPU index, else PyPI.
+define install_torch
+$(1)/bin/pip install -q --no-index --no-deps $(TORCH) 2>/dev/null \
+	|| $(1)/bin/pip install -q --no-deps --index-url $(TORCH_INDEX) $(TORCH) || true
+$(1)/bin/pip install -q $(TORCH)
+endef
+
+# $(call layered_venv,DIR): an environment that sees $(VENV)'s packages under its own,
+# so that a heavy suite can add or override packages without installing torch again.
+define layered_venv
+$(BIN)/python -m venv $(1)
+$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+	> "$$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
+endef
+
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(call install_torch,$(VENV))
+	touch $@
+
+$(VENV)/.demo: $(VENV)/.torch pyproject.toml
+	$(BIN)/pip install -q -e ".[sb3,plot]"
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.torch pyproject.toml
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+include $(wildcard mk/*.mk)

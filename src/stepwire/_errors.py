@@ -1,0 +1,64 @@
+"""The errors that stepwire raises, and how a peer's text is made safe to show."""
+
+from collections.abc import Sequence
+
+
+class BridgeError(RuntimeError):
+    """The base of stepwire's own errors. Its message is written for the user."""
+
+
+class Unsupported(BridgeError):
+    """A client cannot do what the trainer asked for. Nothing was sent, and the run can go on."""
+
+
+class StepError(BridgeError):
+    """A fault that has a place in the run: a client, its slots and a step."""
+
+    def __init__(self, message: str, client: str = "", slots: Sequence[int] = (), step: int = 0):
+        super().__init__(message)
+        self.client = client
+        self.slots = tuple(slots)
+        self.step = step
+
+
+class ClientLost(StepError):
+    """A client died or broke the protocol in mid-run."""
+
+
+class RemoteError(StepError):
+    """An env raised. The message holds the remote traceback."""
+
+
+class RemoteAttributeError(RemoteError, AttributeError):
+    """A remote env lacks the attribute."""
+
+
+class Diverged(StepError):
+    """Verification or a replay found data that differs from what an env took or gave."""
+
+
+class BridgeTimeout(StepError, TimeoutError):
+    """Clients did not join or answer in time."""
+
+
+class ProtocolError(BridgeError):
+    """The peer's fault: a message that is malformed, too large or out of order."""
+
+
+def printable(text: object, limit: int = 500, *, lines: bool = False) -> str:
+    """A peer's text, cut to `limit` characters and with control characters escaped."""
+    whole = str(text)
+    if len(whole) > limit:
+        whole = f"{whole[: limit // 2]} [...] {whole[-(limit // 2) :]}"
+    return "".join(
+        c if c.isprintable() or (lines and c == "\n") else ascii(c)[1:-1] for c in whole
+    )
+
+
+def name_slots(slots: Sequence[int]) -> str:
+    """'slot 3', 'slots 0-7' or 'slots 1, 4'."""
+    if len(slots) == 1:
+        return f"slot {slots[0]}"
+    if slots and list(slots) == list(range(slots[0], slots[-1] + 1)):
+        return f"slots {slots[0]}-{slots[-1]}"
+    return "slots " + ", ".join(map(str, slots))
