@@ -1,0 +1,1 @@
+"""The episode log as a file: one writer and one reader."""

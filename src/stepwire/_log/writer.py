@@ -1,0 +1,157 @@
+"""Appends finished episodes to the log."""
+
+import contextlib
+import io
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from stepwire._errors import BridgeError, printable
+from stepwire._log import lock
+from stepwire._log.reader import read_log
+
+logger = logging.getLogger("stepwire")
+
+
+class EpisodeLog:
+    """The only writer of one log file. An existing log is continued, its counters too."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.expanduser(path))
+        self._name = printable(self.path)
+        self._last_step = 0  # of the runs before this one
+        self._episodes: dict[int, int] = {}
+        self._newline = "\n"
+        self._unwritten = b""
+        with contextlib.ExitStack() as undo:
+            try:
+                self._file = self._open()
+                undo.callback(self._release)
+                self._lock()
+                self._continue()
+            except OSError as error:
+                raise BridgeError(
+                    f"Cannot write the episode log {self._name}: {printable(error)}. "
+                    "Give episode_log the path of a file that you can write, on a disk with room."
+                ) from None
+            undo.pop_all()
+
+    def write(self, rows: Sequence[tuple[int, int, float, int]]) -> None:
+        """Append `(step, slot, return, length)` rows, `step` counted from 1 in this run."""
+        if self._file.closed:
+            raise BridgeError(f"The episode log {self._name} is closed in this process.")
+        lines = []
+        for step, slot, reward, length in rows:
+            episode = self._episodes[slot] = self._episodes.get(slot, 0) + 1
+            lines.append(
+                f"{self._last_step + step},{slot},{episode},{reward:.6f},{length}{self._newline}"
+            )
+        self._unwritten += "".join(lines).encode()
+        try:
+            self._flush()
+        except OSError as error:
+            raise BridgeError(
+                f"Cannot write to the episode log {self._name}: {error.strerror}. Make room on "
+                "its disk. The rows in the file are intact, and these are kept for the next "
+                f"write or close:\n{printable(self._missing_rows(), 2000, lines=True)}"
+            ) from None
+
+    def close(self) -> None:
+        """Write what a full disk held back, and free the log for the next writer."""
+        if self._file.closed:
+            return
+        try:
+            self._flush()
+        except OSError as error:
+            # write() has raised for these rows already, and a shutdown should run to its end.
+            logger.error(
+                "The episode log %s still cannot be written: %s. Append these rows to it:\n%s",
+                self._name,
+                error.strerror,
+                self._missing_rows(),
+            )
+        finally:
+            self._release()
+
+    def _open(self) -> io.FileIO:
+        if self.path.exists() and not self.path.is_file():
+            raise OSError("it is a folder, pipe or device, not a file")
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        return io.FileIO(self.path, "a+")
+
+    def _lock(self) -> None:
+        try:
+            ours = lock.acquire(self._file)
+        except OSError as error:
+            # Some cluster file systems are mounted without locks. That should not stop a run.
+            logger.warning(
+                "Cannot lock the episode log %s: %s. Make sure that no other run writes to it.",
+                self._name,
+                error.strerror,
+            )
+            return
+        if not ours:
+            raise BridgeError(
+                f"Another run is writing the episode log {self._name}. "
+                "Close that run's env or server, or give this one its own episode_log."
+            )
+
+    def _continue(self) -> None:
+        way_out = "The file is unchanged; to start a new log, give episode_log another path."
+        try:
+            log = read_log(self.path)
+        except BridgeError as error:
+            raise BridgeError(f"{error} {way_out}") from None
+        if log.foreign:
+            raise BridgeError(
+                f"Cannot continue the episode log {self._name}: {log.foreign}, so new rows would "
+                f"not match. Save it as UTF-8 CSV with commas and its five columns. {way_out}"
+            )
+        if log.torn:
+            self._set_aside(log.torn)
+        for row in log.episodes:
+            self._last_step = max(self._last_step, row.step)
+            self._episodes[row.slot] = max(self._episodes.get(row.slot, 0), row.episode)
+        self._newline = log.newline
+        self._unwritten = log.lacks.encode()
+        self._flush()
+
+    def _set_aside(self, torn: bytes) -> None:
+        aside = self.path.with_name(self.path.name + ".torn")
+        with aside.open("ab") as file:
+            file.write(torn + b"\n")
+        self._drop_last(len(torn))
+        logger.warning(
+            "The last line of the episode log %s, '%s', has no line end and may have been cut "
+            "short. It was moved to %s. The log continues after the row before it.",
+            self._name,
+            printable(torn.decode(errors="replace"), 100),
+            printable(aside),
+        )
+
+    def _flush(self) -> None:
+        # Taken first, so that a Ctrl-C during the write does not make close() repeat the rows.
+        data, self._unwritten = self._unwritten, b""
+        done = 0
+        try:
+            while done < len(data):
+                done += self._file.write(data[done:])
+        except OSError:
+            whole = data.rfind(b"\n", 0, done) + 1
+            # If even this fails, the next write completes the torn row instead.
+            with contextlib.suppress(OSError):
+                self._drop_last(done - whole)
+                done = whole
+            self._unwritten = data[done:]
+            raise
+
+    def _drop_last(self, count: int) -> None:
+        self._file.truncate(self._file.seek(0, os.SEEK_END) - count)
+
+    def _missing_rows(self) -> str:
+        return self._unwritten.decode().replace("\r", "").rstrip()
+
+    def _release(self) -> None:
+        with self._file:
+            lock.release(self._file)
