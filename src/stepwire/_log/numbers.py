@@ -10,7 +10,8 @@ _SPELLINGS = {
     )
     for mark, other in (".,", ",.")
 }
-_LOOKALIKES = str.maketrans("\u2212\u2013\u00a0\u202f\u2009\u2019", "--   '")
+# Typographic and full-width forms of the signs and marks.
+_LOOKALIKES = str.maketrans("\u2212\u2013\uff0d\uff0e\uff0c\u00a0\u202f\u2009\u2019", "---.,   '")
 
 
 def readings(cell: str) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """Reads an episode log: as written, still being written, or saved again by a spreadsheet."""
 
 import codecs
+import contextlib
 import csv
 import io
 import os
@@ -15,6 +16,7 @@ from stepwire._log.numbers import readings
 COLUMNS = ("step", "slot", "episode", "return", "length")
 HEADER = ",".join(COLUMNS)
 _TITLE_LINES = 100
+_COUNT_LIMIT = 2**53  # a count passes through a float
 _DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 # What a spreadsheet that takes "." for a thousands mark makes of -123.456789.
 _POINT_LOST = re.compile(r"-?\d{1,3}(\.\d{3}){2,}")
@@ -119,7 +121,7 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
                 for column in COLUMNS:
                     if names.count(column) > 1:
                         raise _Unreadable(f"it has two columns named {column}. Rename one.")
-                if len(names) >= len(COLUMNS):
+                if set(COLUMNS) <= set(names):
                     return at, delimiter, names
             nearest = max(nearest, found, key=len)
     if 2 < len(nearest) < len(COLUMNS):
@@ -136,11 +138,15 @@ def _rows(lines: list[str], at: int, delimiter: str, names: list[str]) -> Iterat
     reader = csv.reader(lines[at + 1 :], delimiter=delimiter, skipinitialspace=True)
     for cells in reader:
         number = at + 1 + reader.line_num
-        if not "".join(cells).strip():
+        if not "".join(cells).strip(" \t\xa0`"):  # empty, or the fence around a pasted log
             continue
+        if not cells[0].isdecimal() and _names(cells) == names:
+            raise _Unreadable(
+                f"line {number} repeats the header. If logs were joined, give each its own file."
+            )
         if len(cells) <= max(places) or "".join(cells[len(names) :]).strip():
             raise _Unreadable(
-                f"line {number} has {len(cells)} cells where the header has {len(names)}: "
+                f"line {number} has {len(cells)} cell(s) where the header has {len(names)}: "
                 f"'{printable(delimiter.join(cells), 100)}'. Correct or delete that line."
             )
         yield number, [cells[place].strip() for place in places]
@@ -149,13 +155,14 @@ def _rows(lines: list[str], at: int, delimiter: str, names: list[str]) -> Iterat
 def _convert(rows: list[_Row], delimiter: str) -> tuple[list[Episode], str]:
     """The episodes, and the decimal mark that the file uses."""
     if delimiter == ",":
-        try:
-            return [
+        # The writer's own spelling, which is several times faster to read.
+        with contextlib.suppress(ValueError):
+            episodes = [
                 Episode(int(step), int(slot), int(episode), float(reward), int(length))
                 for _, (step, slot, episode, reward, length) in rows
-            ], "."
-        except ValueError:
-            pass
+            ]
+            if all(0 <= (e.step | e.slot | e.episode | e.length) < _COUNT_LIMIT for e in episodes):
+                return episodes, "."
     values = {cell: readings(cell) for cell in {cell for _, cells in rows for cell in cells}}
     mark = _decimal_mark(rows, values)
     episodes = []
@@ -172,14 +179,14 @@ def _decimal_mark(rows: list[_Row], values: dict[str, dict[str, float]]) -> str:
     fractions = False
     for number, cells in rows:
         for column, cell in zip(COLUMNS, cells, strict=True):
-            if cell.isdecimal():
-                continue
             fits = values[cell]
             if column != "return":
-                fits = {mark: value for mark, value in fits.items() if value.is_integer()}
+                fits = {m: v for m, v in fits.items() if v.is_integer() and 0 <= v < _COUNT_LIMIT}
+            if len(fits) == 2 and fits["."] == fits[","]:
+                continue
             where = f"line {number} has '{printable(cell, 60)}' as its {column}"
             if not fits:
-                kind = "number" if column == "return" else "whole number"
+                kind = "number" if column == "return" else "count"
                 raise _Unreadable(f"{where}, which is not a {kind}. Correct or delete that line.")
             if len(fits) == 1:
                 proof.setdefault(next(iter(fits)), where)

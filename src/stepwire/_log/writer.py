@@ -4,6 +4,8 @@ import contextlib
 import io
 import logging
 import os
+import shutil
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,10 +22,12 @@ class EpisodeLog:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.expanduser(path))
         self._name = printable(self.path)
+        self._folder = self.path.absolute().parent
         self._last_step = 0  # of the runs before this one
         self._episodes: dict[int, int] = {}
         self._newline = "\n"
         self._unwritten = b""
+        self._unlinked = False
         with contextlib.ExitStack() as undo:
             try:
                 self._file = self._open()
@@ -50,6 +54,8 @@ class EpisodeLog:
         self._unwritten += "".join(lines).encode()
         try:
             self._flush()
+            if not self._unlinked and os.fstat(self._file.fileno()).st_nlink == 0:
+                self._rescue()
         except OSError as error:
             raise BridgeError(
                 f"Cannot write to the episode log {self._name}: {error.strerror}. Make room on "
@@ -129,6 +135,26 @@ class EpisodeLog:
             printable(torn.decode(errors="replace"), 100),
             printable(aside),
         )
+
+    def _rescue(self) -> None:
+        """Editors save by replacing the file, which would send all later rows nowhere."""
+        self._unlinked = True
+        what = f"The episode log {self._name} was deleted or replaced during the run."
+        try:
+            handle, name = tempfile.mkstemp(self.path.suffix, f"{self.path.stem}-", self._folder)
+            self._file.seek(0)
+            with open(handle, "wb") as copy:
+                shutil.copyfileobj(self._file, copy)
+            file = io.FileIO(name, "a+")
+        except OSError as error:
+            logger.warning("%s Further episodes are not logged: %s.", what, error.strerror)
+            return
+        self._release()
+        self._file, self.path, self._name = file, Path(name), printable(name)
+        # A file system that counts no links at all must not cause a copy on every write.
+        self._unlinked = os.fstat(file.fileno()).st_nlink == 0
+        self._lock()
+        logger.warning("%s All its rows are now in %s, where it continues.", what, self._name)
 
     def _flush(self) -> None:
         # Taken first, so that a Ctrl-C during the write does not make close() repeat the rows.
