@@ -83,12 +83,12 @@ def _parse(data: bytes) -> Log:
     # Only our own writer is ever caught in mid-line, and only in a layout that it appends to.
     open_ended = not lines[-1].endswith(("\n", "\r"))
     last = lines.pop() if open_ended and not foreign and len(lines) > at + 1 else ""
-    episodes, mark = _convert(list(_rows(lines, at, delimiter, names)), delimiter)
+    episodes, mark = _convert(lines, at, delimiter, names)
     if mark == ",":
         foreign = foreign or "it has decimal commas"
     if last:
         try:
-            whole, _ = _convert(list(_rows([*lines, last], at, delimiter, names)), delimiter)
+            whole, _ = _convert([*lines, last], at, delimiter, names)
         except (_Unreadable, csv.Error):
             whole = None
         if whole is None or (len(whole) > len(episodes) and _may_be_cut(whole)):
@@ -152,17 +152,20 @@ def _rows(lines: list[str], at: int, delimiter: str, names: list[str]) -> Iterat
         yield number, [cells[place].strip() for place in places]
 
 
-def _convert(rows: list[_Row], delimiter: str) -> tuple[list[Episode], str]:
+def _convert(
+    lines: list[str], at: int, delimiter: str, names: list[str]
+) -> tuple[list[Episode], str]:
     """The episodes, and the decimal mark that the file uses."""
     if delimiter == ",":
         # The writer's own spelling, which is several times faster to read.
         with contextlib.suppress(ValueError):
             episodes = [
                 Episode(int(step), int(slot), int(episode), float(reward), int(length))
-                for _, (step, slot, episode, reward, length) in rows
+                for _, (step, slot, episode, reward, length) in _rows(lines, at, delimiter, names)
             ]
             if all(0 <= (e.step | e.slot | e.episode | e.length) < _COUNT_LIMIT for e in episodes):
                 return episodes, "."
+    rows = list(_rows(lines, at, delimiter, names))
     values = {cell: readings(cell) for cell in {cell for _, cells in rows for cell in cells}}
     mark = _decimal_mark(rows, values)
     episodes = []
