@@ -1,6 +1,9 @@
 """The errors that stepwire raises, and how a peer's text is made safe to show."""
 
+import math
 from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
 
 
 class BridgeError(RuntimeError):
@@ -45,14 +48,16 @@ class ProtocolError(BridgeError):
     """The peer's fault: a message that is malformed, too large or out of order."""
 
 
+class TooLarge(ProtocolError):
+    """A message is past a size limit, so sending it again would not help."""
+
+
 def printable(text: object, limit: int = 500, *, lines: bool = False) -> str:
     """A peer's text, cut to `limit` characters and with control characters escaped."""
     whole = str(text)
     if len(whole) > limit:
         whole = f"{whole[: limit // 2]} [...] {whole[-(limit // 2) :]}"
-    return "".join(
-        c if c.isprintable() or (lines and c == "\n") else ascii(c)[1:-1] for c in whole
-    )
+    return "".join(c if c.isprintable() or (lines and c == "\n") else ascii(c)[1:-1] for c in whole)
 
 
 def name_slots(slots: Sequence[int]) -> str:
@@ -62,3 +67,20 @@ def name_slots(slots: Sequence[int]) -> str:
     if slots and list(slots) == list(range(slots[0], slots[-1] + 1)):
         return f"slots {slots[0]}-{slots[-1]}"
     return "slots " + ", ".join(map(str, slots))
+
+
+def check_number(
+    name: str,
+    value: Any,
+    least: float,
+    most: float = math.inf,
+    *,
+    whole: bool = False,
+    optional: bool = False,
+) -> None:
+    if value is None and optional:
+        return
+    number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
+    if not number or not least <= value <= most:
+        span = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"{name} must be a {'whole ' * whole}number {span}, not {value!r}")

@@ -1,0 +1,80 @@
+"""Everything that differs between Gymnasium 0.29 and 1.x."""
+
+from importlib import import_module
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+OLD = gymnasium.__version__.startswith("0.")
+
+FINAL_OBS = "final_observation" if OLD else "final_obs"
+NESTED_INFOS = not OLD  # whether a vector env batches the dicts and arrays inside an info
+OneOf: Any = getattr(spaces, "OneOf", ())  # isinstance(x, ()) is false
+VectorWrapper: Any = getattr(gymnasium.vector, "VectorEnvWrapper" if OLD else "VectorWrapper")
+
+_MODES = {"samestep": "same_step", "nextstep": "next_step", "disabled": "disabled"}
+
+
+def mode_name(mode: object) -> str:
+    """An AutoresetMode, its value or its name, as 'same_step', 'next_step' or 'disabled'."""
+    name = _MODES.get(str(getattr(mode, "value", mode)).lower().replace("_", ""))
+    if name is None:
+        raise ValueError(f"autoreset_mode must be SAME_STEP, NEXT_STEP or DISABLED, not {mode!r}")
+    return name
+
+
+def mode_value(name: str) -> Any:
+    """What `metadata["autoreset_mode"]` holds for a mode."""
+    return name if OLD else gymnasium.vector.AutoresetMode[name.upper()]
+
+
+def mode_of(env: Any) -> str:
+    """A vector env's autoreset mode."""
+    # Before 1.4, vector envs wrote their mode into metadata that instances share.
+    mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
+    return mode_name(mode or ("same_step" if OLD else "next_step"))
+
+
+def init_vector_env(env: Any, num_envs: int, observation_space: Any, action_space: Any) -> None:
+    """Give a VectorEnv its size and spaces."""
+    if OLD:
+        base: Any = gymnasium.vector.VectorEnv
+        base.__init__(env, num_envs, observation_space, action_space)
+        return
+    env.num_envs = num_envs
+    env.single_observation_space, env.single_action_space = observation_space, action_space
+    env.observation_space = gymnasium.vector.utils.batch_space(observation_space, num_envs)
+    env.action_space = gymnasium.vector.utils.batch_space(action_space, num_envs)
+
+
+def discrete(n: int, start: int, dtype: np.dtype[Any]) -> spaces.Space[Any]:
+    """Discrete took no dtype before 1.2."""
+    extra: dict[str, Any] = {} if dtype == np.int64 else {"dtype": dtype.type}
+    return spaces.Discrete(n, start=start, **extra)
+
+
+def wrappers_of(env: Any) -> list[Any]:
+    """The env and each layer beneath it, outermost first."""
+    layers = [env]
+    while isinstance(layers[-1], gymnasium.Wrapper):
+        layers.append(layers[-1].env)
+    return layers
+
+
+def owner_of(env: Any, name: str) -> Any:
+    """The outermost layer that has the attribute itself, else the env.
+
+    In 0.29 wrappers forward reads with a warning, and there is no `set_wrapper_attr`.
+    """
+    for layer in wrappers_of(env):
+        forwards = OLD and isinstance(layer, gymnasium.Wrapper)
+        if (name in dir(layer)) if forwards else hasattr(layer, name):
+            return layer
+    return env
+
+
+def running_mean_std(shape: tuple[int, ...]) -> Any:
+    module = import_module(f"gymnasium.wrappers.{'normalize' if OLD else 'utils'}")
+    return module.RunningMeanStd(shape=shape)

@@ -1,0 +1,1 @@
+"""Messages, arrays and spaces: the native and PlugRL dialects. No I/O."""

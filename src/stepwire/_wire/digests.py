@@ -1,0 +1,83 @@
+"""Digests of what each env took and gave, which verification and replay compare."""
+
+import struct
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from stepwire._wire import values
+from stepwire._wire.arrays import Array
+from stepwire._wire.layout import Layout
+from stepwire._wire.messages import to_msgpack
+
+HASHES = struct.Struct("<QQQ")
+SUB_STEP = struct.Struct("<d??")
+_ANY_DEPTH = 256  # the limit on nesting is enforced where values are packed
+
+
+@lru_cache(maxsize=16)
+def record_type(length: int) -> np.dtype[Any]:
+    """One env's record of a request with `length` sub-steps: HASHES, then a SUB_STEP for each."""
+    hashes = [("action", "<u8"), ("observation", "<u8"), ("final observation", "<u8")]
+    sub_step = [("reward", "<f8"), ("terminated", "?"), ("truncated", "?")]
+    return np.dtype([*hashes, ("steps", sub_step, (length,))])
+
+
+def digest(layout: Layout, value: Any, seed: int = 0, *, cast: bool = True) -> int:
+    """An observation is digested in its space's dtype, an action (`cast=False`) in its own."""
+    for leaf, part in zip(layout.leaves, layout.split(value), strict=True):
+        data: Any
+        if not leaf.fixed:
+            data = to_msgpack(values.pack(part, _ANY_DEPTH))
+        else:
+            data = np.ascontiguousarray(leaf.conform(part) if cast else part)
+        seed = xxh3_64_intdigest(data, seed)
+    return seed
+
+
+def digest_rows(layout: Layout, columns: Sequence[Any], seeds: list[int]) -> list[int]:
+    """Each env's digest, from columns that are already in the right dtypes."""
+    count = len(seeds)
+    for leaf, column in zip(layout.leaves, columns, strict=True):
+        if leaf.fixed:
+            rows: Any = np.ascontiguousarray(column).reshape(count, -1 if leaf.nbytes else 0)
+        else:
+            rows = [to_msgpack(values.pack(part, _ANY_DEPTH)) for part in column]
+        seeds = list(map(xxh3_64_intdigest, rows, seeds))
+    return seeds
+
+
+def records(
+    layout: Layout,
+    actions: Sequence[int],
+    observations: Any,
+    finals: Mapping[int, int],
+    outcomes: tuple[Array, Array, Array],
+) -> Array:
+    """The records of a whole batch. `actions` and `finals` are digests already."""
+    count = len(actions)
+    found = np.zeros(count, record_type(outcomes[0].size // count))
+    found["action"] = actions
+    found["observation"] = digest_rows(layout, layout.split(observations), [0] * count)
+    for row, final in finals.items():
+        found["final observation"][row] = final
+    for name, outcome in zip(("reward", "terminated", "truncated"), outcomes, strict=True):
+        found["steps"][name] = outcome.reshape(count, -1)
+    return found
+
+
+def first_difference(expected: Array, found: Array) -> tuple[int, str] | None:
+    """The row and field at which two batches of records first differ."""
+    if expected.tobytes() == found.tobytes():
+        return None
+    for row in range(len(expected)):
+        for name in ("action", "observation", "final observation"):
+            if expected[name][row] != found[name][row]:
+                return row, name
+        for name in ("reward", "terminated", "truncated"):
+            if expected["steps"][name][row].tobytes() != found["steps"][name][row].tobytes():
+                return row, name
+    return None

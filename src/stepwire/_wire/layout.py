@@ -1,0 +1,110 @@
+"""A space as a flat list of leaves, and a batch as one column per leaf.
+
+Dict and Tuple are only structure. A fixed leaf (Box, Discrete, MultiDiscrete, MultiBinary) has an
+array for a column. Any other leaf (Text, Sequence, Graph, OneOf) has a sequence of values.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from stepwire._wire.arrays import Array
+
+_FIXED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+class Leaf:
+    def __init__(self, space: Any, path: tuple[Any, ...], root: str) -> None:
+        self.space = space
+        self.path = path
+        self.name = root + "".join(f"[{key!r}]" for key in path)
+        self.fixed = isinstance(space, _FIXED)
+        self.dtype: np.dtype[Any] = np.dtype(space.dtype if self.fixed else object)
+        self.shape: tuple[int, ...] = tuple(space.shape) if self.fixed else ()
+        self.nbytes = math.prod(self.shape) * self.dtype.itemsize if self.fixed else 0
+
+    def conform(self, value: Any, batch: tuple[int, ...] = ()) -> Array:
+        """`value` in a fixed leaf's dtype, cast as Gymnasium would, and never broadcast."""
+        array = self.numbers(value, batch)
+        if array.dtype == self.dtype:
+            return array
+        with np.errstate(all="ignore"):
+            cast = array.astype(self.dtype)
+        if self.dtype.kind != "f" and not np.array_equal(cast, array):
+            raise ValueError(f"{self.name} holds {array.dtype} values that {self.dtype} cannot")
+        return cast
+
+    def numbers(self, value: Any, batch: tuple[int, ...]) -> Array:
+        """`value` as an array of the right shape, in its own dtype."""
+        array: Array = np.asarray(value)
+        if array.shape != batch + self.shape:
+            raise ValueError(
+                f"{self.name} has shape {array.shape}, but {self.space} needs {batch + self.shape}"
+            )
+        if array.dtype.kind not in "biuf":
+            raise ValueError(f"{self.name} has dtype {array.dtype}, but {self.space} needs numbers")
+        return array
+
+
+class Layout:
+    def __init__(self, space: Space[Any], root: str) -> None:
+        self.space = space
+        self.leaves = [Leaf(part, path, root) for path, part in _walk(space, ())]
+        self.bare = not isinstance(space, (spaces.Dict, spaces.Tuple))
+        self.nbytes = sum(leaf.nbytes for leaf in self.leaves)
+
+    def split(self, value: Any) -> list[Any]:
+        """The leaves of one value, or the columns of a batch."""
+        if self.bare:
+            return [value]
+        parts = []
+        for leaf in self.leaves:
+            part = value
+            try:
+                for key in leaf.path:
+                    part = part[key]
+            except (KeyError, IndexError, TypeError):
+                raise ValueError(f"{leaf.name} is missing") from None
+            parts.append(part)
+        return parts
+
+    def join(self, parts: Sequence[Any]) -> Any:
+        """The reverse of `split`."""
+        return parts[0] if self.bare else _assemble(self.space, iter(parts))
+
+    def rows(self, columns: Sequence[Any], count: int) -> Any:
+        """Each env's own value."""
+        if self.bare:
+            return columns[0]
+        return [self.join([column[row] for column in columns]) for row in range(count)]
+
+    def batch(self, values: Sequence[Any]) -> Any:
+        """Several envs' values as Gymnasium batches them, each leaf in its own dtype."""
+        parts = [self.split(value) for value in values]
+        return self.join([[row[index] for row in parts] for index in range(len(self.leaves))])
+
+    def check(self, value: Any) -> None:
+        """Raise ValueError unless one value has this layout."""
+        for leaf, part in zip(self.leaves, self.split(value), strict=True):
+            if leaf.fixed:
+                leaf.conform(part)
+
+
+def _walk(space: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+        for key, part in parts:
+            yield from _walk(part, (*path, key))
+    else:
+        yield path, space
+
+
+def _assemble(space: Any, parts: Iterator[Any]) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _assemble(part, parts) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_assemble(part, parts) for part in space.spaces)
+    return next(parts)

@@ -1,0 +1,208 @@
+"""The native dialect's messages and their framing. docs/protocol.md is the specification."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias, get_args
+
+import msgspec
+
+from stepwire._errors import ProtocolError
+from stepwire._wire.arrays import Buffer, decode
+
+VERSION = 1
+SUBPROTOCOL = "stepwire.v1"
+
+# What one env does in a step.
+SKIP, STEP, RESET = 0, 1, 2
+# When an env is reset at the end of a chunk.
+IF_TERMINATED, IF_TRUNCATED, ALWAYS = 1, 2, 4
+
+StopCode: TypeAlias = Literal["done", "full", "refused", "resync", "wait"]
+CallOp: TypeAlias = Literal["get", "has", "set", "set_outer", "call", "get_or_call", "wrapped"]
+CALL_OPS = get_args(CallOp)
+SETS = ("set", "set_outer")
+
+
+class Message(msgspec.Struct, tag_field="type", tag=str.lower, omit_defaults=True):
+    pass
+
+
+class Hello(Message):
+    versions: list[int]
+    nonce: bytes
+
+
+class Challenge(Message):
+    version: int
+    nonce: bytes
+
+
+class Join(Message):
+    id: bytes
+    num_envs: int
+    # Left undecoded until the proof has been checked.
+    observation_space: msgspec.Raw
+    action_space: msgspec.Raw
+    features: list[str]
+    proof: bytes = b""
+    first_slot: int | None = None
+    run: bytes | None = None
+    name: str = ""
+    machine: str = ""
+    pid: int = 0
+    render_mode: str | None = None
+    metadata: msgspec.Raw = msgspec.Raw()
+
+
+class Welcome(Message):
+    run: bytes
+    features: list[str]
+    max_message_bytes: int
+    max_depth: int
+    proof: bytes = b""
+
+
+class Watch(Message):
+    proof: bytes = b""
+
+
+class Status(Message):
+    figures: dict[str, Any]
+    proof: bytes = b""
+
+
+class Stop(Message):
+    code: StopCode
+    reason: str
+
+
+class Leave(Message):
+    reason: str = ""
+
+
+class Column(msgspec.Struct):
+    """The actions for one fixed leaf. The shape follows from the space."""
+
+    dtype: str
+    data: bytes
+
+
+class Request(Message, kw_only=True):
+    seq: int = 0
+
+
+class Advance(Request, kw_only=True):
+    """A request that is answered with observations."""
+
+    ops: bytes | None = None
+    into: list[int] | None = None
+    quiet: bool = False
+    spin: bool = False
+
+
+class Reset(Advance):
+    seeds: list[Any] | None = None
+    options: list[Any] | None = None
+    generators: list[Any] | None = None
+
+
+class Step(Advance):
+    actions: list[Column | list[Any]]
+    autoreset: bool
+
+
+class Chunk(Advance):
+    actions: list[Column | list[Any]]
+    length: int
+    reset_if: bytes
+    seeds: list[Any] | None = None
+
+
+class Call(Request):
+    op: CallOp
+    name: str
+    envs: list[int]
+    args: list[Any] = []
+    kwargs: dict[str, Any] = {}
+
+
+class Final(msgspec.Struct):
+    env: int
+    observation: Any
+    info: Any = {}
+
+
+class Compressed(msgspec.Struct):
+    lz4: int
+
+
+class Outcome(Message, kw_only=True):
+    """Rewards and flags: a row per env, a column per sub-step."""
+
+    seq: int
+    rewards: bytes = b""
+    terminated: bytes = b""
+    truncated: bytes = b""
+    seconds: float = 0.0
+
+
+class Result(Outcome, kw_only=True):
+    observations: list[bytes | int | Compressed | list[Any] | None] = []
+    infos: list[Any] | None = None
+    finals: list[Final] | None = None
+    digests: bytes = b""
+    generators: list[tuple[int, Any]] | None = None
+    dropped: list[str] | None = None
+
+
+class Failure(Outcome, kw_only=True):
+    message: str
+    env: int | None = None
+    traceback: str = ""
+    missing_attribute: bool = False
+
+
+class Returned(Message):
+    seq: int
+    values: list[Any]
+    methods: list[int] = []
+    seconds: float = 0.0
+
+
+Reply: TypeAlias = Result | Failure | Returned
+
+FROM_STRANGER: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(Hello | Join | Watch)
+FROM_CLIENT: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(Reply | Leave)
+FROM_SERVER: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(
+    Challenge | Welcome | Status | Stop | Reset | Step | Chunk | Call
+)
+ANYTHING = msgspec.msgpack.Decoder()
+
+to_msgpack = msgspec.msgpack.Encoder().encode
+_LENGTH = struct.Struct("<I")
+
+
+def frame(message: Message) -> bytes:
+    """The header with its length before it. Any raw buffers follow."""
+    header = to_msgpack(message)
+    return _LENGTH.pack(len(header)) + header
+
+
+def unframe(
+    decoder: msgspec.msgpack.Decoder[Any], parts: Sequence[Buffer]
+) -> tuple[Any, Sequence[Buffer]]:
+    """A message's header, and the pieces of what follows it."""
+    first = parts[0]
+    size = len(first)
+    end = 4 + _LENGTH.unpack_from(first)[0] if size >= 4 else 5
+    if end > size:
+        raise ProtocolError("malformed message: it must begin with its header's length")
+    if end == size:
+        return decode(decoder, first[4:]), parts[1:]
+    view = memoryview(first)
+    return decode(decoder, view[4:end]), [view[end:], *parts[1:]]
+
+
+def class_name(kind: type) -> str:
+    """For a "wrapped" call. Only the top package, since libraries move their classes about."""
+    return f"{kind.__module__.partition('.')[0]}.{kind.__qualname__}"

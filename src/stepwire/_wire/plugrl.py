@@ -1,0 +1,262 @@
+"""The PlugRL v1 dialect, translated to and from native requests and results.
+
+A PlugRL client drives: it sends `infer`, gets an `action`, and sends `feedback`. Holding back the
+action until the trainer steps makes that lockstep. A step is answered once both the feedback and
+the next infer are in, since only that infer has the observation after a reset.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from stepwire._errors import ProtocolError
+from stepwire._version import __version__
+from stepwire._wire import messages as m
+from stepwire._wire.arrays import Array, Buffer, decode
+from stepwire._wire.columns import unpack_actions
+from stepwire._wire.layout import Layout
+from stepwire._wire.native import check_flags, length_of
+from stepwire._wire.plugrl_data import (
+    Observation,
+    Selection,
+    pack_array,
+    split_info,
+    unpack_array,
+    unpack_vector,
+)
+
+STOP = "plugrl-server-stop"
+RESYNC = "plugrl-server-resync"
+
+
+class _Message(msgspec.Struct, tag_field="message_type", tag=str.lower):
+    env_indices: Any
+    step_ids: Any
+
+
+class Infer(_Message):
+    data: Observation
+    reuse: Any = None
+
+
+class _FeedbackData(msgspec.Struct):
+    obs: Observation
+    rewards: Any
+    terminated: Any
+    truncated: Any
+    info: dict[str, Any] | None = None
+
+
+class Feedback(_Message):
+    data: _FeedbackData
+
+
+_DECODER: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(Infer | Feedback)
+
+
+def metadata(num_envs: int, action_horizon: int, action_dim: int | None) -> bytes:
+    data = {
+        "protocol_version": 1,
+        "server": "stepwire",
+        "server_version": __version__,
+        "action_horizon": action_horizon,
+        "features": ["reuse-feedback-obs"],
+        "num_envs": num_envs,
+        "lockstep": True,
+    }
+    if action_dim is not None:
+        data["action_dim"] = action_dim
+    return m.to_msgpack({"message_type": "metadata", "data": data})
+
+
+class PlugRLDialect:
+    name = "PlugRL"
+    observations: Layout
+    actions: Layout
+
+    def __init__(self, first_message: Buffer, selection: Selection, depth: int, most: int) -> None:
+        infer = decode(_DECODER, first_message)
+        if type(infer) is not Infer:
+            raise ProtocolError("its first message must be an infer")
+        indices = unpack_array(infer.env_indices, "env_indices", "iu")
+        if indices.ndim != 1 or not 1 <= len(indices) <= most:
+            raise ProtocolError(f"`env_indices` must list 1 to {most} envs (max_envs_per_client)")
+        self.size = len(indices)
+        self._rows = {index: row for row, index in enumerate(indices.tolist())}
+        self._usual_indices = infer.env_indices
+        if len(self._rows) != self.size:
+            raise ProtocolError("`env_indices` names an env twice")
+        if infer.reuse is not None and self._vector(infer.reuse, "reuse", "b").any():
+            raise ProtocolError("it reused an observation before any feedback")
+        self._vector(infer.step_ids, "step_ids", "iu")
+        self.space = selection.infer_space(infer.data, self.size)
+        self._selection, self._depth = selection, depth
+        self._infer, self._order = infer, self._order_of(infer)
+        self._current: list[Any] = []  # what the next action is for
+        self._terminal: dict[int, list[Any]] = {}  # shown instead, until the trainer resets
+        self._feedback: tuple[Feedback, m.Result] | None = None
+
+    @property
+    def features(self) -> frozenset[str]:
+        chunks = {"summed_chunk"} if self.size == 1 else set()
+        return frozenset({"same_step", "disabled", "reset_mask", *chunks})
+
+    def bind(self, observations: Layout, actions: Layout) -> None:
+        """Fix the spaces, which other clients may have had a say in."""
+        self.observations, self.actions = observations, actions
+        self._current = self._selection.columns(self._infer.data, self.size, observations)
+
+    def encode(self, request: m.Request) -> bytes | m.Reply:
+        """The action message, or for a reset the answer itself."""
+        size = self.size
+        if not isinstance(request, (m.Step, m.Chunk)):
+            assert isinstance(request, m.Reset)
+            ops = request.ops
+            self._terminal = {e: row for e, row in self._terminal.items() if ops and not ops[e]}
+            flags = bytes(size)
+            result = m.Result(seq=request.seq, rewards=flags * 8, terminated=flags, truncated=flags)
+            return self._with_observations(result)
+        (action,) = unpack_actions(self.actions, request.actions, (size, length_of(request)), 0)
+        if action.dtype == np.float16:
+            action = action.astype(np.float32)
+        if self._order is not None:
+            action = action[np.argsort(self._order)]
+        data = {"env_ids": self._infer.env_indices, "action": pack_array(action.swapaxes(0, 1))}
+        return m.to_msgpack({"message_type": "action", "data": data})
+
+    def unfinished(self) -> m.Outcome | None:
+        """The rewards and flags of a feedback that no infer has followed."""
+        return self._feedback[1] if self._feedback else None
+
+    def decode(
+        self, parts: Sequence[Buffer], request: m.Request | None
+    ) -> m.Reply | m.Leave | None:
+        message = decode(_DECODER, parts[0])
+        due: Any = None if request is None else Infer if self._feedback else Feedback
+        if request is None or type(message) is not due:
+            waiting = f"its {due.__name__.lower()} was due" if due else "it was waiting for actions"
+            raise ProtocolError(f"it sent {type(message).__name__.lower()} while {waiting}")
+        self._vector(message.step_ids, "step_ids", "iu")
+        if self._feedback is None:
+            self._feedback = message, self._read_feedback(message, request)
+            return None
+        result = self._read_infer(message, *self._feedback, request)
+        self._feedback = None
+        return result
+
+    def _read_feedback(self, feedback: Feedback, request: m.Request) -> m.Result:
+        data, order = feedback.data, self._order_of(feedback)
+        outcome = [
+            self._vector(data.rewards, "rewards", "fiu").astype("<f8", copy=False),
+            self._vector(data.terminated, "terminated", "b"),
+            self._vector(data.truncated, "truncated", "b"),
+        ]
+        infos = split_info(data.info, self.size, self._depth) if data.info else None
+        if order is not None:
+            outcome = [column[order] for column in outcome]
+            infos = infos and [infos[row] for row in order]
+        length = length_of(request)
+        if length > 1:
+            outcome = _spread(outcome, length, infos[0] if infos else {})
+        rewards, terminated, truncated = (column.tobytes() for column in outcome)
+        check_flags(terminated + truncated)
+        return m.Result(
+            seq=request.seq,
+            rewards=rewards,
+            terminated=terminated,
+            truncated=truncated,
+            infos=infos,
+        )
+
+    def _read_infer(
+        self, infer: Infer, feedback: Feedback, result: m.Result, request: m.Request
+    ) -> m.Result:
+        ended: list[int] = []
+        if 1 in result.terminated or 1 in result.truncated:
+            flags = np.frombuffer(result.terminated + result.truncated, bool)
+            ended = np.flatnonzero(flags.reshape(2, self.size, -1).any(axis=(0, 2))).tolist()
+        last = self._columns(feedback.data.obs, self._order_of(feedback))
+        self._infer, self._order = infer, self._order_of(infer)
+        self._current = self._next_observations(infer, last, ended)
+        infos = result.infos
+        for env, info in enumerate(infos or ()):
+            if env not in ended:
+                info.pop("episode", None)  # its rows mean nothing for envs that go on
+        if type(request) is m.Step and not request.autoreset:
+            self._terminal = {env: [column[env] for column in last] for env in ended}
+        elif ended:
+            result.finals = []
+            for env in ended:
+                parts = [c[env].copy() if isinstance(c, np.ndarray) else c[env] for c in last]
+                final = m.Final(env, self.observations.join(parts), infos[env] if infos else {})
+                result.finals.append(final)
+                if infos:
+                    infos[env] = {}
+        return self._with_observations(result)
+
+    def _next_observations(self, infer: Infer, last: list[Any], ended: list[int]) -> list[Any]:
+        if infer.reuse is None:
+            return self._columns(infer.data, self._order)
+        reuse = self._vector(infer.reuse, "reuse", "b")
+        if 0 not in reuse.tobytes() and not ended:
+            return last
+        envs = np.arange(self.size) if self._order is None else np.argsort(self._order)
+        fresh = envs[~reuse].tolist()
+        if not set(ended) <= set(fresh):
+            raise ProtocolError("it reused an observation after its episode had ended")
+        sent = self._selection.columns(infer.data, len(fresh), self.observations)
+        return _replace_rows(last, {env: [c[row] for c in sent] for row, env in enumerate(fresh)})
+
+    def _with_observations(self, result: m.Result) -> m.Result:
+        shown = _replace_rows(self._current, self._terminal) if self._terminal else self._current
+        entries: list[Any] = [
+            np.ascontiguousarray(c).reshape(-1).view(np.uint8).data if type(c) is not list else c
+            for c in shown
+        ]
+        result.observations = entries
+        return result
+
+    def _columns(self, observation: Observation, order: list[int] | None) -> list[Any]:
+        columns = self._selection.columns(observation, self.size, self.observations)
+        if order is None:
+            return columns
+        return [[c[row] for row in order] if type(c) is list else c[order] for c in columns]
+
+    def _order_of(self, message: _Message) -> list[int] | None:
+        """For each env, its row in this message; None if that is the order it joined with."""
+        if message.env_indices == self._usual_indices:
+            return None
+        indices = unpack_array(message.env_indices, "env_indices", "iu")
+        if indices.shape != (self.size,) or set(indices.tolist()) != self._rows.keys():
+            raise ProtocolError(f"in lockstep every message must name all its {self.size} envs")
+        return sorted(range(self.size), key=lambda row: self._rows[int(indices[row])])
+
+    def _vector(self, data: Any, name: str, kinds: str) -> Array:
+        return unpack_vector(data, name, kinds, self.size)
+
+
+def _replace_rows(columns: list[Any], rows: dict[int, list[Any]]) -> list[Any]:
+    columns = [column.copy() for column in columns]
+    for env, parts in rows.items():
+        for column, part in zip(columns, parts, strict=True):
+            column[env] = part
+    return columns
+
+
+def _spread(outcome: list[Array], length: int, info: dict[str, Any]) -> list[Array]:
+    """One env's summed reward and flags, put at the last sub-step that it ran.
+
+    Only the client's own `episode` info tells how early a chunk ended. Every episode begins with a
+    chunk, so the episode's length gives the sub-step.
+    """
+    last = length - 1
+    episode = info.get("episode")
+    steps = episode.get("l") if isinstance(episode, dict) else None
+    if isinstance(steps, (int, np.integer)) and steps > 0 and (outcome[1][0] or outcome[2][0]):
+        last = (int(steps) - 1) % length
+    spread = [np.zeros(length, column.dtype) for column in outcome]
+    for row, column in zip(spread, outcome, strict=True):
+        row[last] = column[0]
+    return spread

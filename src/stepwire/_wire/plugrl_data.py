@@ -1,0 +1,225 @@
+"""PlugRL's arrays, observations and infos, and what a trainer sees of them."""
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+from gymnasium import Space, spaces
+
+from stepwire._errors import BridgeError, ProtocolError, printable
+from stepwire._wire.arrays import Array, parse_array, parse_dtype
+from stepwire._wire.layout import Layout, Leaf
+from stepwire._wire.values import deeper
+
+TEXT = "text"
+
+
+class WrongKeys(BridgeError):
+    """The trainer's options ask for what a PlugRL client does not give."""
+
+
+class Observation(msgspec.Struct):
+    images: dict[str, Any] = {}
+    states: dict[str, Any] = {}
+    text: Any = None
+
+
+def pack_array(array: Array) -> dict[bytes, Any]:
+    shape, dtype = array.shape, array.dtype.str
+    return {b"__ndarray__": True, b"data": array.tobytes(), b"dtype": dtype, b"shape": shape}
+
+
+def unpack_array(data: Any, name: str, kinds: str = "biufUS") -> Array:
+    if type(data) is not dict or b"__ndarray__" not in data:
+        raise ProtocolError(f"`{printable(name, 80)}` must be an array")
+    array = parse_array(data.get(b"dtype"), data.get(b"shape"), data.get(b"data"))
+    if array.dtype.kind not in kinds:
+        raise ProtocolError(f"`{printable(name, 80)}` cannot have the dtype {array.dtype}")
+    return array
+
+
+def unpack_vector(data: Any, name: str, kinds: str, size: int) -> Array:
+    array = unpack_array(data, name, kinds)
+    if array.shape != (size,):
+        raise ProtocolError(f"`{name}` has shape {array.shape}, but the client has {size} envs")
+    return array
+
+
+class Selection:
+    """Which of a client's states and images make up the trainer's observation."""
+
+    def __init__(
+        self,
+        state_keys: str | Sequence[str] | None,
+        image_key: str | Sequence[str] | None,
+        space: Space[Any] | None,
+    ) -> None:
+        self.states, self.images = _names(state_keys), _names(image_key)
+        self.by_name = (
+            isinstance(space, spaces.Dict)
+            or TEXT in self.states
+            or bool(self.images and (self.states or not isinstance(image_key, str)))
+        )
+        # A Dict space alone names its parts, which are then looked for among both.
+        self.either = [] if self.states or self.images else list(getattr(space, "spaces", ()))
+        if not self.by_name and not self.images and not self.states:
+            self.states = ["obs"]
+        if set(self.states) & set(self.images):
+            raise ValueError("state_keys and image_key must not share a name")
+
+    def pick(self, observation: Observation, count: int) -> dict[tuple[str, ...], Any]:
+        """The chosen columns, by their paths in the trainer's observation."""
+        states = self.states + [key for key in self.either if key not in observation.images]
+        images = self.images + [key for key in self.either if key in observation.images]
+        parts = {key: _image(observation, key, count) for key in images}
+        parts.update({key: _state(observation, key, count) for key in states})
+        if self.by_name:
+            return {(key,): part for key, part in parts.items()}
+        if len(parts) == 1:
+            return {(): parts.popitem()[1]}
+        return {(): np.concatenate(list(parts.values()), axis=1)}
+
+    def infer_space(self, observation: Observation, count: int) -> Space[Any]:
+        parts: dict[Any, Space[Any]] = {}
+        for path, column in self.pick(observation, count).items():
+            if isinstance(column, list):
+                parts[path] = spaces.Text(sys.maxsize, min_length=0)
+            elif column.ndim > 2:
+                parts[path] = spaces.Box(0, 255, column.shape[1:], np.uint8)
+            else:
+                parts[path] = spaces.Box(-np.inf, np.inf, column.shape[1:], np.float32)
+        if not self.by_name:
+            return parts[()]
+        return spaces.Dict([(path[0], part) for path, part in parts.items()])
+
+    def columns(self, observation: Observation, count: int, layout: Layout) -> list[Any]:
+        try:
+            picked = self.pick(observation, count)
+            return [_fit(leaf, picked[leaf.path], count) for leaf in layout.leaves]
+        except (WrongKeys, ValueError) as error:
+            raise ProtocolError(str(error)) from None
+
+
+def can_fill(inferred: Layout, declared: Layout) -> bool:
+    """Whether what a PlugRL client sends can be read as a declared space."""
+    sent = {leaf.path: leaf for leaf in inferred.leaves}
+    return len(sent) == len(declared.leaves) and all(
+        leaf.path in sent and _fits(leaf, sent[leaf.path].shape, sent[leaf.path].fixed)
+        for leaf in declared.leaves
+    )
+
+
+def _fits(leaf: Leaf, shape: tuple[int, ...], fixed: bool) -> bool:
+    flat = len(shape) == 1 and shape[0] == math.prod(leaf.shape)
+    return leaf.fixed == fixed and (flat or shape == leaf.shape)
+
+
+def _fit(leaf: Leaf, column: Any, count: int) -> Any:
+    if not leaf.fixed:
+        return column
+    if _fits(leaf, column.shape[1:], True):
+        column = column.reshape(count, *leaf.shape)
+    return leaf.conform(column, (count,))
+
+
+def _names(keys: str | Sequence[str] | None) -> list[str]:
+    return [keys] if isinstance(keys, str) else list(keys or ())
+
+
+def _image(observation: Observation, key: str, count: int) -> Any:
+    if key not in observation.images:
+        raise _wrong_keys("image_key", key, observation)
+    image = unpack_array(observation.images[key], key, "u")
+    if image.itemsize != 1 or image.ndim != 4 or len(image) != count:
+        raise ProtocolError(
+            f"the image '{key}' must be uint8 [{count}, h, w, c], not {image.shape}"
+        )
+    return image
+
+
+def _state(observation: Observation, key: str, count: int) -> Any:
+    if key not in observation.states:
+        if key == TEXT:
+            return _text(observation.text, count)
+        raise _wrong_keys("state_keys", key, observation)
+    state = unpack_array(observation.states[key], key, "biuf")
+    if not state.ndim or len(state) != count:
+        raise ProtocolError(f"the state '{key}' has shape {state.shape}, not {count} rows")
+    return state if state.ndim == 2 else state.reshape(count, math.prod(state.shape[1:]))
+
+
+def _text(text: Any, count: int) -> list[str]:
+    if text is None or isinstance(text, str):
+        return [text or ""] * count
+    if type(text) is dict:
+        text = unpack_vector(text, TEXT, "U", count).tolist()
+    if type(text) is not list or len(text) != count or not all(type(t) is str for t in text):
+        raise ProtocolError(f"`text` must hold {count} strings")
+    return text
+
+
+def _wrong_keys(option: str, key: str, observation: Observation) -> WrongKeys:
+    def listing(arrays: dict[str, Any]) -> str:
+        named = [f"{k!r} {unpack_array(a, k).shape[1:]}" for k, a in arrays.items()]
+        return printable(", ".join(named) or "none")
+
+    return WrongKeys(
+        f"{option} names '{key}', which the PlugRL client does not send. Its states are: "
+        f"{listing(observation.states)}. Its images are: {listing(observation.images)}. "
+        "Choose among them with state_keys and image_key"
+    )
+
+
+def split_info(data: dict[str, Any], count: int, depth: int) -> list[dict[str, Any]]:
+    """Each env's info. A value with one row per env is divided, and any other is repeated."""
+    info = _unpack(data, depth)
+    nested = [v for value in info.values() if type(value) is dict for v in value.values()]
+    if count > 1 and not any(_per_env(value, count) for value in [*info.values(), *nested]):
+        raise ProtocolError(f"`info` is not empty, yet none of its values has {count} rows")
+    return [_row(info, env, count) for env in range(count)]
+
+
+def _per_env(value: Any, count: int) -> bool:
+    if type(value) is np.ndarray:
+        return bool(value.shape[:1] == (count,))
+    return type(value) is list and len(value) == count
+
+
+def _row(value: Any, env: int, count: int) -> Any:
+    if type(value) is dict:
+        return {key: _row(item, env, count) for key, item in value.items()}
+    if _per_env(value, count):
+        value = value[env]
+    return value.copy() if type(value) in (np.ndarray, list) else value
+
+
+def _unpack(data: Any, depth: int) -> Any:
+    if type(data) is list:
+        depth = deeper(depth)
+        return [_unpack(item, depth) for item in data]
+    if type(data) is not dict:
+        if data is None or isinstance(data, (int, float, str, bytes)):
+            return data
+        raise ProtocolError("msgpack extension types are not allowed")
+    if b"__ndarray__" in data:
+        return unpack_array(data, "info")
+    if b"__npgeneric__" in data:
+        return _scalar(data.get(b"dtype"), data.get(b"data"))
+    depth = deeper(depth)
+    return {key: _unpack(item, depth) for key, item in data.items()}
+
+
+def _scalar(typestr: Any, value: Any) -> Any:
+    try:
+        dtype = parse_dtype(typestr)
+        if dtype.kind in "biuf" and isinstance(value, (int, float)):
+            with np.errstate(all="ignore"):
+                return dtype.type(value)
+        if dtype.kind in "US" and isinstance(value, (str, bytes)):
+            return dtype.type(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ProtocolError("a malformed numpy scalar in `info`")

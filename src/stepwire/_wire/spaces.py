@@ -1,0 +1,148 @@
+"""Gymnasium spaces as plain msgpack data."""
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from stepwire import _compat
+from stepwire._errors import ProtocolError, TooLarge, printable
+from stepwire._wire.arrays import Array, parse_array, parse_dtype, parse_shape
+
+MAX_PARTS = 4096
+MAX_BYTES = 256 << 20
+
+
+def describe(space: Any, depth: int) -> dict[str, Any]:
+    """Raises TypeError for a space that is not one of Gymnasium's own kinds."""
+    if depth <= 0:
+        raise TypeError("the space is nested deeper than max_depth")
+
+    def inner(part: Any) -> Any:
+        return None if part is None else describe(part, depth - 1)
+
+    if isinstance(space, spaces.Box):
+        return _numeric("box", space, low=_numbers(space.low), high=_numbers(space.high))
+    if isinstance(space, spaces.Discrete):
+        return _numeric("discrete", space, n=int(space.n), start=int(space.start))
+    if isinstance(space, spaces.MultiDiscrete):
+        return _numeric(
+            "multi_discrete", space, n=_numbers(space.nvec), start=_numbers(space.start)
+        )
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "multi_binary", "n": space.n if isinstance(space.n, int) else list(space.n)}
+    if isinstance(space, spaces.Text):
+        charset = "".join(space.character_list).encode(errors="surrogatepass")
+        lengths = {"min_length": space.min_length, "max_length": space.max_length}
+        return {"type": "text", "charset": charset, **lengths}
+    if isinstance(space, spaces.Dict):
+        if not all(isinstance(key, (str, int)) for key in space.spaces):
+            raise TypeError("the keys of a Dict space must be str or int")
+        return {"type": "dict", "spaces": [[key, inner(s)] for key, s in space.spaces.items()]}
+    if isinstance(space, spaces.Sequence):
+        return {"type": "sequence", "space": inner(space.feature_space), "stack": bool(space.stack)}
+    if isinstance(space, spaces.Graph):
+        return {"type": "graph", "nodes": inner(space.node_space), "edges": inner(space.edge_space)}
+    if isinstance(space, (spaces.Tuple, _compat.OneOf)):
+        kind = "tuple" if isinstance(space, spaces.Tuple) else "one_of"
+        return {"type": kind, "spaces": [inner(part) for part in space.spaces]}
+    raise TypeError(f"{type(space).__name__} is not one of Gymnasium's spaces, so it cannot travel")
+
+
+def _numeric(kind: str, space: Any, **fields: Any) -> dict[str, Any]:
+    return {"type": kind, "dtype": space.dtype.str, "shape": list(map(int, space.shape)), **fields}
+
+
+def _numbers(array: Array) -> Any:
+    """One number where that says it all, so that an image's bounds stay small."""
+    if array.size and array.itemsize <= 8 and (array == array.flat[0]).all():
+        return array.item(0)
+    return array.tobytes()
+
+
+def build(data: Any, depth: int, max_bytes: int = MAX_BYTES) -> Space[Any]:
+    """The space that a peer described, if it is well formed and of a sane size."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return _Builder(max_bytes).build(data, depth, 1)
+    except ProtocolError:
+        raise
+    except Exception as error:  # Gymnasium's constructors raise all kinds
+        detail = printable(f"{type(error).__name__}: {error}", 200)
+        raise ProtocolError(f"a malformed space ({detail})") from None
+
+
+class _Builder:
+    def __init__(self, max_bytes: int) -> None:
+        self.parts_left = MAX_PARTS
+        self.bytes_left = max_bytes
+
+    def build(self, data: Any, depth: int, copies: int) -> Space[Any]:
+        self.parts_left -= copies
+        if self.parts_left < 0:
+            raise ProtocolError(f"a space has more than {MAX_PARTS} parts")
+        if depth <= 0:
+            raise ProtocolError("a space is nested too deeply; raise max_depth if that is meant")
+
+        def inner(part: Any, copied: bool = False) -> Any:
+            # Graph and a stacked Sequence keep a second copy of what they hold.
+            return self.build(part, depth - 1, copies * 2 if copied else copies)
+
+        kind = data["type"]
+        if kind == "dict":
+            return spaces.Dict([(key, inner(part)) for key, part in data["spaces"]])
+        if kind == "tuple":
+            return spaces.Tuple([inner(part) for part in data["spaces"]])
+        if kind == "one_of":
+            if not _compat.OneOf:
+                raise ProtocolError("a OneOf space needs Gymnasium 1.0 or later on both sides")
+            one_of: Space[Any] = _compat.OneOf([inner(part) for part in data["spaces"]])
+            return one_of
+        if kind == "sequence":
+            stack = bool(data.get("stack"))
+            return spaces.Sequence(inner(data["space"], stack), stack=stack)
+        if kind == "graph":
+            edges = data.get("edges")
+            return spaces.Graph(inner(data["nodes"], True), edges and inner(edges, True))
+        if kind == "text":
+            charset = data.get("charset", spaces.text.alphanumeric)
+            if isinstance(charset, bytes):
+                charset = charset.decode(errors="surrogatepass")
+            self.spend(len(charset) * 64 * copies)
+            shortest = data.get("min_length", 0)
+            return spaces.Text(data["max_length"], min_length=shortest, charset=charset)
+        if kind == "multi_binary":
+            n = data["n"]
+            self.spend(math.prod(parse_shape(n if isinstance(n, list) else [n])) * copies)
+            return spaces.MultiBinary(n)
+        if kind in ("box", "discrete", "multi_discrete"):
+            return self.numeric(kind, data, copies)
+        raise ProtocolError(f"unknown space type '{printable(kind, 40)}'")
+
+    def numeric(self, kind: str, data: Any, copies: int) -> Space[Any]:
+        dtype: Any = parse_dtype(data["dtype"] if kind == "box" else data.get("dtype", "<i8"))
+        if dtype.kind not in "biuf":
+            raise ProtocolError(f"a space cannot have the dtype {dtype}")
+        if kind == "discrete":
+            return _compat.discrete(data["n"], data.get("start", 0), dtype)
+        shape = parse_shape(data["shape"])
+        self.spend(math.prod(shape) * dtype.itemsize * copies)
+
+        def numbers(value: Any) -> Array:
+            if isinstance(value, bytes):
+                return parse_array(dtype.str, list(shape), value).copy()
+            if isinstance(value, list):
+                return np.fromiter(value, dtype).reshape(shape)
+            return np.full(shape, dtype.type(value), dtype)
+
+        if kind == "box":
+            return spaces.Box(numbers(data["low"]), numbers(data["high"]), shape, dtype)
+        return spaces.MultiDiscrete(numbers(data["n"]), dtype, start=numbers(data.get("start", 0)))
+
+    def spend(self, size: int) -> None:
+        self.bytes_left -= size
+        if self.bytes_left < 0:
+            raise TooLarge("one value of the space is larger than max_message_bytes")
