@@ -1,0 +1,1 @@
+"""The env client: makes envs, joins a server and does what it asks."""

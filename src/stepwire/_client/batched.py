@@ -1,0 +1,153 @@
+"""Steps a Gymnasium VectorEnv as one batch."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from stepwire import _compat
+from stepwire._client import calls
+from stepwire._client.envs import Envs
+from stepwire._errors import Unsupported
+from stepwire._wire import digests
+from stepwire._wire import messages as m
+from stepwire._wire.columns import unpack_actions
+
+_FINAL_KEYS = {_compat.FINAL_OBS, "final_info"}
+# What each autoreset mode can give the trainer. With none of its own, we can add same-step resets.
+_OFFERS = {
+    "same_step": {"same_step"},
+    "next_step": {"next_step"},
+    "disabled": {"same_step", "disabled", "reset_mask"},
+}
+
+
+class BatchedEnvs(Envs):
+    def __init__(self, env: Any) -> None:
+        self.env, self.mode = env, _compat.mode_of(env)
+        super().__init__(env.num_envs, env.single_observation_space, env.single_action_space, env)
+        self.metadata.pop("autoreset_mode", None)
+        self.metadata["vector_autoreset_mode"] = self.mode  # so that a refusal can name it
+        # Other vector envs may take a reset_mask and silently reset everything.
+        standard = (gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv)
+        masks = isinstance(env.unwrapped, standard) and not _compat.OLD
+        self.features = frozenset(_OFFERS[self.mode] | ({"reset_mask"} if masks else set()))
+
+    def advance(self, request: m.Advance) -> None:
+        self._action_digests = [0] * self.size
+        self._finals: dict[int, Any] = {}
+        self._outcome = np.zeros(self.size), np.zeros(self.size, bool), np.zeros(self.size, bool)
+        if isinstance(request, m.Step):
+            self._seen, infos = self._step(request)
+        else:
+            assert isinstance(request, m.Reset)
+            self._seen, batched = self._reset(request)
+            infos = self._unbatch(batched)
+        self.sheet.put_all(self._seen)
+        for index, info in infos.items():
+            self.sheet.put_info(index, info)
+
+    def _reset(self, request: m.Reset) -> Any:
+        seeds: Any = self.per_env(request.seeds)
+        if not request.seeds or (seeds[0] is not None and _count_up(seeds)):
+            seeds = seeds[0]  # many vector envs take only one seed
+        if request.options and any(each != request.options[0] for each in request.options):
+            raise Unsupported("a VectorEnv takes one set of reset options for all its envs")
+        options = self.per_env(request.options)[0]
+        if request.ops is not None:
+            if not any(request.ops):
+                return self._seen, {}
+            options = {**(options or {}), "reset_mask": np.frombuffer(request.ops, np.uint8) > 0}
+        return self.env.reset(seed=seeds, options=options)
+
+    def _step(self, request: m.Step) -> tuple[Any, dict[int, Any]]:
+        columns = unpack_actions(self.actions, request.actions, (self.size,), self.depth)
+        if self.digested:
+            taken = digests.digest_rows(self.actions, columns, [0] * self.size)
+            ops = request.ops or bytes([m.STEP]) * self.size
+            self._action_digests = [d * (op == m.STEP) for d, op in zip(taken, ops, strict=True)]
+        actions = self.actions.join([tuple(c) if type(c) is list else c for c in columns])
+        seen, rewards, terminated, truncated, batched = self.env.step(actions)
+        sheet = self.sheet
+        targets: Any = sheet.rewards, sheet.terminated, sheet.truncated
+        for own, given, target in zip(
+            self._outcome, (rewards, terminated, truncated), targets, strict=True
+        ):
+            own[:] = np.reshape(given, self.size)
+            memoryview(target).cast("B")[:] = own.tobytes()
+        infos = self._unbatch(batched)
+        ended = self._outcome[1] | self._outcome[2]
+        if not request.autoreset or not ended.any():
+            return seen, infos
+        if self.mode == "same_step":
+            for index in np.flatnonzero(ended).tolist():
+                final_info = _row(batched.get("final_info", {}), index)
+                self._finish(index, batched[_compat.FINAL_OBS][index], final_info)
+            return seen, infos
+        rows = self.observations.rows(self.observations.split(seen), self.size)
+        for index in np.flatnonzero(ended).tolist():
+            self._finish(index, rows[index], infos.pop(index, {}))
+        seen, batched = self.env.reset(options={"reset_mask": ended})
+        return seen, infos | {i: info for i, info in self._unbatch(batched).items() if ended[i]}
+
+    def _finish(self, index: int, observation: Any, info: Any) -> None:
+        self.sheet.put_final(index, observation, info)
+        if self.digested:
+            self._finals[index] = digests.digest(self.observations, observation)
+
+    def _unbatch(self, batched: dict[str, Any]) -> dict[int, Any]:
+        keys = [key for key in batched if str(key).removeprefix("_") not in _FINAL_KEYS]
+        if not keys:
+            return {}
+        kept = {key: batched[key] for key in keys}
+        return {index: info for index in range(self.size) if (info := _row(kept, index))}
+
+    def attest(self, request: m.Advance, result: m.Result) -> None:
+        result.digests = digests.records(
+            self.observations, self._action_digests, self._seen, self._finals, self._outcome
+        ).tobytes()
+
+    def call(self, request: m.Call, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
+        env, op, name = self.env, request.op, request.name
+        inner = getattr(env.unwrapped, "envs", None)
+        if name == "render" and op in ("call", "get_or_call"):
+            frames = env.render()
+            return [None if frames is None else frames[index] for index in request.envs]
+        if inner is not None:
+            return calls.apply_each([inner[index] for index in request.envs], request, args, kwargs)
+        if op in ("get", "has", "wrapped") and not hasattr(env.unwrapped, "call"):
+            return [calls.apply(env.unwrapped, op, name, args, kwargs)] * len(request.envs)
+        if op == "wrapped":
+            return [False] * len(request.envs)
+        if request.envs != list(range(self.size)) or op in ("get", "has"):
+            raise Unsupported(f"a {type(env).__name__} can only call '{name}' on all of its envs")
+        if hasattr(env.unwrapped, "call"):
+            if op in m.SETS:
+                return [env.unwrapped.set_attr(name, args)] * self.size
+            return list(env.unwrapped.call(name, *args, **kwargs))
+        if op in m.SETS and any(value != request.args[0] for value in request.args):
+            raise Unsupported(f"a {type(env).__name__} has one '{name}' for all of its envs")
+        args = args[:1] if op in m.SETS else args
+        return [calls.apply(env.unwrapped, op, name, args, kwargs)] * self.size
+
+    def close(self) -> None:
+        self.env.close()
+
+
+def _count_up(seeds: list[Any]) -> bool:
+    return seeds == list(range(seeds[0], seeds[0] + len(seeds)))
+
+
+def _row(batched: Any, index: int) -> Any:
+    """One env's part of Gymnasium's batched infos, in which `_key` masks `key`."""
+    if not isinstance(batched, dict):
+        return batched[index]
+    info = {}
+    for key, column in batched.items():
+        is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in batched
+        mask = batched.get(f"_{key}")
+        if is_mask or (mask is not None and not mask[index]):
+            continue
+        per_env = isinstance(column, (dict, list, tuple)) or np.ndim(column) > 0
+        info[key] = _row(column, index) if per_env else column
+    return info

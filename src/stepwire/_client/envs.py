@@ -1,0 +1,196 @@
+"""Steps a list of plain envs, in the order and with the calls that an in-process run makes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from stepwire._client import calls
+from stepwire._client.sheet import Sheet
+from stepwire._client.witness import Witness
+from stepwire._wire import messages as m
+from stepwire._wire import values
+from stepwire._wire.columns import unpack_actions
+from stepwire._wire.layout import Layout
+from stepwire._wire.native import length_of, must_reset
+
+_NEVER_RESET: Any = object()
+
+
+class Envs(ABC):
+    """A client's envs, however they are batched."""
+
+    features: frozenset[str]
+
+    def __init__(self, size: int, observation_space: Any, action_space: Any, sample: Any) -> None:
+        self.size = size
+        self.observations = Layout(observation_space, "observation")
+        self.actions = Layout(action_space, "action")
+        self.render_mode = getattr(sample, "render_mode", None)
+        self.metadata = dict(getattr(sample, "metadata", None) or {})
+        self.at: int | None = None  # the env being run, to blame if it raises
+        self.prepare((), values.MAX_DEPTH)
+
+    def prepare(self, features: Sequence[str], depth: int) -> None:
+        """Begin a run, with the features that its server chose."""
+        self.depth = depth
+        self.digested = "digest" in features
+        self.sheet = Sheet(self.observations, self.size)
+        self.sheet.depth, self.sheet.compress = depth, "lz4" in features
+
+    def per_env(self, packed: list[Any] | None) -> list[Any]:
+        return [values.unpack(value, self.depth) for value in packed or [None] * self.size]
+
+    @abstractmethod
+    def advance(self, request: m.Advance) -> None:
+        """Run a reset, step or chunk, and put what comes of it on the sheet."""
+
+    @abstractmethod
+    def attest(self, request: m.Advance, result: m.Result) -> None:
+        """Add the digests of the request just run."""
+
+    @abstractmethod
+    def call(self, request: m.Call, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """One value for each env that the request names."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class EnvList(Envs):
+    features = frozenset(
+        {"same_step", "next_step", "disabled", "no_autoreset", "mask", "reset_mask"}
+        | {"chunk", "replay"}
+    )
+
+    def __init__(self, envs: list[Any]) -> None:
+        self.envs = envs
+        super().__init__(len(envs), envs[0].observation_space, envs[0].action_space, envs[0])
+        # The usual observation, one array that is already right, is copied without a call.
+        leaves = self.observations.leaves
+        usual = self.observations.bare and leaves[0].fixed
+        self._usual = (leaves[0].dtype, leaves[0].shape) if usual else (None, None)
+        self._step_all = bytes([m.STEP]) * self.size
+
+    def prepare(self, features: Sequence[str], depth: int) -> None:
+        super().prepare(features, depth)
+        layouts = self.observations, self.actions
+        self._witnesses = [
+            Witness(env, *layouts, "replay" in features) for env in self.envs if self.digested
+        ]
+        self._runners = self._witnesses or self.envs
+        self._last = [_NEVER_RESET] * self.size
+
+    def advance(self, request: m.Advance) -> None:
+        for witness in self._witnesses:
+            witness.begin()
+        if type(request) is m.Step:
+            self._step(request)
+        elif type(request) is m.Chunk:
+            self._chunk(request)
+        elif type(request) is m.Reset:
+            self._reset(request)
+
+    def _step(self, request: m.Step) -> None:
+        sheet, last, autoreset = self.sheet, self._last, request.autoreset
+        columns = unpack_actions(self.actions, request.actions, (self.size,), self.depth)
+        actions = self.actions.rows(columns, self.size)
+        rewards, ndarray = sheet.rewards, np.ndarray
+        dtype, shape = self._usual
+        column: Any = dtype is not None and sheet.columns[0]
+        ops, step = request.ops or self._step_all, m.STEP
+        index = 0
+        try:
+            for index, env in enumerate(self._runners):
+                if ops[index] == step:
+                    seen, rewards[index], terminated, truncated, info = env.step(actions[index])
+                    if terminated or truncated:
+                        sheet.terminated[index] = bool(terminated)
+                        sheet.truncated[index] = bool(truncated)
+                        if autoreset:
+                            sheet.put_final(index, seen, info)
+                            seen, info = env.reset()
+                elif ops[index] == m.RESET:
+                    seen, info = env.reset()
+                else:
+                    self._repeat(index)
+                    continue
+                last[index] = seen
+                if type(seen) is ndarray and seen.dtype is dtype and seen.shape == shape:
+                    column[index] = seen
+                else:
+                    sheet.put(index, seen)
+                if info:
+                    sheet.put_info(index, info)
+        finally:
+            self.at = index
+
+    def _chunk(self, request: m.Chunk) -> None:
+        sheet, length = self.sheet, request.length
+        columns = unpack_actions(self.actions, request.actions, (self.size, length), self.depth)
+        seeds = self.per_env(request.seeds)
+        for index in self._chosen(request):
+            env, start = self._runners[index], index * length
+            actions = self.actions.rows([column[index] for column in columns], length)
+            for at, action in enumerate(actions, start):
+                seen, sheet.rewards[at], terminated, truncated, info = env.step(action)
+                sheet.terminated[at], sheet.truncated[at] = bool(terminated), bool(truncated)
+            span = slice(start, start + length)
+            rule = request.reset_if[index]
+            if must_reset(rule, 1 in sheet.terminated[span], 1 in sheet.truncated[span]):
+                sheet.put_final(index, seen, info)
+                seen, info = env.reset() if seeds[index] is None else env.reset(seed=seeds[index])
+            self._show(index, seen, info)
+
+    def _reset(self, request: m.Reset) -> None:
+        seeds, options = self.per_env(request.seeds), self.per_env(request.options)
+        generators = self.per_env(request.generators)
+        for index in self._chosen(request):
+            if generators[index] is not None:
+                _restore(self.envs[index].unwrapped, generators[index])
+            given = {} if options[index] is None else {"options": options[index]}
+            self._show(index, *self._runners[index].reset(seed=seeds[index], **given))
+
+    def _chosen(self, request: m.Advance) -> Iterator[int]:
+        for index, op in enumerate(request.ops or self._step_all):
+            self.at = index
+            if op == m.SKIP:
+                self._repeat(index)
+            else:
+                yield index
+
+    def _show(self, index: int, observation: Any, info: Any) -> None:
+        self._last[index] = observation
+        self.sheet.put(index, observation)
+        if info:
+            self.sheet.put_info(index, info)
+
+    def _repeat(self, index: int) -> None:
+        if self._last[index] is not _NEVER_RESET:
+            self.sheet.put(index, self._last[index])
+
+    def attest(self, request: m.Advance, result: m.Result) -> None:
+        length = length_of(request)
+        result.digests = b"".join([witness.record(length) for witness in self._witnesses])
+        states = [(i, w.generator) for i, w in enumerate(self._witnesses) if w.generator]
+        result.generators = states or None
+
+    def call(self, request: m.Call, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
+        return calls.apply_each(map(self._blame, request.envs), request, args, kwargs)
+
+    def _blame(self, index: int) -> Any:
+        self.at = index
+        return self.envs[index]
+
+    def close(self) -> None:
+        for env in self.envs:
+            getattr(env, "close", lambda: None)()
+
+
+def _restore(env: Any, generator: np.random.Generator) -> None:
+    """In place where possible, since an env may have handed its generator to its parts."""
+    if type(env.np_random.bit_generator) is type(generator.bit_generator):
+        env.np_random.bit_generator.state = generator.bit_generator.state
+    else:
+        env.np_random = generator

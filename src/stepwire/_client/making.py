@@ -1,0 +1,90 @@
+"""From a Gymnasium id, `module:factory` or callable to live envs."""
+
+import importlib
+import importlib.util
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import gymnasium
+
+from stepwire._errors import BridgeError
+
+Factory: TypeAlias = Callable[..., Any]
+EnvSource: TypeAlias = str | Factory | Sequence[Factory]
+
+
+def make_envs(source: EnvSource, count: int | None, kwargs: Mapping[str, Any]) -> Any:
+    """A list of envs, or one vector env."""
+    if isinstance(source, str):
+        source = _find_factory(source)
+    factories = [source] * (count or 1) if callable(source) else list(source)
+    if count not in (None, len(factories)) or not factories or not all(map(callable, factories)):
+        raise ValueError("env must be an id, a factory, or a list with one factory for each env")
+    envs: list[Any] = []
+    try:
+        for factory in factories:
+            envs.append(factory(**kwargs))
+            if isinstance(envs[0], gymnasium.vector.VectorEnv):
+                _check_size(envs[0], count, callable(source) or len(factories) == 1)
+                return envs[0]
+            _check(envs)
+    except BaseException:
+        for env in envs:
+            getattr(env, "close", lambda: None)()
+        raise
+    return envs
+
+
+def _find_factory(name: str) -> Factory:
+    module_name, _, attribute = name.rpartition(":")
+    if module_name:
+        try:
+            module = importlib.import_module(module_name)
+        except ModuleNotFoundError as error:
+            raise BridgeError(
+                f"Cannot make '{name}': {error}. Install it, or start the client in its folder."
+            ) from None
+        if hasattr(module, attribute):
+            factory: Factory = getattr(module, attribute)
+            return factory
+    elif name.startswith("ALE/") and importlib.util.find_spec("ale_py"):
+        importlib.import_module("ale_py")
+    return partial(_make_registered, name)
+
+
+def _make_registered(name: str, /, **kwargs: Any) -> Any:
+    try:
+        return gymnasium.make(name, **kwargs)
+    except gymnasium.error.Error as error:
+        raise BridgeError(
+            f"Cannot make '{name}': {error} An env is a Gymnasium id, module:EnvId or "
+            "module:factory."
+        ) from None
+
+
+def _check_size(env: Any, count: int | None, alone: bool) -> None:
+    if not alone:
+        raise BridgeError("A list of factories must make single envs, but one made a VectorEnv.")
+    if count not in (None, env.num_envs):
+        raise BridgeError(
+            f"The factory made a VectorEnv of {env.num_envs} envs, but this client is to serve "
+            f"{count}. Make the two equal."
+        )
+
+
+def _check(envs: list[Any]) -> None:
+    first, env = envs[0], envs[-1]
+    needed = ("reset", "step", "observation_space", "action_space")
+    if not all(hasattr(env, name) for name in needed):
+        raise BridgeError(f"The factory returned a {type(env).__name__}, not a Gymnasium env.")
+    if len(envs) > 1 and getattr(env, "unwrapped", env) is getattr(first, "unwrapped", first):
+        raise BridgeError(
+            "The factory returned the same env twice. It must make a new one each time."
+        )
+    for name in needed[2:]:
+        if getattr(env, name) != getattr(first, name):
+            raise BridgeError(
+                f"Env {len(envs) - 1} has the {name} {getattr(env, name)}, but env 0 has "
+                f"{getattr(first, name)}. All envs must agree."
+            )

@@ -1,0 +1,199 @@
+"""One client's part in one run: join, serve each request exactly once, and resume."""
+
+import logging
+import os
+import socket
+import threading
+import time
+from typing import Any
+
+import msgspec
+
+from stepwire import _process
+from stepwire._client import worker
+from stepwire._client.envs import Envs
+from stepwire._client.line import Line
+from stepwire._errors import BridgeError, printable
+from stepwire._links.poller import Keeper
+from stepwire._wire import auth, spaces, values
+from stepwire._wire import messages as m
+
+log = logging.getLogger("stepwire")
+
+_FEATURES = {"seed", "call", "resume", "digest", "any_dtype", "lz4"}
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
+_ANY_DEPTH = 256  # the server enforces its own max_depth
+
+
+def introduction(envs: Envs, first_slot: int | None) -> m.Join:
+    def raw(value: Any) -> msgspec.Raw:
+        return msgspec.Raw(m.to_msgpack(value))
+
+    try:
+        layouts = envs.observations, envs.actions
+        described = [raw(spaces.describe(layout.space, _ANY_DEPTH)) for layout in layouts]
+    except TypeError as error:
+        raise BridgeError(f"The env cannot be served: {error}.") from None
+    return m.Join(
+        id=auth.nonce(),
+        num_envs=envs.size,
+        observation_space=described[0],
+        action_space=described[1],
+        features=sorted(_FEATURES | envs.features),
+        first_slot=first_slot,
+        name=socket.gethostname(),
+        machine=_process.machine(),
+        pid=os.getpid(),
+        render_mode=envs.render_mode and str(envs.render_mode),
+        metadata=raw(values.pack_info(envs.metadata, lambda key: None, 8)),
+    )
+
+
+class Session:
+    def __init__(
+        self,
+        envs: Envs,
+        line: Line,
+        first_slot: int | None,
+        connect_timeout: float | None,
+        reconnect_timeout: float,
+    ) -> None:
+        self._envs, self._line = envs, line
+        self._join = introduction(envs, first_slot)
+        self._patience, self._reconnect_timeout = connect_timeout, reconnect_timeout
+        self._lock = threading.Lock()  # held for I/O, and free while the envs run
+        self._welcome: m.Welcome | None = None
+        self.served = 0  # the number of the last request that was run
+        self._reply: worker.Framed = b"", ()
+        self._replied_on: object = None  # the link that the reply went out on
+        self._ending: m.Stop | BridgeError | None = None
+        self._down_since: float | None = time.monotonic()
+        self._spin = False
+        self._next_chores = 0.0
+
+    def run(self) -> m.Stop:
+        """Serve until the server says stop."""
+        keeper = Keeper(self._lock, self._keep, min(1.0, self._line.settings.keepalive / 2))
+        try:
+            return self._serve()
+        except BaseException as error:
+            keeper.stop()
+            if self._line.link:
+                self._line.link.send(m.frame(m.Leave(type(error).__name__)))
+            raise
+        finally:
+            keeper.stop()
+            self._line.hang_up()
+
+    def _serve(self) -> m.Stop:
+        line = self._line
+        while True:
+            with self._lock:
+                if self.served:
+                    self._send_reply()
+                request = self._next_request()
+                if type(request) is m.Stop:
+                    return request
+                self._spin = getattr(request, "spin", False)
+                link, self._replied_on = line.link, None
+                region = link and getattr(request, "into", None) and link.region
+                memory = region and region.memory
+                self.served = request.seq
+            assert self._welcome is not None
+            self._reply = worker.run(self._envs, request, memory, self._welcome.max_message_bytes)
+
+    def _send_reply(self) -> None:
+        """At most once on each link: a second copy would be a result that nobody asked for."""
+        link = self._line.link
+        if link and link is not self._replied_on:
+            link.send(*self._reply)
+            self._replied_on = link
+
+    def _next_request(self) -> Any:
+        line, poller = self._line, self._line.poller
+        while True:
+            if line.inbox:
+                message = line.inbox.popleft()
+                if type(message) is m.Stop:
+                    return message
+                if not isinstance(message, m.Request) or not 0 <= message.seq - self.served <= 1:
+                    raise line.blame(message if isinstance(message, Exception) else "out of order")
+                if message.seq > self.served and line.link:
+                    return message
+                self._send_reply()  # it ran already, and the answer was lost with the old link
+            elif isinstance(self._ending, BridgeError):
+                raise self._ending
+            elif self._ending:
+                return self._ending
+            elif line.link is None:
+                self._connect()
+            else:
+                (poller.spin if self._spin else poller.poll)(line.settings.keepalive / 2)
+                if not line.inbox:
+                    self._chores()
+
+    def _chores(self) -> None:
+        now = time.monotonic()
+        if now >= self._next_chores:
+            self._next_chores = now + 0.05
+            self._line.poller.tend(now)
+
+    def _connect(self) -> None:
+        pause, said = _FIRST_PAUSE, None
+        while not self._try_once():
+            if said != self._line.why_down:
+                said = self._line.why_down
+                log.info("Waiting for a stepwire server at %s (%s).", self._line.address, said)
+            self._line.poller.poll(0)
+            self._chores()
+            time.sleep(pause)
+            pause = min(pause * 2, _LONGEST_PAUSE)
+
+    def _try_once(self) -> bool:
+        """Whether the attempt settled anything: a link, a stop, or the end of our patience."""
+        line = self._line
+        if self._down_since is None:
+            self._down_since = time.monotonic()
+            log.info("The link to %s is down (%s). Reconnecting.", line.address, line.why_down)
+        # Only a client whose envs have been used belongs to one run.
+        run = self._welcome.run if self._welcome and self.served else None
+        answer = line.open(lambda proof: msgspec.structs.replace(self._join, proof=proof, run=run))
+        if type(answer) is m.Welcome:
+            if run is None:
+                self._envs.prepare(answer.features, answer.max_depth)
+            log.info("%s the run at %s.", "Resumed" if run else "Joined", line.address)
+            self._welcome, self._down_since = answer, None
+            self._patience = self._reconnect_timeout
+        elif type(answer) is m.Stop and answer.code != "wait":
+            self._ending = answer
+        elif answer is not None and type(answer) is not m.Stop:
+            raise line.blame("out of order")
+        elif self._patience is not None and time.monotonic() > self._down_since + self._patience:
+            option = "reconnect" if self._welcome else "connect"
+            self._ending = ServerGone(
+                f"No stepwire server answered at {line.address} for {self._patience:g} s "
+                f"({line.why_down}). To wait longer, raise --{option}-timeout."
+            )
+        else:
+            line.why_down = printable(answer.reason) if answer else line.why_down
+            return False
+        return True
+
+    def _keep(self) -> bool:
+        """While an env is slow: keep the link alive, or bring it back."""
+        line = self._line
+        try:
+            if line.link:
+                while line.poller.poll(0) and line.link:
+                    pass
+                self._chores()
+            stopped = any(not isinstance(message, m.Request) for message in line.inbox)
+            if not line.link and not stopped and not self._ending and self.served:
+                self._try_once()
+        except BridgeError as error:
+            self._ending = error
+        return False
+
+
+class ServerGone(BridgeError):
+    """No server answered in time."""

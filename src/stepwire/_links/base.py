@@ -1,0 +1,82 @@
+"""What every link offers, and what it calls."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from stepwire._errors import ProtocolError, TooLarge
+from stepwire._links.address import Address
+from stepwire._wire.arrays import Buffer
+
+if TYPE_CHECKING:
+    from stepwire._links.region import Region
+
+KEEPALIVE = 4.0
+RECONNECT_TIMEOUT = 120.0
+# A link that is silent for this many keepalive periods counts as down.
+SILENT_PERIODS = 5
+
+
+@dataclass(frozen=True)
+class Settings:
+    subprotocol: str
+    max_message_bytes: int = (1 << 32) - 1
+    keepalive: float = KEEPALIVE
+    handshake_timeout: float = 20.0
+    origins: Sequence[str] = ()
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    tls_ca: str | None = None
+    curve_key: str | None = None  # the server's secret certificate, or for a client its public one
+
+    @property
+    def silence(self) -> float:
+        return self.keepalive * SILENT_PERIODS
+
+
+class Receiver(Protocol):
+    """Hears what happens on one link. Nothing is called after the link's `close`."""
+
+    def received(self, parts: Sequence[Buffer]) -> None:
+        """One message, in one or more pieces."""
+
+    def broke(self, error: ProtocolError) -> None:
+        """The peer broke the link's own rules. The receiver must close the link."""
+
+    def closed(self, reason: str) -> None:
+        """The link is down."""
+
+    def upgrading(self, native: bool, authorization: str) -> bool:
+        """Whether to accept a WebSocket. What is sent from here follows the handshake."""
+
+
+class Link(ABC):
+    receiver: Receiver
+    peer: str  # for people to read
+    limit: int  # the largest message it will receive
+    region: "Region | None" = None  # memory shared with the peer
+
+    @abstractmethod
+    def send(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:
+        """Never blocks or raises. `buffers` must stay as they are until the peer has answered."""
+
+    @abstractmethod
+    def close(self, reason: str = "") -> None:
+        """Deliver what was sent, if that can be done soon, and hang up."""
+
+    def tolerate_silence(self, seconds: float) -> None:  # noqa: B027
+        """Change how long the peer's machine may be unreachable, where the link can."""
+
+    def too_large(self, size: int) -> TooLarge:
+        return TooLarge(
+            f"a message of {size} bytes or more is past the limit of {self.limit} "
+            "(max_message_bytes)"
+        )
+
+
+class Listener(Protocol):
+    address: Address  # with the port that was bound
+
+    def close(self) -> None:
+        """Free the address."""

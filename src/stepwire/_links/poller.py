@@ -1,0 +1,108 @@
+"""Waits on all of a process's links, in whichever thread is free to."""
+
+import selectors
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+READ, WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
+TICK = 0.05
+# About ten times what it costs to put a process to sleep and wake it again.
+SPIN = 300e-6
+
+
+class Poller:
+    """Not thread-safe: its owner holds a lock around every use, of it and of its links."""
+
+    def __init__(self) -> None:
+        self._selector = selectors.DefaultSelector()
+        # ZeroMQ's descriptors signal only changes, so its sockets are asked before every wait.
+        self.eager: list[Callable[[], bool]] = []
+        self.chores: list[Callable[[float], None]] = []
+        self.lingering: dict[Callable[[], None], float] = {}  # closing links and their deadlines
+        self._streak = 0
+        self._spin_pays = True
+
+    def add(self, file: Any, callback: Callable[[int], object]) -> None:
+        self._selector.register(file, READ, callback)
+
+    def watch(self, file: Any, events: int, callback: Callable[[int], object]) -> None:
+        self._selector.modify(file, events, callback)
+
+    def remove(self, file: Any) -> None:
+        self._selector.unregister(file)
+
+    def poll(self, timeout: float) -> bool:
+        """Serve what is ready, or wait up to `timeout` for it. Returns whether anything was."""
+        served = False
+        if self.eager:
+            for serve in self.eager:
+                served = serve() or served
+            if served:
+                self._streak += 1
+                if self._streak & 31:  # now and then the other links get a turn regardless
+                    return True
+                timeout = 0
+        for key, events in self._selector.select(timeout):
+            key.data(events)
+            served = True
+        return served
+
+    def spin(self, timeout: float) -> bool:
+        """`poll`, but stay awake for a moment first, if the last wait was that short.
+
+        It spins on the sockets rather than on shared memory, so the kernel orders the two
+        processes' writes and it is as safe on ARM as on x86.
+        """
+        until = time.perf_counter() + SPIN
+        while self._spin_pays and time.perf_counter() < until:
+            if self.poll(0):
+                return True
+        served = self.poll(timeout)
+        self._spin_pays = time.perf_counter() < until
+        return served
+
+    def tend(self, now: float) -> None:
+        for chore in list(self.chores):
+            chore(now)
+        for abort, deadline in list(self.lingering.items()):
+            if now > deadline:
+                abort()
+
+    def close(self, linger: float) -> None:
+        deadline = time.monotonic() + linger
+        while self.lingering and time.monotonic() < deadline:
+            self.poll(TICK)
+        for abort in list(self.lingering):
+            abort()
+        self._selector.close()
+
+
+class Keeper:
+    """Serves the links from a second thread while the main one is busy elsewhere.
+
+    It never waits for the lock, so a step's own I/O needs no hand-off between threads. `serve`
+    returns whether it found anything to do.
+    """
+
+    def __init__(self, lock: Any, serve: Callable[[], bool], interval: float) -> None:
+        self._lock, self._serve, self._interval = lock, serve, interval
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="stepwire-keeper", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        busy = False
+        while not self._stopped.wait(0.001 if busy else self._interval):
+            busy = False
+            if self._lock.acquire(blocking=False):
+                try:
+                    busy = not self._stopped.is_set() and self._serve()
+                finally:
+                    self._lock.release()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if self._thread is not threading.current_thread():
+            self._thread.join()

@@ -1,0 +1,101 @@
+"""shm://: a Unix socket for messages, and a region of memory that both ends can map.
+
+The socket's name is abstract and the region anonymous, so a killed process leaves nothing behind.
+Each end checks that the other runs as the same user.
+"""
+
+import os
+import socket
+import struct
+from collections.abc import Callable, Sequence
+
+from stepwire._errors import BridgeError
+from stepwire._links.address import Address
+from stepwire._links.base import Link, Receiver, Settings
+from stepwire._links.poller import Poller
+from stepwire._links.region import Region
+from stepwire._links.stream import Acceptor, Stream
+from stepwire._wire.arrays import Buffer
+
+_SIZE = struct.Struct("<I")
+_CREDENTIALS = struct.Struct("iII")
+
+
+class _Doorbell(Stream):
+    def measure(self, data: bytes) -> int:
+        if len(data) < 4:
+            return 0
+        size: int = _SIZE.unpack_from(data)[0]
+        if size > self.limit:
+            raise self.too_large(size)
+        return 4 + size
+
+    def deliver(self, frame: Buffer) -> None:
+        self.receiver.received([frame[4:]])
+
+    def send(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:
+        size = len(message) + sum(map(len, buffers)) if buffers else len(message)
+        self.write(_SIZE.pack(size) + message)
+        for buffer in buffers:
+            self.write(buffer)
+
+
+class _ClientSide(_Doorbell):
+    def abort(self) -> None:
+        if self.state != "closed" and self.region:
+            self.region.close()
+        super().abort()
+
+
+class _Listener(Acceptor):
+    region: Region
+
+    def close(self) -> None:
+        super().close()
+        self.region.close()
+
+
+def _name(address: Address) -> str:
+    return f"\0stepwire/{os.geteuid()}/{address.host}"
+
+
+def _peer(sock: socket.socket) -> str | None:
+    """The other end's process, if it is this user's."""
+    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid, uid, _ = _CREDENTIALS.unpack(credentials)
+    return f"process {pid}" if uid == os.geteuid() else None
+
+
+def listen(
+    address: Address, poller: Poller, settings: Settings, accept: Callable[[Link], Receiver]
+) -> Acceptor:
+    def adopt(sock: socket.socket) -> None:
+        peer = _peer(sock)
+        if peer is None:
+            raise PermissionError
+        socket.send_fds(sock, [b"\0"], [listener.region.fd])
+        link = _Doorbell(sock, poller, peer, settings.max_message_bytes)
+        link.region = listener.region
+        link.receiver = accept(link)
+
+    sock = socket.create_server(_name(address), family=socket.AF_UNIX, backlog=1024)
+    listener = _Listener(sock, address, poller, adopt)
+    listener.region = Region.create()
+    return listener
+
+
+def dial(address: Address, poller: Poller, settings: Settings, receiver: Receiver) -> Link:
+    with socket.socket(socket.AF_UNIX) as sock:
+        sock.settimeout(settings.handshake_timeout)
+        sock.connect(_name(address))
+        peer = _peer(sock)
+        if peer is None:
+            raise BridgeError(f"{address} belongs to another user; choose another name.")
+        fds = socket.recv_fds(sock, 1, 1)[1]
+        if not fds:
+            raise ConnectionResetError("the connection closed")
+        os.set_inheritable(fds[0], False)
+        link = _ClientSide(sock.dup(), poller, peer, settings.max_message_bytes)
+    link.region = Region(fds[0])
+    link.receiver = receiver
+    return link

@@ -1,0 +1,207 @@
+"""Non-blocking stream sockets, cut into frames: the base of the WebSocket and shm links."""
+
+import contextlib
+import errno
+import socket
+import ssl
+import time
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+
+from stepwire._errors import ProtocolError
+from stepwire._links.address import Address
+from stepwire._links.base import Link
+from stepwire._links.poller import READ, WRITE, Poller
+from stepwire._wire.arrays import Buffer
+
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_READ_BYTES = 64 << 10
+# Lockstep has one message in flight. A backlog is a peer that pings and never reads.
+_MAX_BACKLOG = 16384
+_LINGER = 5.0
+
+
+class Stream(Link):
+    def __init__(self, sock: socket.socket, poller: Poller, peer: str, limit: int) -> None:
+        sock.setblocking(False)
+        self.sock, self.poller, self.peer, self.limit = sock, poller, peer, limit
+        self.state = "open"  # then "closing", then "closed"
+        self.alive = False  # set on any progress, for whoever watches for silence
+        self._tls = sock if isinstance(sock, ssl.SSLSocket) else None
+        self._head = b""  # the start of a frame whose size is not yet known
+        self._frame: memoryview | None = None  # a frame being filled
+        self._filled = 0
+        self._backlog: deque[Buffer] = deque()
+        poller.add(sock, self._ready)
+
+    @abstractmethod
+    def measure(self, data: bytes) -> int:
+        """The size of the frame that `data` begins, or 0 if that is not yet known."""
+
+    @abstractmethod
+    def deliver(self, frame: Buffer) -> None:
+        """Act on one whole frame."""
+
+    def _ready(self, events: int) -> None:
+        if self.state == "closed":
+            return
+        self.alive = True
+        if events & WRITE:
+            self._flush()
+        if events & READ:
+            self._read()
+            while self._tls and self.state != "closed" and self._tls.pending():
+                self._read()
+
+    def _read(self) -> None:
+        frame = self._frame
+        data = b""
+        try:
+            if frame is None:
+                data = self.sock.recv(_READ_BYTES)
+                count = len(data)
+            else:
+                count = self.sock.recv_into(frame[self._filled :])
+        except _WOULD_BLOCK:
+            return
+        except OSError as error:
+            self.fail(error.strerror or str(error))
+            return
+        if not count:
+            self.fail("the connection closed")
+        elif self.state == "open":
+            try:
+                if frame is None:
+                    self._split(self._head + data)
+                else:
+                    self._filled += count
+                    if self._filled == len(frame):
+                        self._frame = None
+                        self.deliver(frame)
+            except ProtocolError as error:
+                self.receiver.broke(error)
+
+    def _split(self, data: bytes) -> None:
+        while data and self.state == "open":
+            size = self.measure(data)
+            if not size:
+                break
+            if size > len(data):
+                # np.empty touches no pages, so a size that is claimed and never sent costs nothing.
+                self._frame = np.empty(size, np.uint8).data
+                self._filled = len(data)
+                self._frame[: len(data)] = data
+                data = b""
+            else:
+                frame, data = data[:size], data[size:]
+                self.deliver(frame)
+        self._head = data
+
+    def write(self, data: Buffer) -> None:
+        if self.state != "open":
+            return
+        if not self._backlog:
+            sent = self._send(data)
+            if sent == len(data):
+                return
+            data = memoryview(data)[sent:]
+            self.poller.watch(self.sock, READ | WRITE, self._ready)
+        if len(self._backlog) < _MAX_BACKLOG:
+            self._backlog.append(data)
+        else:
+            self._shut(socket.SHUT_RDWR)
+
+    def _send(self, data: Buffer) -> int:
+        try:
+            return self.sock.send(data)
+        except _WOULD_BLOCK:
+            return 0
+        except OSError:
+            # Reading reports the loss, after whatever the peer said last.
+            self._shut(socket.SHUT_RDWR)
+            return len(data)
+
+    def _flush(self) -> None:
+        while self._backlog:
+            data = self._backlog[0]
+            sent = self._send(data)
+            if not sent:
+                return
+            if sent < len(data):
+                self._backlog[0] = memoryview(data)[sent:]
+            else:
+                self._backlog.popleft()
+        self.poller.watch(self.sock, READ, self._ready)
+        if self.state == "closing":
+            self._shut(socket.SHUT_WR)
+
+    def _shut(self, how: int) -> None:
+        with contextlib.suppress(OSError):
+            socket.socket.shutdown(self.sock, how)  # beneath TLS, which must go on reading
+
+    def close(self, reason: str = "") -> None:
+        # Closing with unread input would reset the connection, and the peer could lose our last
+        # words. So input is discarded until the peer hangs up too.
+        if self.state == "open":
+            self.state, self._frame = "closing", None
+            self.poller.lingering[self.abort] = time.monotonic() + _LINGER
+            if not self._backlog:
+                self._shut(socket.SHUT_WR)
+
+    def abort(self) -> None:
+        if self.state != "closed":
+            self.state, self._frame = "closed", None
+            self._backlog.clear()
+            self.poller.lingering.pop(self.abort, None)
+            self.poller.remove(self.sock)
+            self.sock.close()
+
+    def fail(self, reason: str) -> None:
+        was_open = self.state == "open"
+        self.abort()
+        if was_open:
+            self.receiver.closed(reason)
+
+
+class Acceptor:
+    """A listening socket that hands each new connection to `adopt`."""
+
+    def __init__(
+        self,
+        sock: socket.socket,
+        address: Address,
+        poller: Poller,
+        adopt: Callable[[socket.socket], None],
+    ) -> None:
+        sock.setblocking(False)
+        self.address = address
+        self._sock, self._poller, self._adopt = sock, poller, adopt
+        poller.add(sock, self._accept)
+
+    def _accept(self, events: int) -> None:
+        try:
+            sock = self._sock.accept()[0]
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                # The socket stays readable until a descriptor is free, so look away for a tick.
+                self._poller.remove(self._sock)
+                self._poller.chores.append(self._resume)
+            return
+        try:
+            self._adopt(sock)
+        except OSError:  # it hung up already
+            sock.close()
+
+    def _resume(self, now: float) -> None:
+        self._poller.chores.remove(self._resume)
+        self._poller.add(self._sock, self._accept)
+
+    def close(self) -> None:
+        with contextlib.suppress(KeyError):
+            self._poller.remove(self._sock)
+        with contextlib.suppress(OSError):
+            self._sock.shutdown(socket.SHUT_RDWR)  # frees the port even if a fork holds the socket
+        self._sock.close()

@@ -1,0 +1,297 @@
+"""ws:// and wss://, on the sans-I/O core of the websockets library.
+
+The library does the handshake, control frames and fragments. A whole binary frame, which is nearly
+every frame, bypasses it, because its parser copies a payload several times.
+"""
+
+import logging
+import math
+import os
+import socket
+import ssl
+import struct
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from websockets import frames, http11
+from websockets.client import ClientProtocol
+from websockets.protocol import Protocol, State
+from websockets.server import ServerProtocol
+from websockets.uri import parse_uri
+
+from stepwire._errors import BridgeError, ProtocolError, printable
+from stepwire._links.address import Address
+from stepwire._links.base import SILENT_PERIODS, Link, Receiver, Settings
+from stepwire._links.poller import Poller
+from stepwire._links.stream import Acceptor, Stream
+from stepwire._wire.arrays import Buffer
+
+_MAX_HANDSHAKE = 32 << 10
+_WHOLE_BINARY = 0x82
+_GOING_AWAY = 1001
+_apply_mask: Callable[[Buffer, Buffer], bytes] = vars(frames)["apply_mask"]
+# The library would log handshakes, which may hold the token.
+_SILENT = logging.Logger("stepwire.websocket", logging.CRITICAL + 1)
+
+
+class _WebSocket(Stream):
+    masks: bool  # whether this side masks what it sends
+
+    def __init__(
+        self, sock: socket.socket, poller: Poller, settings: Settings, protocol: Protocol
+    ) -> None:
+        host, port = sock.getpeername()[:2]
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        _keep_alive(sock, settings.silence)
+        super().__init__(sock, poller, f"{host}:{port}", settings.max_message_bytes)
+        self.protocol = protocol
+        self._upgraded = False
+        self._held: list[Buffer] = []  # sent before the handshake was done
+        self._fragments: bytearray | None = None
+        self._payload_at = 0
+
+    def tolerate_silence(self, seconds: float) -> None:
+        _keep_alive(self.sock, seconds)
+
+    def measure(self, data: bytes) -> int:
+        if not self._upgraded:
+            end = data.find(b"\r\n\r\n")
+            if end < 0 and (len(data) > _MAX_HANDSHAKE or not data[:1].isalpha()):
+                raise ProtocolError("it does not speak WebSocket; check the address's scheme")
+            return end + 4 if end >= 0 else 0
+        if len(data) < 2:
+            return 0
+        size, start = data[1] & 0x7F, 2
+        if size > 125:
+            start = 4 if size == 126 else 10
+            if len(data) < start:
+                return 0
+            size = int.from_bytes(data[2:start], "big")
+        total = size + len(self._fragments) if self._fragments else size
+        if total > self.limit:
+            raise self.too_large(total)
+        self._payload_at = start + 4 * (data[1] >> 7)
+        return self._payload_at + size
+
+    def deliver(self, frame: Buffer) -> None:
+        whole = frame[0] == _WHOLE_BINARY and self._upgraded and self._fragments is None
+        if whole and frame[1] >> 7 != self.masks:
+            start = self._payload_at
+            payload = frame[start:]
+            if not self.masks and (mask := frame[start - 4 : start]) != b"\0\0\0\0":
+                payload = _apply_mask(payload, mask)
+            self.receiver.received([payload])
+            return
+        self.protocol.receive_data(bytes(frame))
+        events = self.protocol.events_received()
+        if not self._upgraded:
+            self.handshake(events)
+            return
+        self.drain()
+        if self.protocol.parser_exc is not None:
+            raise ProtocolError(f"a bad WebSocket frame: {printable(self.protocol.parser_exc)}")
+        for event in events:
+            assert isinstance(event, frames.Frame)
+            self._on_frame(event)
+
+    @abstractmethod
+    def handshake(self, events: list[Any]) -> None:
+        """Act on the peer's HTTP request or response."""
+
+    def upgrade(self) -> None:
+        self._upgraded = True
+        while self._held:
+            self.send(self._held.pop(0))
+
+    def _on_frame(self, frame: frames.Frame) -> None:
+        if frame.opcode is frames.Opcode.TEXT:
+            raise ProtocolError("it sent a text message, and only binary ones are allowed")
+        if frame.opcode is frames.Opcode.CLOSE:
+            Stream.close(self)
+            self.receiver.closed(f"it hung up with {printable(self.protocol.close_rcvd)}")
+        elif frame.opcode in (frames.Opcode.BINARY, frames.Opcode.CONT):
+            message = self._fragments or bytearray()
+            message += frame.data
+            self._fragments = None if frame.fin else message
+            if frame.fin:
+                self.receiver.received([message])
+
+    def drain(self) -> None:
+        for data in self.protocol.data_to_send():
+            if data:
+                self.write(data)
+
+    def send(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:
+        if not self._upgraded:
+            self._held.append(message)
+            return
+        size = len(message) + sum(map(len, buffers)) if buffers else len(message)
+        masked = 0x80 if self.masks else 0
+        if size < 126:
+            head = bytes((_WHOLE_BINARY, masked | size))
+        elif size < 1 << 16:
+            head = struct.pack("!BBH", _WHOLE_BINARY, masked | 126, size)
+        else:
+            head = struct.pack("!BBQ", _WHOLE_BINARY, masked | 127, size)
+        if not masked:
+            self.write(head + message)
+            for buffer in buffers:
+                self.write(buffer)
+            return
+        mask = os.urandom(4)
+        self.write(head + mask + _apply_mask(message, mask))
+        for buffer in buffers:
+            turn = len(message) % 4
+            mask, message = mask[turn:] + mask[:turn], buffer
+            self.write(_apply_mask(buffer, mask))
+
+    def close(self, reason: str = "") -> None:
+        if self.state == "open" and self.protocol.state is State.OPEN:
+            self.protocol.send_close(_GOING_AWAY if reason else 1000, reason)
+            self.drain()
+        if self._upgraded:
+            super().close()
+        else:
+            self.abort()
+
+
+class _ServerSide(_WebSocket):
+    masks = False
+    protocol: ServerProtocol
+
+    def __init__(self, sock: socket.socket, poller: Poller, settings: Settings) -> None:
+        wanted: Any = settings.subprotocol
+        origins: Any = [None, *settings.origins]
+        protocol = ServerProtocol(
+            origins=origins,
+            select_subprotocol=lambda _, offered: wanted if wanted in offered else None,
+            max_size=None,
+            logger=_SILENT,
+        )
+        super().__init__(sock, poller, settings, protocol)
+
+    def handshake(self, events: list[Any]) -> None:
+        if not events or not isinstance(events[0], http11.Request):
+            raise ProtocolError("it does not speak WebSocket; check the address's scheme")
+        response = self.protocol.accept(events[0])
+        refusal = printable(self.protocol.handshake_exc or "")
+        authorization = ",".join(events[0].headers.get_all("Authorization"))
+        native = self.protocol.subprotocol is not None
+        if response.status_code == 403:
+            refusal += "; list it in allowed_origins to let that web page in"
+        elif not refusal and not self.receiver.upgrading(native, authorization):
+            refusal = "its API key is missing or is not the token"
+            response = self.protocol.reject(401, "Send the trainer's token as the API key.\n")
+        self.protocol.send_response(response)
+        self.drain()
+        if refusal:
+            Stream.close(self)
+            raise ProtocolError(refusal)
+        self.upgrade()
+
+
+class _ClientSide(_WebSocket):
+    masks = True
+
+    def __init__(
+        self, sock: socket.socket, poller: Poller, settings: Settings, address: Address
+    ) -> None:
+        wanted: Any = settings.subprotocol
+        uri = parse_uri(str(address))
+        protocol = ClientProtocol(uri, subprotocols=[wanted], max_size=None, logger=_SILENT)
+        super().__init__(sock, poller, settings, protocol)
+        self._period, self._next_ping, self._silent = settings.keepalive, 0.0, 0
+        poller.chores.append(self._ping)
+        protocol.send_request(protocol.connect())
+        self.drain()
+
+    def handshake(self, events: list[Any]) -> None:
+        if self.protocol.state is not State.OPEN:
+            # Perhaps a proxy whose server is not up yet, so this is worth another try.
+            self.fail(printable(self.protocol.handshake_exc or "the handshake was refused"))
+        elif self.protocol.subprotocol is None:
+            raise ProtocolError("it is a WebSocket server, but not stepwire's")
+        else:
+            self.upgrade()
+
+    def _ping(self, now: float) -> None:
+        """Pings find what TCP keepalive cannot: a silent server behind a live proxy."""
+        if self.state != "open":
+            self.poller.chores.remove(self._ping)
+        elif self._upgraded and now >= self._next_ping:
+            # Periods are counted, not timed, so that a pause of our own is not the peer's silence.
+            self._silent = 0 if self.alive else self._silent + 1
+            self.alive, self._next_ping = False, now + self._period
+            if self._silent >= SILENT_PERIODS:
+                self.fail("the server has gone silent")
+            else:
+                self.protocol.send_ping(b"")
+                self.drain()
+
+
+def _keep_alive(sock: socket.socket, silence: float) -> None:
+    """The peer's kernel answers these probes, so a busy or paused peer is not taken for dead."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    period = min(math.ceil(silence / SILENT_PERIODS), 7200)
+    for name, value in (
+        ("TCP_KEEPIDLE", period),
+        ("TCP_KEEPALIVE", period),  # the same, on macOS
+        ("TCP_KEEPINTVL", period),
+        ("TCP_KEEPCNT", SILENT_PERIODS - 1),
+        ("TCP_USER_TIMEOUT", period * SILENT_PERIODS * 1000),
+    ):
+        if hasattr(socket, name):
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def listen(
+    address: Address, poller: Poller, settings: Settings, accept: Callable[[Link], Receiver]
+) -> Acceptor:
+    tls = None
+    if address.scheme == "wss":
+        tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        try:
+            tls.load_cert_chain(settings.tls_cert or "", settings.tls_key, password="")
+        except OSError as error:
+            raise BridgeError(
+                f"Cannot load tls_cert and tls_key ({error}). They must be the paths of a PEM "
+                "certificate and its key, with no passphrase."
+            ) from None
+
+    def adopt(sock: socket.socket) -> None:
+        if tls:
+            sock = tls.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
+        link = _ServerSide(sock, poller, settings)
+        link.receiver = accept(link)
+
+    host = address.resolve()
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    sock = socket.create_server((host, address.port), family=family, backlog=1024)
+    return Acceptor(sock, replace(address, port=sock.getsockname()[1]), poller, adopt)
+
+
+def dial(address: Address, poller: Poller, settings: Settings, receiver: Receiver) -> Link:
+    tls = None
+    if address.scheme == "wss":
+        try:
+            tls = ssl.create_default_context(cafile=settings.tls_ca)
+        except OSError as error:
+            raise BridgeError(f"Cannot load the CA file {settings.tls_ca}: {error}.") from None
+    sock = socket.create_connection((address.host, address.port), settings.keepalive)
+    try:
+        if tls:
+            sock.settimeout(settings.handshake_timeout)
+            sock = tls.wrap_socket(sock, server_hostname=address.host)
+        link = _ClientSide(sock, poller, settings, address)
+    except ssl.SSLCertVerificationError as error:
+        raise BridgeError(
+            f"{address} did not prove who it is: {error.verify_message}. Check the host's name, "
+            "and give the client the server's certificate or its CA with --tls-ca."
+        ) from None
+    except OSError:
+        sock.close()
+        raise
+    link.receiver = receiver
+    return link

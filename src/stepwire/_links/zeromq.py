@@ -1,0 +1,247 @@
+"""tcp://: a ZeroMQ ROUTER in the server and a DEALER in each client.
+
+ZeroMQ reconnects silently and may drop messages when it does. So a client uses each DEALER for one
+connection only, and a link here means what it means elsewhere: in order, or down.
+"""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import zmq
+import zmq.auth
+from zmq.backend import Socket as _Backend
+from zmq.utils.monitor import recv_monitor_message
+
+from stepwire._errors import BridgeError
+from stepwire._links.address import Address
+from stepwire._links.base import Link, Receiver, Settings
+from stepwire._links.poller import Poller
+from stepwire._wire.arrays import Buffer
+
+# Plain ints and the backend's own method: the enums and the wrapper cost as much as the send.
+_NOW = int(zmq.NOBLOCK)
+_MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
+_send: Any = _Backend.send
+_COPY_BYTES = 16 << 10
+_MAX_FRAMES = 8192
+_PROBE_EVERY = 0.5
+_LINGER_MS = 1000
+_DOWN = zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
+
+
+def _send_message(sock: Any, message: Buffer, buffers: Sequence[Buffer]) -> None:
+    for buffer in buffers:
+        _send(sock, message, _MORE, False)
+        message = buffer
+    _send(sock, message, _NOW, not buffers)
+
+
+def _receive_message(sock: Any, flags: int, link: Link) -> list[Buffer] | int:
+    """A message's frames, or only its size if it is too large."""
+    frame = sock.recv(flags, False)
+    size = len(frame)
+    parts = [frame.bytes if size < _COPY_BYTES else frame.buffer]
+    while frame.more:
+        frame = sock.recv(0, False)
+        size += len(frame) if len(parts) < _MAX_FRAMES else link.limit
+        if size <= link.limit:
+            parts.append(frame.buffer)
+    return parts if size <= link.limit else size
+
+
+def _deliver(link: Link, message: list[Buffer] | int) -> None:
+    if isinstance(message, int):
+        link.receiver.broke(link.too_large(message))
+    elif len(message[0]) or len(message) > 1:  # an empty message is a probe
+        link.receiver.received(message)
+
+
+def _load_keys(path: str) -> tuple[bytes, bytes | None]:
+    try:
+        return zmq.auth.load_certificate(path)
+    except (OSError, ValueError):
+        raise BridgeError(
+            "Cannot read the CURVE key. Give the path of a file written by "
+            "zmq.auth.create_certificates."
+        ) from None
+
+
+class _Peer(Link):
+    def __init__(self, router: "_Router", identity: bytes, limit: int) -> None:
+        self.router, self.identity, self.limit = router, identity, limit
+        self.peer = "a ZeroMQ peer"
+
+    def send(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:
+        self.router.send(self.identity, message, buffers)
+
+    def close(self, reason: str = "") -> None:
+        # A ROUTER cannot hang up. If the peer speaks again, it is a stranger.
+        self.router.peers.pop(self.identity, None)
+
+
+class _Router:
+    def __init__(
+        self,
+        address: Address,
+        poller: Poller,
+        settings: Settings,
+        accept: Callable[[Link], Receiver],
+    ) -> None:
+        host = address.resolve()
+        keys = _load_keys(settings.curve_key) if settings.curve_key else None
+        if keys and keys[1] is None:
+            raise BridgeError("curve_key must be the server's secret file, NAME.key_secret.")
+        self._context: zmq.Context[Any] = zmq.Context()
+        self._sock = sock = self._context.socket(zmq.ROUTER)
+        try:
+            sock.router_mandatory = True
+            sock.maxmsgsize = settings.max_message_bytes
+            sock.handshake_ivl = int(settings.handshake_timeout * 1000)
+            sock.rcvhwm = 4  # lockstep needs one, and a flood then waits in its sender
+            sock.backlog = 1024
+            sock.ipv6 = ":" in host
+            # No heartbeats from this side: libzmq can abort if one fires on a full queue. Clients
+            # send them, with a time to live that this side enforces.
+            sock.tcp_keepalive = 1
+            sock.tcp_keepalive_idle = sock.tcp_keepalive_intvl = max(1, int(settings.keepalive))
+            if keys:
+                sock.curve_server, sock.curve_secretkey = True, keys[1]
+            sock.bind(str(replace(address, host=host, path="")))
+        except zmq.ZMQError as error:
+            self._context.destroy(0)
+            raise OSError(error.errno, os.strerror(error.errno or 0)) from None
+        self.address = replace(
+            address, port=int(sock.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        )
+        self.peers: dict[bytes, _Peer] = {}
+        self._poller, self._accept, self._limit = poller, accept, settings.max_message_bytes
+        self._sending = False
+        self._next_probe = 0.0
+        self._fd = sock.fd
+        poller.add(self._fd, lambda events: self._receive())
+        poller.eager.append(self._receive)
+        poller.chores.append(self._probe)
+
+    def _receive(self) -> bool:
+        try:
+            identity = self._sock.recv(_NOW)
+        except zmq.Again:
+            return False
+        link = self.peers.get(identity)
+        if link is None:
+            link = self.peers[identity] = _Peer(self, identity, self._limit)
+            link.receiver = self._accept(link)
+        _deliver(link, _receive_message(self._sock, 0, link))
+        return True
+
+    def send(self, identity: bytes, message: Buffer, buffers: Sequence[Buffer] = ()) -> bool:
+        """Returns False if the peer is gone."""
+        try:
+            if self._sending:  # Ctrl-C came between two frames, so end that message first
+                _send(self._sock, b"", _NOW)
+            self._sending = True
+            _send(self._sock, identity, _MORE)
+            _send_message(self._sock, message, buffers)
+        except zmq.ZMQError as error:
+            self._sending = False
+            return error.errno == zmq.EAGAIN
+        self._sending = False
+        return True
+
+    def _probe(self, now: float) -> None:
+        """A ROUTER tells that a peer has gone only when asked to send it something."""
+        if now >= self._next_probe:
+            self._next_probe = now + _PROBE_EVERY
+            for link in list(self.peers.values()):
+                if not self.send(link.identity, b""):
+                    link.close()
+                    link.receiver.closed("the connection closed")
+
+    def close(self) -> None:
+        self._poller.remove(self._fd)
+        self._poller.eager.remove(self._receive)
+        self._poller.chores.remove(self._probe)
+        self._context.destroy(_LINGER_MS)
+
+
+class _Dealer(Link):
+    def __init__(self, address: Address, poller: Poller, settings: Settings) -> None:
+        host = address.resolve()
+        server_key = _load_keys(settings.curve_key)[0] if settings.curve_key else None
+        self.peer, self.limit = str(address), settings.max_message_bytes
+        self._context: zmq.Context[Any] = zmq.Context()
+        self._sock = sock = self._context.socket(zmq.DEALER)
+        sock.routing_id = secrets.token_hex(16).encode()  # so that nobody can guess and take it
+        sock.reconnect_ivl = 3_600_000
+        sock.ipv6 = ":" in host
+        sock.connect_timeout = sock.heartbeat_ivl = int(settings.keepalive * 1000)
+        sock.heartbeat_timeout = int((settings.silence - settings.keepalive) * 1000)
+        sock.heartbeat_ttl = min(int(settings.silence * 1000), 6_000_000)
+        sock.handshake_ivl = int(settings.handshake_timeout * 1000)
+        if server_key:
+            sock.curve_serverkey = server_key
+            sock.curve_publickey, sock.curve_secretkey = zmq.curve_keypair()
+        self._monitor = sock.get_monitor_socket(_DOWN | zmq.EVENT_HANDSHAKE_SUCCEEDED)
+        self._poller, self._open, self._greeted = poller, True, False
+        self._fds = sock.fd, self._monitor.fd
+        poller.add(self._fds[0], lambda events: self._receive())
+        poller.add(self._fds[1], lambda events: self._check())
+        poller.eager.append(self._receive)
+        self._check()  # arms the monitor's descriptor
+        sock.connect(str(replace(address, host=host, path="")))
+
+    def _receive(self) -> bool:
+        if not self._open:
+            return False
+        try:
+            message = _receive_message(self._sock, _NOW, self)
+        except zmq.Again:
+            return False
+        _deliver(self, message)
+        return True
+
+    def _check(self) -> None:
+        while self._open and self._monitor.poll(0):
+            event = recv_monitor_message(self._monitor)["event"]
+            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._greeted = True
+                continue
+            while self._receive():  # its last words
+                pass
+            if self._open:
+                reason = "the connection closed" if self._greeted else "Connection refused"
+                if event == zmq.EVENT_DISCONNECTED and not self._greeted:
+                    reason = "the handshake failed; check the scheme, and the CURVE key if any"
+                self._greeted = False
+                self.close()
+                self.receiver.closed(reason)
+
+    def send(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:
+        if self._open:
+            with contextlib.suppress(zmq.Again):
+                _send_message(self._sock, message, buffers)
+
+    def close(self, reason: str = "") -> None:
+        if self._open:
+            self._open = False
+            self._poller.eager.remove(self._receive)
+            for fd in self._fds:
+                self._poller.remove(fd)
+            self._sock.disable_monitor()
+            self._context.destroy(_LINGER_MS // 4 if self._greeted else 0)
+
+
+def listen(
+    address: Address, poller: Poller, settings: Settings, accept: Callable[[Link], Receiver]
+) -> _Router:
+    return _Router(address, poller, settings, accept)
+
+
+def dial(address: Address, poller: Poller, settings: Settings, receiver: Receiver) -> Link:
+    link = _Dealer(address, poller, settings)
+    link.receiver = receiver
+    return link
