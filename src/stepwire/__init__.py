@@ -1,1 +1,39 @@
-"""stepwire."""
+"""Train on environments in other processes, languages and machines, as if they were in-process."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from stepwire._errors import (
+    BridgeError,
+    BridgeTimeout,
+    ClientLost,
+    Diverged,
+    RemoteError,
+    Unsupported,
+)
+from stepwire._version import __version__
+
+if TYPE_CHECKING:
+    from stepwire._client.run import run_client
+    from stepwire.server import BridgeServer
+
+__all__ = [
+    "BridgeError",
+    "BridgeServer",
+    "BridgeTimeout",
+    "ClientLost",
+    "Diverged",
+    "RemoteError",
+    "Unsupported",
+    "__version__",
+    "run_client",
+]
+
+# Imported on first use, so that a client does not load the server, nor `--help` numpy.
+_LAZY = {"BridgeServer": "stepwire.server", "run_client": "stepwire._client.run"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'stepwire' has no attribute '{name}'")
+    return getattr(import_module(_LAZY[name]), name)

@@ -1,0 +1,149 @@
+"""Seats a client that has shown the token, or says why not."""
+
+import hmac
+import logging
+import math
+
+from gymnasium import spaces
+
+from stepwire._errors import BridgeError, ProtocolError, printable
+from stepwire._links.base import Link
+from stepwire._lockstep import NoRoom
+from stepwire._wire import auth, values
+from stepwire._wire import messages as m
+from stepwire._wire.arrays import Buffer, decode
+from stepwire._wire.layout import Layout
+from stepwire._wire.native import NativeDialect
+from stepwire._wire.plugrl import PlugRLDialect
+from stepwire._wire.plugrl_data import WrongKeys
+from stepwire.server._agreement import Agreement, Misfit
+from stepwire.server._member import Member
+from stepwire.server._roster import Roster
+
+log = logging.getLogger("stepwire")
+
+_ID_BYTES = 16
+
+
+class Admission:
+    def __init__(self, roster: Roster) -> None:
+        self._roster, self._core = roster, roster.core
+        self._options = options = roster.options
+        self._run = auth.nonce()
+        self.agreement = Agreement(options)
+        self.settled = False
+        replay = options.on_client_lost == "replay"
+        self._wanted = {"resume", options.compression, "replay" if replay else None}
+        self._wanted.add("digest" if replay or options.verify else None)
+
+    def action_dim(self) -> int | None:
+        actions = self.agreement.so_far(self._roster.members)[1]
+        if actions and isinstance(actions.space, spaces.Box):
+            return math.prod(actions.space.shape)
+        return None
+
+    def admit_native(self, link: Link, scheme: str, join: m.Join, proof: bytes) -> None:
+        options = self._options
+        member = self._returning(join)
+        fresh = member is None
+        if member is None:
+            member = self._native(link, join)
+            self._seat(member, join.num_envs, join.first_slot)
+        chosen = sorted(member.features & self._wanted)
+        limits = options.max_message_bytes, options.max_depth
+        link.send(m.frame(m.Welcome(self._run, chosen, *limits, proof)))
+        self._roster.attach(member, link, scheme, fresh)
+
+    def _returning(self, join: m.Join) -> Member | None:
+        if join.run not in (None, self._run):
+            raise Misfit("it belongs to an earlier run, which has ended. Start it again")
+        if "resume" in join.features:
+            if len(join.id) < _ID_BYTES:
+                raise Misfit(f"to resume, a client needs an `id` of {_ID_BYTES} random bytes")
+            for member in self._roster.members:
+                known = member.join and hmac.compare_digest(member.join.id, join.id)
+                if known and member.seat.presence != "lost":
+                    return member
+        if join.run is not None:
+            # A resync has it join anew, as a replacement for itself.
+            refusal = ProtocolError if self._core.replaceable else Misfit
+            raise refusal("it was away for too long, and has lost its slots (reconnect_timeout)")
+        return None
+
+    def _native(self, link: Link, join: m.Join) -> Member:
+        options, size = self._options, join.num_envs
+        if not 1 <= size <= options.max_envs_per_client:
+            most = options.max_envs_per_client
+            raise Misfit(
+                f"it has {size} envs, and a client may have 1 to {most} (max_envs_per_client)"
+            )
+        try:
+            observations = self.agreement.declared(bytes(join.observation_space), "observation")
+            actions = self.agreement.declared(bytes(join.action_space), "action")
+            packed = decode(m.ANYTHING, join.metadata) if join.metadata else {}
+            metadata = values.unpack(packed, options.max_depth)
+        except ProtocolError as error:
+            raise Misfit(str(error)) from None
+        if observations.nbytes * size > options.max_message_bytes:
+            raise Misfit(
+                f"its {size} observations have {observations.nbytes * size} bytes. Raise the "
+                f"server's max_message_bytes from {options.max_message_bytes}, or give each "
+                "client fewer envs"
+            )
+        features = frozenset(join.features)
+        digested = "digest" in features & self._wanted
+        name = printable(join.name, 64) or link.peer
+        return Member(
+            self._roster,
+            NativeDialect(size, observations, options.max_depth, digested),
+            f"{name}, process {join.pid}" if join.pid else name,
+            features,
+            observations,
+            actions,
+            join,
+            metadata if isinstance(metadata, dict) else {},
+        )
+
+    def admit_plugrl(self, link: Link, scheme: str, infer: Buffer) -> None:
+        options = self._options
+        try:
+            limits = options.max_depth, options.max_envs_per_client
+            dialect = PlugRLDialect(infer, self.agreement.selection, *limits)
+            if options.action_horizon > 1 and dialect.size > 1:
+                raise WrongKeys(
+                    f"with an action_horizon of {options.action_horizon}, a PlugRL client must "
+                    f"hold one env, and this one has {dialect.size}: an episode that ended early "
+                    "would split them. Start one client for each env, or use native clients"
+                )
+        except WrongKeys as error:
+            if not self._core.seats and not self.settled:
+                # No client has fitted yet, so the options are the likelier mistake.
+                self._roster.fault = BridgeError(f"The first client does not fit: {error}.")
+            raise
+        observations = Layout(dialect.space, "observation")
+        member = Member(self._roster, dialect, link.peer, dialect.features, observations)
+        self._seat(member, dialect.size, None)
+        self._roster.attach(member, link, scheme, True)
+
+    def _seat(self, member: Member, size: int, first_slot: int | None) -> None:
+        if self._roster.ending:
+            raise NoRoom("the run is over")
+        self.agreement.check(member, self._roster.members)
+        if self.settled:
+            self.agreement.bind(member)
+            lacking = self._roster.required - member.features
+            if lacking:
+                raise Misfit(f"this run needs the feature '{min(lacking)}', which it lacks")
+        member.seat = self._core.join(member, size, first_slot)
+        log.info("Client %s has joined.", member)
+
+    def settle(self) -> None:
+        """Fix the spaces, once all slots are filled. That may cost a PlugRL client its seat."""
+        members = self._roster.members
+        self.agreement.settle(members)
+        self.settled = True
+        for member in members:
+            try:
+                self.agreement.bind(member)
+            except ProtocolError as error:
+                self._roster.lose(member, str(error), "refused")

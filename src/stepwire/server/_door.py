@@ -1,0 +1,141 @@
+"""Connections that hold no slots yet: handshakes, the token, and the limits on strangers."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from stepwire._errors import ProtocolError, TooLarge, printable
+from stepwire._links.base import Link
+from stepwire._lockstep import NoRoom
+from stepwire._wire import auth, plugrl
+from stepwire._wire import messages as m
+from stepwire._wire.arrays import Buffer
+from stepwire._wire.plugrl_data import WrongKeys
+from stepwire.server._agreement import Misfit
+from stepwire.server._member import dismiss
+from stepwire.server._options import Options
+
+log = logging.getLogger("stepwire")
+
+_HELLO_BYTES = 4 << 10
+_JOIN_BYTES = 16 << 20
+_WARNINGS_A_MINUTE = 20
+# A PlugRL client cannot resume, so it is worth waiting longer for its machine.
+_PLUGRL_PATIENCE = 6
+
+
+class Host(Protocol):
+    def admit_native(self, link: Link, scheme: str, join: m.Join, proof: bytes) -> None: ...
+    def admit_plugrl(self, link: Link, scheme: str, infer: Buffer) -> None: ...
+    def action_dim(self) -> int | None: ...
+
+
+class Door:
+    def __init__(self, options: Options, host: Host, status: Callable[[], dict[str, Any]]) -> None:
+        self.options, self.host, self.status = options, host, status
+        self.visitors: dict[_Visitor, float] = {}  # and their deadlines, oldest first
+        self.last_refusal = ""
+        self._warned_at: deque[float] = deque(maxlen=_WARNINGS_A_MINUTE)
+
+    def accept(self, scheme: str, link: Link) -> "_Visitor":
+        if len(self.visitors) >= self.options.max_pending:
+            # The oldest goes, so that idle connections cannot keep a real client out.
+            next(iter(self.visitors)).turn_away("resync", "too many are joining (max_pending)")
+        visitor = _Visitor(self, link, scheme)
+        self.visitors[visitor] = time.monotonic() + self.options.join_timeout
+        return visitor
+
+    def tend(self, now: float) -> None:
+        for visitor, deadline in list(self.visitors.items()):
+            if now < deadline:
+                break
+            visitor.turn_away("resync", "it did not join in time (join_timeout)")
+
+    def close(self, reason: str) -> None:
+        for visitor in list(self.visitors):
+            visitor.turn_away("done", reason)
+
+    def report(self, peer: str, reason: str) -> None:
+        """A stranger cannot flood the log."""
+        now = time.monotonic()
+        flooded = len(self._warned_at) == _WARNINGS_A_MINUTE and now < self._warned_at[0] + 60
+        repeated = reason == self.last_refusal and now < self._warned_at[-1] + 10
+        self.last_refusal = reason
+        if not flooded and not repeated:
+            self._warned_at.append(now)
+            log.warning("Turned away %s: %s.", peer, reason)
+
+
+class _Visitor:
+    def __init__(self, door: Door, link: Link, scheme: str) -> None:
+        self._door, self._options, self._link, self._scheme = door, door.options, link, scheme
+        self._native = True
+        self._nonces = b""
+        self._allow(_HELLO_BYTES)
+
+    def _allow(self, size: int) -> None:
+        self._link.limit = min(size, self._options.max_message_bytes)
+
+    def upgrading(self, native: bool, authorization: str) -> bool:
+        options = self._options
+        if not native:
+            if not auth.accepts_api_key(options.token, authorization):
+                return False
+            self._native = False
+            self._allow(options.max_message_bytes)
+            self._link.tolerate_silence(options.link_settings.silence * _PLUGRL_PATIENCE)
+            dim = self._door.host.action_dim()
+            self._link.send(plugrl.metadata(options.num_envs, options.action_horizon, dim))
+        return True
+
+    def received(self, parts: Sequence[Buffer]) -> None:
+        try:
+            if self._native:
+                self._shake_hands(m.unframe(m.FROM_STRANGER, parts)[0])
+            else:
+                self._door.host.admit_plugrl(self._link, self._scheme, parts[0])
+                del self._door.visitors[self]
+        except NoRoom as error:
+            self.turn_away("wait" if error.soon else "full", str(error))
+        except (Misfit, WrongKeys) as error:
+            self.turn_away("refused", str(error))
+        except ProtocolError as error:
+            self.broke(error)
+
+    def _shake_hands(self, message: m.Hello | m.Join | m.Watch) -> None:
+        token = self._options.token
+        if isinstance(message, m.Hello) == bool(self._nonces):
+            raise ProtocolError("it must send one hello, and then a join")
+        if isinstance(message, m.Hello):
+            if m.VERSION not in message.versions:
+                raise Misfit(f"this server speaks only version {m.VERSION} of the protocol")
+            nonce = auth.nonce()
+            self._nonces = message.nonce + nonce
+            self._allow(_JOIN_BYTES)
+            self._link.send(m.frame(m.Challenge(m.VERSION, nonce)))
+            return
+        if not auth.accepts(token, b"client", self._nonces, message.proof):
+            raise Misfit("its token is missing or wrong. Give it the trainer's STEPWIRE_TOKEN")
+        proof = auth.prove(token, b"server", self._nonces)
+        if isinstance(message, m.Watch):
+            self._link.send(m.frame(m.Status(self._door.status(), proof)))
+            self._link.close()
+        else:
+            self._allow(self._options.max_message_bytes)
+            self._door.host.admit_native(self._link, self._scheme, message, proof)
+        del self._door.visitors[self]
+
+    def broke(self, error: ProtocolError) -> None:
+        self.turn_away("refused" if isinstance(error, TooLarge) else "resync", str(error))
+
+    def closed(self, reason: str) -> None:
+        del self._door.visitors[self]
+
+    def turn_away(self, code: m.StopCode, reason: str) -> None:
+        del self._door.visitors[self]
+        reason = printable(reason, 4000)
+        if code not in ("done", "wait"):
+            self._door.report(self._link.peer, reason)
+        dismiss(self._link, self._native, code, reason)

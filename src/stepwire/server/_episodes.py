@@ -1,0 +1,81 @@
+"""Counts episodes, for every adapter and for the log."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+
+from stepwire._log.writer import EpisodeLog
+from stepwire._wire.arrays import Array
+from stepwire.server._batch import Episode
+
+_RECENT = 100
+
+
+class Episodes:
+    def __init__(self, num_envs: int) -> None:
+        self.step = 0
+        self.finished = 0
+        self.recent: deque[float] = deque(maxlen=_RECENT)
+        self.returns = np.zeros(num_envs)
+        self.over: set[int] = set()  # slots whose episode has ended, and which await a reset
+        self.log: EpisodeLog | None = None
+        self._rows: list[tuple[int, int, float, int]] = []
+        self._origin = np.zeros(num_envs, np.int64)  # so that a usual step touches no length
+        self._began = np.full(num_envs, time.perf_counter())
+        self._final_lengths = np.zeros(num_envs, np.int64)
+
+    @property
+    def elapsed(self) -> Array:
+        """Steps since each slot's reset."""
+        return self.step - self._origin
+
+    @property
+    def lengths(self) -> Array:
+        lengths, over = self.elapsed, list(self.over)
+        lengths[over] = self._final_lengths[over]
+        return lengths
+
+    def count(self, rewards: Array, ends: Array | None, active: Array | None) -> dict[int, Episode]:
+        """One step, which only the `active` slots took."""
+        self.step += 1
+        if active is not None:
+            self._origin[~active] += 1
+        if active is not None or self.over:
+            live = np.ones(len(rewards), bool) if active is None else active.copy()
+            live[list(self.over)] = False
+            rewards = np.where(live, rewards, 0.0)
+            ends = None if ends is None else ends & live
+        self.returns += rewards
+        if ends is None:
+            return {}
+        finished, now = {}, time.perf_counter()
+        for slot in np.flatnonzero(ends).tolist():
+            reward, length = self.returns.item(slot), self.step - self._origin.item(slot)
+            finished[slot] = Episode(reward, length, now - self._began.item(slot))
+            self._rows.append((self.step, slot, reward, length))
+            self.recent.append(reward)
+            self.end(slot)
+        self.finished += len(finished)
+        return finished
+
+    def end(self, slot: int) -> None:
+        if slot not in self.over:
+            self.over.add(slot)
+            self._final_lengths[slot] = self.step - self._origin[slot]
+
+    def restart(self, slots: Sequence[int]) -> None:
+        now = time.perf_counter()
+        for slot in slots:
+            self.returns[slot], self._origin[slot], self._began[slot] = 0.0, self.step, now
+        self.over.difference_update(slots)
+
+    def write(self) -> None:
+        rows, self._rows = self._rows, []
+        if rows and self.log:
+            self.log.write(rows)
+
+    def close(self) -> None:
+        if self.log:
+            self.log.close()

@@ -1,0 +1,34 @@
+"""What each feature lets a trainer do, for the message when a client lacks it."""
+
+from stepwire._errors import Unsupported
+from stepwire.server._member import Member
+
+_PURPOSES = {
+    "same_step": "reset an env in the step that ends its episode (autoreset SAME_STEP)",
+    "next_step": "reset an env in the step after its episode ends (autoreset NEXT_STEP)",
+    "disabled": "leave resets to the trainer (autoreset DISABLED)",
+    "no_autoreset": "go on stepping an env after its episode has ended",
+    "mask": "step only some of its envs",
+    "reset_mask": "reset only some of its envs",
+    "chunk": "run a chunk of actions and be told when to reset",
+    "seed": "take a seed or reset options",
+    "call": "answer calls and attribute requests, rendering included",
+    "digest": "digest its steps, which verify and on_client_lost='replay' need",
+    "any_dtype": "take actions in the trainer's dtype, which verify needs",
+    "replay": "be replayed; on_client_lost='truncate' works with any client",
+}
+
+
+def refusal(member: Member, feature: str, why: str = "") -> Unsupported:
+    if not member.native:
+        cause = "A PlugRL client drives and resets its own envs; `stepwire client` can do this."
+    elif mode := member.metadata.get("vector_autoreset_mode"):
+        cause = (
+            f"It serves a VectorEnv whose autoreset mode is {str(mode)[:20].upper()!r}. "
+            "Have its factory make single envs, or a VectorEnv with another mode."
+        )
+    else:
+        cause = f"It does not list the feature '{feature}'."
+    purpose = _PURPOSES.get(feature, feature)
+    opening = f"{why}, but client" if why else "Client"
+    return Unsupported(f"{opening} {member} cannot {purpose}. {cause}")

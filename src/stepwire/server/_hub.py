@@ -1,0 +1,223 @@
+"""The server's event loop, run by the trainer's thread in a step and by a keeper otherwise."""
+
+import contextlib
+import errno
+import logging
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+
+from stepwire import _links, _process
+from stepwire._errors import BridgeError, BridgeTimeout, ClientLost, name_slots
+from stepwire._launcher import Plan
+from stepwire._links.address import Address
+from stepwire._links.base import Listener
+from stepwire._links.poller import TICK, Keeper, Poller
+from stepwire._lockstep import Seat
+from stepwire.server._admission import Admission
+from stepwire.server._door import Door
+from stepwire.server._member import Member
+from stepwire.server._options import Options
+from stepwire.server._roster import Roster
+from stepwire.server._status import Meter
+from stepwire.server._waiting import Notice
+
+log = logging.getLogger("stepwire")
+_clock = time.monotonic
+
+# After a loss, how long the others get to finish the step, whose episodes belong in the log.
+_GRACE = 2.0
+_FAREWELL = 1.0
+_KEEPER_TURN = 0.02
+
+
+class Hub:
+    def __init__(self, options: Options, meter: Meter) -> None:
+        self.options = options
+        self.lock = threading.RLock()
+        self.roster = Roster(options)
+        self.core = self.roster.core
+        self.admission = Admission(self.roster)
+        self.addresses: list[Address] = []
+        self.spin = False
+        self._meter = meter
+        self._door = Door(options, self.admission, self.status)
+        self._poller = Poller()
+        self._listeners: list[Listener] = []
+        self._keeper: Keeper | None = None
+        self._next_tend = 0.0
+
+    def open(self) -> None:
+        options = self.options
+        for address in options.addresses:
+            self._listeners.append(self._listen(address))
+            self.addresses.append(self._listeners[-1].address)
+        self._keeper = Keeper(self.lock, self._keep, TICK)
+        if options.launcher:
+            timing = options.keepalive, options.reconnect_timeout
+            keys = options.link_settings.tls_cert, options.link_settings.curve_key
+            plan = Plan(tuple(self.addresses), options.num_envs, options.token, *timing, *keys)
+            self.roster.fleet = options.launcher.start(plan)
+
+    def _listen(self, address: Address) -> Listener:
+        accept = partial(self._door.accept, address.scheme)
+        try:
+            return _links.listen(address, self._poller, self.options.link_settings, accept)
+        except OSError as error:
+            taken = error.errno == errno.EADDRINUSE
+            raise BridgeError(
+                f"Cannot listen on {address}: "
+                + ("it is in use. Stop the run that has it, or" if taken else f"{error}. To go on,")
+                + " give listen another address."
+            ) from None
+
+    def status(self) -> dict[str, object]:
+        return self._meter.figures(self.roster, self.addresses)
+
+    def _keep(self) -> bool:
+        until, served = _clock() + _KEEPER_TURN, False
+        try:
+            while self._poller.poll(0) and _clock() < until:
+                served = True
+            self._tend(_clock())
+        except Exception as error:  # the trainer must hear of it, and this thread cannot tell it
+            self.roster.fault = BridgeError(f"The server failed between steps: {error!r}")
+            self.roster.fault.__cause__ = error
+        # Handshakes take several turns, and should not wait a whole tick for each.
+        return served and bool(self._door.visitors)
+
+    def _tend(self, now: float) -> None:
+        if now >= self._next_tend:
+            self._next_tend = now + TICK / 2
+            self._poller.tend(now)
+            self._door.tend(now)
+            self.roster.tend(now)
+            self._meter.tend(self.roster, now)
+
+    def check(self) -> None:
+        if self.roster.ending:
+            raise BridgeError(f"The bridge is closed: {self.roster.ending}.")
+        if self.roster.fault:
+            raise self.roster.fault
+
+    def _serve_until(self, done: Callable[[], object], timeout: float | None) -> bool:
+        started = _clock()
+        while self.check() is None and not done():  # type: ignore[func-returns-value]
+            if timeout is not None and _clock() > started + timeout:
+                return False
+            self._poller.poll(TICK)
+            self._tend(_clock())
+        return True
+
+    def wait_for_clients(self) -> None:
+        """Serve until every slot is filled and the spaces are fixed."""
+        core, notice = self.core, Notice(self.options, self.addresses)
+
+        def ready() -> bool:
+            if core.filled == core.num_envs and not self.admission.settled:
+                self.admission.settle()
+            notice.show(core.filled)
+            return core.filled == core.num_envs
+
+        if not self._serve_until(ready, self.options.timeout):
+            taken = {slot for seat in core.seats for slot in seat.slots}
+            free = [slot for slot in range(core.num_envs) if slot not in taken]
+            raise BridgeTimeout(
+                f"No client took {name_slots(free)} within {self.options.timeout:g} s (timeout). "
+                f"{self._last_refusal()}To join, run: {notice.command(len(free))}",
+                slots=free,
+            )
+        local = all(member.scheme == "shm" for member in self.roster.members)
+        self.spin = local and len(core.seats) < _process.usable_cores()
+
+    def _last_refusal(self) -> str:
+        reason = self._door.last_refusal
+        return f"The last to try was turned away: {reason}. " if reason else ""
+
+    def wait_for_answers(self, step: int) -> None:
+        """Serve until every client that was asked has answered or is lost."""
+        core, poller = self.core, self._poller
+        poll = poller.spin if self.spin else poller.poll
+        now = started = _clock()
+        lost_at = None
+        while core.unanswered:
+            poll(TICK)
+            now = _clock()
+            if now < self._next_tend:
+                continue
+            self._tend(now)
+            self.check()
+            if self.roster.vacant and not core.replaceable:
+                lost_at = lost_at or now
+                if now > lost_at + _GRACE:
+                    return
+            timeout = self.options.timeout
+            if timeout is not None and now > started + timeout and not poller.poll(0):
+                self._time_out(step)
+
+    def _time_out(self, step: int) -> None:
+        late = [seat for seat in self.core.seats if seat.phase == "asked"]
+        if late:
+            named = [
+                f"{seat.client}" + (", whose link is down" if seat.presence == "away" else "")
+                for seat in late
+            ]
+            raise BridgeTimeout(
+                f"No answer to a {type(late[0].request).__name__.lower()} at step {step} within "
+                f"{self.options.timeout:g} s from: {'; '.join(named)}. If its envs are only "
+                "slow, raise timeout.",
+                late[0].client.name,
+                [slot for seat in late for slot in seat.slots],
+                step,
+            )
+
+    def wait_for_replacement(self, seat: Seat[Member], step: int) -> None:
+        """Serve until a new client holds a lost seat, and make it ready to be asked."""
+        roster, lost = self.roster, seat.client
+        if seat.presence == "lost" and not roster.fleet and not roster.given_up(seat):
+            command = Notice(self.options, self.addresses).command(seat.size, seat.start)
+            log.warning("Waiting for a client to take its place: %s", command)
+
+        def settled() -> bool:
+            return seat.presence != "lost" or roster.given_up(seat)
+
+        if not self._serve_until(settled, self.options.timeout):
+            advice = f"{self._last_refusal()}None took its place in {self.options.timeout:g} s."
+            raise self.loss(lost, step, advice)
+        if roster.given_up(seat):
+            tries = f"It was replaced {self.options.max_restarts} times (max_restarts) in vain."
+            raise self.loss(seat.client, step, tries)
+        roster.vacant.discard(seat)
+        self.core.rebuild(seat)
+        self._meter.restarts[seat.start] += 1
+
+    def loss(self, member: Member, step: int, advice: str) -> BridgeError:
+        text = f"was lost at step {step}: {member.trouble.rstrip('.')}. {advice}"
+        error: BridgeError = member.error(ClientLost, text, step)
+        return error
+
+    def close(self, reason: str) -> None:
+        """Tell every client to stop, free the addresses, and end launched clients."""
+        roster = self.roster
+        roster.ending = reason
+        with contextlib.ExitStack() as afterwards:
+            if roster.fleet:
+                afterwards.callback(roster.fleet.stop)
+            afterwards.callback(self._poller.close, _FAREWELL / 4)
+            for listener in self._listeners:
+                afterwards.callback(listener.close)
+            afterwards.callback(self._door.close, reason)
+            if self._keeper:
+                self._keeper.stop()
+            for member in roster.members:
+                roster.release(member, "done", reason)
+            self._see_off()
+
+    def _see_off(self) -> None:
+        """A client that is reconnecting just now would take the silence for a crash."""
+        until = _clock() + _FAREWELL
+        while _clock() < until and any(
+            seat.presence == "away" and not seat.client.has_ended() for seat in self.core.seats
+        ):
+            self._poller.poll(TICK)

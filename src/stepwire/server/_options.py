@@ -1,0 +1,173 @@
+"""The server's options, declared once. docs/reference.md explains each."""
+
+import difflib
+import os
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from gymnasium import Space
+
+from stepwire._errors import BridgeError, check_number
+from stepwire._launcher import Launcher
+from stepwire._links import address
+from stepwire._links.address import Address
+from stepwire._links.base import KEEPALIVE, RECONNECT_TIMEOUT, Settings
+from stepwire._wire import auth, messages, values
+
+_MIB = 1 << 20
+_MOST_ENVS = 1 << 20
+
+
+@dataclass
+class Options:
+    num_envs: int = 0
+    listen: str | Sequence[str] | None = None
+    host: str | None = None
+    port: int | None = None
+    launcher: Launcher | None = None
+    timeout: float | None = 600.0
+    episode_log: str | os.PathLike[str] | None = None
+
+    action_space: Space[Any] | None = None
+    observation_space: Space[Any] | None = None
+    state_keys: str | Sequence[str] | None = None
+    image_key: str | Sequence[str] | None = None
+    action_horizon: int = 1
+
+    on_client_lost: Literal["raise", "replay", "truncate"] = "raise"
+    verify: bool = False
+    compression: Literal["lz4"] | None = None
+    keepalive: float = KEEPALIVE
+    reconnect_timeout: float = RECONNECT_TIMEOUT
+    max_restarts: int = 5
+    max_replay_bytes: int = 256 * _MIB
+
+    token: str | None = field(default=None, repr=False)
+    insecure: bool = False
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    curve_key: str | None = None
+    allowed_origins: Sequence[str] = ()
+
+    max_message_bytes: int = 256 * _MIB
+    max_depth: int = values.MAX_DEPTH
+    max_envs_per_client: int = 65536
+    max_pending: int = 512
+    join_timeout: float = 60.0
+
+    addresses: list[Address] = field(init=False)
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [option.name for option in fields(cls) if option.init]
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "Options":
+        for name in given.keys() - cls.names():
+            close = difflib.get_close_matches(name, cls.names(), 1)
+            hint = (
+                f"Did you mean '{close[0]}'?" if close else f"There are: {', '.join(cls.names())}."
+            )
+            raise TypeError(f"stepwire has no option '{name}'. {hint}")
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        self._check_kinds()
+        if self.launcher and not self.num_envs:
+            self.num_envs = self.launcher.num_envs or 0
+        self._check_numbers()
+        self.num_envs = int(self.num_envs)
+        self.episode_log = (
+            self.episode_log
+            or os.environ.get("STEPWIRE_EPISODE_LOG")
+            or os.environ.get("PLUGRL_BRIDGES_EPISODE_LOG")
+            or None
+        )
+        self.token = auth.find_token(self.token)
+        if not self.token and self.launcher and self.launcher.makes_token:
+            self.token = secrets.token_urlsafe(32)
+        self.addresses = [Address.parse(text) for text in self._listen()]
+        self._check_protection()
+
+    def _check_kinds(self) -> None:
+        for name, choices in (
+            ("on_client_lost", ("raise", "replay", "truncate")),
+            ("compression", (None, "lz4")),
+            ("verify", (False, True)),
+            ("insecure", (False, True)),
+        ):
+            if getattr(self, name) not in choices:
+                allowed = " or ".join(map(repr, choices))
+                raise ValueError(f"{name} must be {allowed}, not {getattr(self, name)!r}")
+        for name, kind, what in (
+            ("launcher", Launcher, "a launcher, such as stepwire.launch.Local(env)"),
+            ("action_space", Space, "a Gymnasium space"),
+            ("observation_space", Space, "a Gymnasium space"),
+            ("token", str, "a str"),
+            ("episode_log", (str, os.PathLike), "a path"),
+        ):
+            value = getattr(self, name)
+            if value is not None and not isinstance(value, kind):
+                raise TypeError(f"{name} must be {what}, not a {type(value).__name__}")
+        if isinstance(self.allowed_origins, str):
+            self.allowed_origins = [self.allowed_origins]
+
+    def _check_numbers(self) -> None:
+        check_number("num_envs", self.num_envs or None, 1, _MOST_ENVS, whole=True)
+        check_number("port", self.port, 0, 65535, whole=True, optional=True)
+        check_number("timeout", self.timeout, 0, optional=True)
+        check_number("keepalive", self.keepalive, 0.02, 3600)
+        check_number("max_message_bytes", self.max_message_bytes, 1024, (1 << 32) - 1, whole=True)
+        check_number("max_depth", self.max_depth, 4, 128, whole=True)
+        check_number("max_restarts", self.max_restarts, 0, whole=True)
+        for name in ("reconnect_timeout", "join_timeout"):
+            check_number(name, getattr(self, name), 0)
+        for name in ("action_horizon", "max_replay_bytes", "max_envs_per_client", "max_pending"):
+            check_number(name, getattr(self, name), 1, whole=True)
+
+    def _listen(self) -> list[str]:
+        if self.host is not None or self.port is not None:
+            if self.listen is not None:
+                raise ValueError("give either listen, or host and port, which are short for it")
+            usual = Address.parse(address.DEFAULT)
+            port = usual.port if self.port is None else self.port
+            return [str(Address("ws", self.host or usual.host, port))]
+        if self.listen is None:
+            return [self.launcher.default_listen() if self.launcher else address.DEFAULT]
+        if isinstance(self.listen, Sequence) and not isinstance(self.listen, str) and self.listen:
+            return list(self.listen)
+        return [str(self.listen)]
+
+    def _check_protection(self) -> None:
+        schemes = {each.scheme for each in self.addresses}
+        if "wss" in schemes and not self.tls_cert:
+            raise ValueError("wss:// needs tls_cert, and tls_key unless the key is in that file")
+        for name, scheme in (("tls_cert", "wss"), ("tls_key", "wss"), ("curve_key", "tcp")):
+            if getattr(self, name) and scheme not in schemes:
+                raise ValueError(f"{name} is for {scheme}://, and listen has no such address")
+        for each in self.addresses:
+            try:
+                local = each.is_local
+            except OSError as error:
+                raise BridgeError(f"Cannot listen on {each}: {error.strerror}.") from None
+            if not local and not self.token and not self.insecure:
+                raise BridgeError(
+                    f"Other machines can reach {each}, and any of them could join. Set a token "
+                    "(token=..., or STEPWIRE_TOKEN on both sides), or pass insecure=True if you "
+                    "trust the whole network."
+                )
+
+    @property
+    def link_settings(self) -> Settings:
+        return Settings(
+            messages.SUBPROTOCOL,
+            max_message_bytes=self.max_message_bytes,
+            keepalive=self.keepalive,
+            handshake_timeout=self.join_timeout,
+            origins=self.allowed_origins,
+            tls_cert=self.tls_cert and os.fspath(self.tls_cert),
+            tls_key=self.tls_key and os.fspath(self.tls_key),
+            curve_key=self.curve_key and os.fspath(self.curve_key),
+        )

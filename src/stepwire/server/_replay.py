@@ -1,0 +1,72 @@
+"""on_client_lost="replay": a replacement lives the lost episodes again, and must match them."""
+
+import logging
+
+import numpy as np
+
+from stepwire._errors import Diverged, name_slots, printable
+from stepwire._lockstep import Seat
+from stepwire._wire import digests
+from stepwire._wire import messages as m
+from stepwire._wire.native import length_of
+from stepwire.server._hub import Hub
+from stepwire.server._journal import Entry, Journal
+from stepwire.server._member import Member
+from stepwire.server._recovery import Recovery
+
+log = logging.getLogger("stepwire")
+
+
+class Replay(Recovery):
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        limit = hub.options.max_replay_bytes
+        self._journals = {seat: Journal(seat.size, limit) for seat in hub.core.seats}
+        self._warned = False
+
+    def record(self, seat: Seat[Member], request: m.Request, reply: m.Reply, step: int) -> None:
+        journal = self._journals[seat]
+        journal.record(request, reply, step)
+        if journal.forgotten and not self._warned:
+            self._warned = True
+            log.warning(
+                "The episodes of client %s have outgrown max_replay_bytes. The run goes on, but "
+                "until they end, losing that client would stop it.",
+                seat.client,
+            )
+
+    def check_possible(self, seat: Seat[Member], step: int) -> None:
+        if forgotten := sorted(seat.start + env for env in self._journals[seat].forgotten):
+            advice = f"The episodes in {name_slots(forgotten)} are too long for max_replay_bytes."
+            raise self.hub.loss(seat.client, step, advice)
+
+    def rebuild(self, seat: Seat[Member], step: int) -> None:
+        journal = self._journals[seat]
+        for request, entry, envs in journal.script():
+            reply = self.insist(seat, [request], step)
+            if entry:
+                self._compare(seat, request, reply, entry, envs)
+        log.warning("Client %s has replayed its episodes, and they match.", seat.client)
+        if journal.methods:
+            names = printable(", ".join(sorted(journal.methods)))
+            log.warning("Calls are not replayed, so whatever these changed is lost: %s.", names)
+
+    def _compare(
+        self, seat: Seat[Member], request: m.Request, reply: m.Result, entry: Entry, envs: list[int]
+    ) -> None:
+        expected = np.frombuffer(entry.digests, digests.record_type(length_of(entry.request)))[envs]
+        found = np.frombuffer(reply.digests, digests.record_type(length_of(request)))[envs]
+        if isinstance(request, m.Reset):  # the entry may also hold the step before the reset
+            first = expected["observation"]
+            expected = found.copy()
+            expected["observation"] = first
+        if difference := digests.first_difference(expected, found):
+            row, field = difference
+            raise seat.client.error(
+                Diverged,
+                f"took a lost client's place, but its replay diverged at step {entry.step}: the "
+                f"{field} differs. The env has state or randomness outside its np_random. Use "
+                "on_client_lost='truncate' for such an env.",
+                entry.step,
+                seat.start + envs[row],
+            )

@@ -1,0 +1,151 @@
+"""Joins the lockstep core to live links: requests out, replies in, and who is away or lost."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+from stepwire._errors import BridgeError, ProtocolError, TooLarge, name_slots, printable
+from stepwire._launcher import Fleet
+from stepwire._links.base import Link
+from stepwire._lockstep import Lockstep, Seat
+from stepwire._wire import messages as m
+from stepwire._wire.arrays import Buffer
+from stepwire.server._member import Member, dismiss
+from stepwire.server._options import Options
+
+log = logging.getLogger("stepwire")
+_clock = time.monotonic
+
+# A client's process is looked up once it has kept the trainer waiting this long.
+_SUSPECT_AFTER = 1.0
+
+
+class Roster:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.core: Lockstep[Member] = Lockstep(options.num_envs, options.on_client_lost != "raise")
+        self.fleet: Fleet | None = None
+        self.fault: BridgeError | None = None  # for the trainer's thread to raise
+        self.ending = ""  # why the run is over
+        self.required: set[str] = set()  # features that the run has come to depend on
+        self.vacant: set[Seat[Member]] = set()  # lost, and not yet rebuilt
+        self.tries: dict[int, int] = {}  # by first slot, losses since the last step that it ran
+        self.salvage: dict[Seat[Member], m.Outcome] = {}
+
+    @property
+    def members(self) -> list[Member]:
+        return [seat.client for seat in self.core.seats]
+
+    def attach(self, member: Member, link: Link, scheme: str, fresh: bool) -> None:
+        if member.link:
+            member.link.close()
+        member.link, member.scheme, link.receiver = link, scheme, member
+        if not fresh:
+            member.reconnects += 1
+            log.info("Client %s has resumed.", member)
+            request = self.core.resume(member.seat)
+            if self.ending:
+                self.release(member, "done", self.ending)
+            elif request is not None:
+                link.send(m.frame(request))
+
+    def ask(self, seat: Seat[Member], request: m.Request) -> None:
+        member = seat.client
+        member.asked_at = _clock()
+        if self.core.ask(seat, request):
+            message = member.dialect.encode(request)
+            if isinstance(message, bytes):
+                member.link.send(message)  # type: ignore[union-attr]
+            else:
+                self.core.answer(seat, message)
+
+    def heard(self, member: Member, parts: Sequence[Buffer]) -> None:
+        seat = member.seat
+        try:
+            reply = member.dialect.decode(parts, seat.request)
+            if isinstance(reply, m.Leave):
+                self.lose(member, f"it left ({printable(reply.reason, 200)})", "done")
+            elif reply is not None:
+                self.core.answer(seat, reply)
+                member.answers += 1
+                member.env_seconds += reply.seconds
+                member.total_seconds += _clock() - member.asked_at
+        except ProtocolError as error:
+            self.broke(member, error)
+
+    def broke(self, member: Member, error: ProtocolError) -> None:
+        code: m.StopCode = "refused" if isinstance(error, TooLarge) else "resync"
+        self.lose(member, printable(error, 4000), code)
+
+    def dropped(self, member: Member, reason: str) -> None:
+        member.link = None
+        if self.core.started and "resume" in member.features:
+            self.core.drop(member.seat)
+            member.trouble, member.away_since = reason, _clock()
+            log.info("The link to client %s is down (%s).", member, reason)
+        else:
+            self.lose(member, reason, "done")
+
+    def release(self, member: Member, code: m.StopCode, reason: str) -> None:
+        if member.link:
+            dismiss(member.link, member.native, code, reason)
+            member.link = None
+
+    def lose(self, member: Member, reason: str, code: m.StopCode = "resync") -> None:
+        seat = member.seat
+        self.release(member, code, reason)
+        unfinished = member.dialect.unfinished()
+        if unfinished is not None:
+            self.salvage[seat] = unfinished
+        self.core.lose(seat)
+        member.trouble = reason
+        if not self.core.started:
+            level = logging.INFO if code == "done" else logging.WARNING
+            log.log(level, "Client %s has given up its slots: %s.", member, reason)
+        else:
+            self.vacant.add(seat)
+            self._replace(seat)
+
+    def _replace(self, seat: Seat[Member]) -> None:
+        if self.core.replaceable and not self.ending:
+            log.warning("Client %s is lost: %s.", seat.client, seat.client.trouble.rstrip("."))
+            self.tries[seat.start] = self.tries.get(seat.start, 0) + 1
+            if self.fleet and not self.given_up(seat):
+                self.fleet.restart(seat.start)
+
+    def given_up(self, seat: Seat[Member]) -> bool:
+        return self.tries.get(seat.start, 0) > self.options.max_restarts
+
+    def tend(self, now: float) -> None:
+        if self.ending:
+            return
+        # Looked up before the launcher is asked, so that its better account is the one given.
+        ended = [seat.client for seat in self.core.seats if self._has_ended(seat, now)]
+        for first_slot, reason in (self.fleet.exits() if self.fleet else {}).items():
+            self._exited(first_slot, reason)
+        for member in ended:
+            if member.seat.presence != "lost":
+                self.lose(member, "its process has ended")
+        patience = self.options.reconnect_timeout
+        for seat in self.core.seats:
+            if seat.presence == "away" and now > seat.client.away_since + patience:
+                trouble = seat.client.trouble
+                self.lose(seat.client, f"{trouble}, and it was not back within {patience:g} s")
+
+    def _has_ended(self, seat: Seat[Member], now: float) -> bool:
+        member = seat.client
+        # A child of its own may hold its link open, so a live link proves nothing.
+        late = seat.phase == "asked" and now > member.asked_at + _SUSPECT_AFTER
+        return (late or seat.presence == "away") and member.has_ended()
+
+    def _exited(self, first_slot: int, reason: str) -> None:
+        seat = next((seat for seat in self.core.seats if seat.start == first_slot), None)
+        if seat is None or not self.core.started:
+            self.fault = self.fault or BridgeError(
+                f"The client from {name_slots([first_slot])} could not start: {reason}"
+            )
+        elif seat.presence != "lost":
+            self.lose(seat.client, reason)
+        else:  # its replacement did not get as far as joining
+            seat.client.trouble = reason
+            self._replace(seat)

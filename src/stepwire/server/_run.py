@@ -1,0 +1,197 @@
+"""A run under way: sends orders, and turns the replies into batches or errors."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stepwire._errors import Unsupported, name_slots, printable
+from stepwire._lockstep import Seat
+from stepwire._wire import messages as m
+from stepwire._wire.arrays import Array
+from stepwire._wire.layout import Layout
+from stepwire.server._batch import Batch, Episode, assemble, blank, outcomes
+from stepwire.server._episodes import Episodes
+from stepwire.server._hub import Hub
+from stepwire.server._member import Member
+from stepwire.server._orders import Order
+from stepwire.server._pool import Pool
+from stepwire.server._recovery import Recovery, remote_error
+from stepwire.server._replay import Replay
+from stepwire.server._truncate import Truncate
+from stepwire.server._verify import Verifier
+
+log = logging.getLogger("stepwire")
+
+_MOST_DROPPED = 100
+_ADVICE = "To go on after a loss, set on_client_lost to 'replay' or 'truncate'."
+
+
+class Run:
+    def __init__(self, hub: Hub, episodes: Episodes, observations: Layout, actions: Layout) -> None:
+        options = hub.options
+        self.seats = hub.core.seats
+        self.order: Order | None = None  # sent, and not yet received
+        self._hub, self._roster, self._episodes = hub, hub.roster, episodes
+        self._layout = observations
+        self._dropped: set[str] = set()
+        self._replies: list[Any] = []  # to the open order, once collected
+        self._recovery: Recovery | None = None
+        self._truncate: Truncate | None = None
+        if options.on_client_lost == "replay":
+            self._recovery = Replay(hub)
+        elif options.on_client_lost == "truncate":
+            self._recovery = self._truncate = Truncate(hub, observations, episodes)
+        self.verifier = Verifier(observations, actions, self.seats) if options.verify else None
+        # Truncation needs the last observations as they were sent, so it has them in messages.
+        links = [] if self._truncate else [seat.client.link for seat in self.seats]
+        region = next((link.region for link in links if link and link.region), None)
+        self._pool = Pool.if_large(observations, options.num_envs, region)
+
+    def send(self, order: Order) -> None:
+        roster, pool, spin = self._roster, self._pool, self._hub.spin
+        if roster.vacant:
+            self._raise_if_lost(self._step_of(order))
+        if self.verifier:
+            self.verifier.gave(order)
+        if pool:
+            pool.choose()
+        self.order, self._replies = order, []
+        for seat, request in zip(self.seats, order.requests, strict=True):
+            request.spin = spin
+            if pool and pool.region and (link := seat.client.link) and link.region is pool.region:
+                request.into = pool.offsets(seat.start)
+            if self._truncate and self._truncate.held and seat.phase != "void":
+                roster.ask(seat, self._truncate.divert(seat, request))
+            else:
+                roster.ask(seat, request)
+
+    def _step_of(self, order: Order) -> int:
+        return self._episodes.step + (order.columns is not None)
+
+    def _raise_if_lost(self, step: int) -> None:
+        if not self._recovery:
+            seat = min(self._roster.vacant, key=lambda seat: seat.start)
+            raise self._hub.loss(seat.client, step, _ADVICE)
+
+    def _gather(
+        self, seats: Sequence[Seat[Member]], requests: Sequence[m.Request], step: int
+    ) -> list[Any]:
+        """Each seat's reply, which may be a failure."""
+        hub, recovery = self._hub, self._recovery
+        hub.wait_for_answers(step)
+        if hub.roster.vacant and any(seat.reply is None for seat in seats):
+            self._raise_if_lost(step)
+        self._replies = replies = [hub.core.collect(seat) for seat in seats]
+        if recovery:
+            for index, (seat, request) in enumerate(zip(seats, requests, strict=True)):
+                if replies[index] is None:
+                    replies[index] = recovery.recover(seat, request, step)
+                elif seat not in hub.roster.vacant and isinstance(request, (m.Step, m.Chunk)):
+                    hub.roster.tries.pop(seat.start, None)
+                if type(replies[index]) is not m.Failure:
+                    recovery.record(seat, request, replies[index], step)
+        return replies
+
+    def call(self, seats: Sequence[Seat[Member]], requests: Sequence[m.Call]) -> list[m.Returned]:
+        step = self._episodes.step
+        for seat, request in zip(seats, requests, strict=True):
+            self._roster.ask(seat, request)
+        replies = self._gather(seats, requests, step)
+        for seat, request, reply in zip(seats, requests, replies, strict=True):
+            if type(reply) is m.Failure:
+                raise remote_error(seat, reply, f"on '{request.name}'", step)
+        return replies
+
+    def receive(self) -> Batch:
+        order, seats, truncate = self.order, self.seats, self._truncate
+        assert order is not None
+        step = self._step_of(order)
+        replies = self._gather(seats, order.requests, step)
+        for seat, reply in zip(seats, replies, strict=True):
+            if type(reply) is m.Failure:
+                self.abandon()
+                when = "in a reset" if order.columns is None else "in a step"
+                raise remote_error(seat, reply, when, step)
+            if reply.dropped:
+                self._warn_dropped(seat, reply.dropped)
+        self.order = None
+        if truncate and truncate.held:
+            replies = list(map(truncate.fit, seats, order.requests, replies))
+        slab = self._pool.take() if self._pool else None
+        batch = assemble(self._layout, seats, replies, order.shape, slab)
+        if self.verifier:
+            length = order.shape[1] if len(order.shape) > 1 else 1
+            self.verifier.attested(replies, length, step, list(truncate.held) if truncate else [])
+            finals = {slot: final[0] for slot, final in batch.finals.items()}
+            flags = batch.terminated, batch.truncated
+            self.verifier.check(batch.observations, finals, (batch.rewards, *flags))
+        if truncate and truncate.held:
+            truncate.patch(batch, order)
+        self._count(batch, order)
+        return batch
+
+    def _count(self, batch: Batch, order: Order) -> None:
+        episodes = self._episodes
+        if order.columns is None:
+            chosen = range(order.shape[0]) if order.ops is None else np.flatnonzero(order.ops)
+            # A client that resets itself has only shown where it is, and its episode goes on.
+            driven = {s for seat in self.seats if seat.client.native for s in seat.slots}
+            episodes.restart([int(s) for s in chosen if s in driven or s in episodes.over])
+            return
+        batch.episodes = self._tally(order, batch.rewards, batch.terminated, batch.truncated, None)
+        if batch.finals:
+            episodes.restart(list(batch.finals))
+        if order.ops is not None:
+            episodes.restart(np.flatnonzero(order.ops == m.RESET).tolist())
+        if batch.episodes:
+            episodes.write()
+            if order.limit and order.autoreset and episodes.over:
+                raise Unsupported(
+                    f"The episode in {name_slots(sorted(episodes.over))} has reached "
+                    f"max_episode_steps ({order.limit}), but its client resets itself and cannot "
+                    "be told to. Raise max_episode_steps to the env's own limit."
+                )
+
+    def _tally(
+        self, order: Order, rewards: Array, terminated: Array, truncated: Array, heard: Array | None
+    ) -> dict[int, Episode]:
+        episodes, active = self._episodes, heard if heard is not None else order.stepping
+        if len(order.shape) == 1:
+            ended = 1 in terminated.tobytes() or 1 in truncated.tobytes()
+            return episodes.count(rewards, terminated | truncated if ended else None, active)
+        finished = {}
+        for at in range(order.shape[1]):
+            if order.limit is not None:
+                truncated[:, at] |= episodes.elapsed + 1 >= order.limit
+            ends = truncated[:, at] | (terminated[:, at] & (not order.ignore_terminations))
+            finished.update(episodes.count(rewards[:, at], ends, active))
+        return finished
+
+    def abandon(self) -> None:
+        """Give up the open order, and log the episodes that it is known to have finished."""
+        order, self.order = self.order, None
+        if order is None or order.columns is None:
+            return
+        length = int(np.prod(order.shape[1:]))
+        heard = np.zeros(order.shape[0], bool)
+        parts: list[m.Outcome] = []
+        for index, seat in enumerate(self.seats):
+            reply: Any = seat.reply or (self._replies[index] if self._replies else None)
+            reply = reply or self._roster.salvage.get(seat)
+            whole = reply is not None and len(reply.terminated) == seat.size * length
+            parts.append(reply if whole else m.Outcome(seq=0, **blank(seat.size * length)))
+            if whole:  # after a failure, the envs from that one on did not take the step
+                count = (reply.env or 0) if type(reply) is m.Failure else seat.size
+                heard[seat.start : seat.start + count] = True
+        stepping = order.stepping
+        heard &= True if stepping is None else stepping
+        self._tally(order, *outcomes(parts, order.shape), heard)
+        self._episodes.write()
+
+    def _warn_dropped(self, seat: Seat[Member], keys: list[str]) -> None:
+        for key in keys:
+            if key not in self._dropped and len(self._dropped) < _MOST_DROPPED:
+                self._dropped.add(key)
+                log.warning("Client %s leaves %s out of its infos.", seat.client, printable(key))
