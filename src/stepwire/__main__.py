@@ -1,0 +1,5 @@
+import sys
+
+from stepwire._cli import main
+
+sys.exit(main())

@@ -1,0 +1,39 @@
+"""Arguments that several commands take."""
+
+import argparse
+import math
+from collections.abc import Callable
+from typing import Any
+
+from stepwire._errors import check_number
+from stepwire._links.address import Address
+
+
+def number(least: float, most: float = math.inf, *, whole: bool = False) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        value: Any
+        try:
+            value = int(text) if whole else float(text)
+        except ValueError:
+            value = text
+        return _checked(lambda: check_number("it", value, least, most, whole=whole), value)
+
+    return parse
+
+
+def address(text: str) -> Any:
+    return _checked(lambda: Address.parse(text), text)
+
+
+def _checked(check: Callable[[], object], value: Any) -> Any:
+    try:
+        check()
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return value
+
+
+def add_trust(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tls-ca", metavar="FILE", help="for wss://, the certificate to trust")
+    parser.add_argument("--curve-key", metavar="FILE", help="for tcp://, the server's public key")
+    parser.epilog = "The token, if the trainer has one, is read from STEPWIRE_TOKEN."

@@ -1,0 +1,90 @@
+"""Serve envs to a trainer."""
+
+import argparse
+import json
+import logging
+import os
+import signal
+import sys
+import traceback
+from typing import Any
+
+from stepwire._cli import arguments
+from stepwire._client.run import run_client
+from stepwire._errors import BridgeError
+from stepwire._links import address
+from stepwire._links.base import KEEPALIVE, RECONNECT_TIMEOUT
+
+_TERMINATED = 143
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, seconds = parser.add_argument, arguments.number(0)
+    add("env", metavar="ENV", help="a Gymnasium id, module:EnvId or module:factory")
+    add(
+        "--num-envs",
+        type=arguments.number(1, whole=True),
+        metavar="N",
+        help="envs to serve (default: 1, or all of a VectorEnv)",
+    )
+    add(
+        "--connect",
+        type=arguments.address,
+        default=os.environ.get("STEPWIRE_CONNECT") or address.DEFAULT,
+        metavar="ADDRESS",
+        help=f"where the trainer listens (default: STEPWIRE_CONNECT, else {address.DEFAULT})",
+    )
+    add(
+        "--first-slot",
+        type=arguments.number(0, whole=True),
+        metavar="SLOT",
+        help="its first env's place in the batch (default: in order of joining)",
+    )
+    add("--env-kwargs", type=_json_object, metavar="JSON", help="arguments for each env")
+    add("--stay", action="store_true", help="keep the envs after a run, and join the next")
+    add("--connect-timeout", type=seconds, metavar="S", help="default: wait for ever")
+    add(
+        "--reconnect-timeout",
+        type=seconds,
+        default=RECONNECT_TIMEOUT,
+        metavar="S",
+        help="how long to try to resume (default: %(default)g)",
+    )
+    add(
+        "--keepalive",
+        type=arguments.number(0.02, 3600),
+        default=KEEPALIVE,
+        metavar="S",
+        help="the time between signs of life (default: %(default)g)",
+    )
+    add("--traceback", action="store_true", help="show where an env failed to start")
+    arguments.add_trust(parser)
+
+
+def _json_object(text: str) -> Any:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"""not JSON ({error}); write '{{"g": 9.8}}'""") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("""it must be a JSON object, such as '{"g": 9.8}'""")
+    return value
+
+
+def run(args: argparse.Namespace) -> int:
+    logging.getLogger("stepwire").setLevel(logging.INFO)
+    sys.path.append(os.getcwd())  # so that module:factory finds a file here, as python -m does
+    # Schedulers end a job this way. The envs are closed, and the server hears of it at once.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(_TERMINATED))
+    options = {
+        name: value for name, value in vars(args).items() if name not in ("run", "traceback")
+    }
+    try:
+        run_client(**options)
+    except Exception as error:
+        if args.traceback:
+            traceback.print_exc()
+        if isinstance(error, BridgeError):
+            raise
+        raise BridgeError(f"{type(error).__name__}: {error} (--traceback shows where)") from None
+    return 0

@@ -1,0 +1,105 @@
+"""Show a run's clients and progress."""
+
+import argparse
+import json
+import statistics
+import sys
+import time
+from typing import Any
+
+from stepwire._cli import arguments
+from stepwire._client.line import Line
+from stepwire._errors import BridgeError, name_slots, printable
+from stepwire._links import address
+from stepwire._wire import messages as m
+
+_CLEAR = "\x1b[H\x1b[2J"
+_HEADINGS = ("client", "slots", "link", "state", "reconnects", "restarts", "env ms", "link ms", "")
+_LEFT = 4  # columns that hold text
+_STRAGGLES = 1.5  # times the others' median
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("address", nargs="?", type=arguments.address, default=address.DEFAULT, metavar="ADDRESS")
+    add("--json", action="store_true", help="print the figures once, as JSON")
+    add("--once", action="store_true", help="print the table once, as when output is piped")
+    add("--interval", type=arguments.number(0.1), default=1.0, metavar="S", help="default: 1")
+    arguments.add_trust(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        line = Line(args.address, None, tls_ca=args.tls_ca, curve_key=args.curve_key)
+    except ValueError as error:
+        raise BridgeError(str(error)) from None
+    try:
+        figures = _fetch(line)
+        if figures is None:
+            raise BridgeError(f"No stepwire server answers at {line.address} ({line.why_down}).")
+        if args.json or args.once or not sys.stdout.isatty():
+            print(json.dumps(figures, indent=2) if args.json else table(figures))
+            return 0
+        while figures is not None:
+            print(_CLEAR + table(figures), flush=True)
+            time.sleep(args.interval)
+            figures = _fetch(line)
+        print("The run has ended, or its server cannot be reached.")
+        return 0
+    except (KeyError, TypeError, ValueError) as error:
+        raise line.blame(f"its figures are malformed ({error!r})") from None
+    finally:
+        line.close()
+
+
+def _fetch(line: Line) -> dict[str, Any] | None:
+    answer = line.open(m.Watch)
+    line.hang_up()
+    line.poller.poll(0)
+    if isinstance(answer, m.Stop) and answer.code != "done":
+        raise BridgeError(f"The server at {line.address} refused: {printable(answer.reason)}.")
+    return answer.figures if isinstance(answer, m.Status) else None
+
+
+def table(figures: dict[str, Any]) -> str:
+    rate, clients = figures["steps_per_second"], figures["clients"]
+    returns = [value for value in figures["recent_returns"] if value is not None]
+    lines = [
+        f"{figures['filled']:,} of {figures['num_envs']:,} slots filled, step {figures['step']:,}, "
+        f"{rate:,.1f} steps/s ({rate * figures['num_envs']:,.0f} env steps/s)",
+        f"{figures['episodes']:,} episodes",
+        "",
+    ]
+    if returns:
+        lines[1] += (
+            f"; the last {len(returns)} returned {statistics.fmean(returns):.6g} on average "
+            f"({min(returns):.6g} to {max(returns):.6g})"
+        )
+    times = [(client["env_ms"] or 0) + (client["link_ms"] or 0) for client in clients]
+    *others, slowest = sorted(times) or [0]
+    straggles = bool(others) and slowest > _STRAGGLES * statistics.median(others)
+    rows = [_HEADINGS]
+    rows += [_row(c, straggles and t == slowest) for c, t in zip(clients, times, strict=True)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = [
+            cell.rjust(width) if _LEFT <= index < len(row) - 1 else cell.ljust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ]
+        lines.append("  ".join(cells).rstrip())
+    return "\n".join(lines)
+
+
+def _row(client: dict[str, Any], slowest: bool) -> Any:
+    first, awaited = client["first_slot"], client["awaited_seconds"]
+    cells = (
+        client["name"],
+        name_slots(range(first, first + client["num_envs"])).split()[1],
+        f"{client['link']} {client['dialect']}",
+        client["state"],
+        client["reconnects"],
+        client["restarts"],
+        *("-" if client[key] is None else f"{client[key]:.3f}" for key in ("env_ms", "link_ms")),
+        f"<- awaited for {awaited:.0f} s" if awaited >= 1 else "<- slowest" if slowest else "",
+    )
+    return tuple(printable(cell, 80) for cell in cells)

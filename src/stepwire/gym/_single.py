@@ -1,0 +1,95 @@
+"""One remote env, for trainers that take no vector env."""
+
+import copy
+from typing import Any
+
+import gymnasium
+
+from stepwire._wire.layout import Layout
+from stepwire.server._batch import Batch
+from stepwire.server._bridge import BridgeServer, open_server
+
+
+class BridgeEnv(gymnasium.Env[Any, Any]):
+    """A plain env with no autoreset. Takes a `BridgeServer` of one slot, or its options."""
+
+    def __init__(self, server: BridgeServer | None = None, **options: Any) -> None:
+        if server is None:
+            options.setdefault("num_envs", 1)
+        if (server.num_envs if server else options["num_envs"]) != 1:
+            raise ValueError("BridgeEnv is one env; for several, use BridgeVectorEnv")
+        self.server = server = open_server(server, options, "disabled")
+        self.observation_space = copy.deepcopy(server.observation_space)
+        self.action_space = copy.deepcopy(server.action_space)
+        self.metadata = {"render_modes": [], **server.metadata}
+        self.render_mode = server.render_mode
+        self._observations = Layout(server.observation_space, "observation")
+        self._actions = Layout(server.action_space, "action")
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)  # wrappers draw on this side's np_random
+        batch = self.server.reset(seed, options)
+        return self._observation(batch), batch.infos.get(0, {})
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        batch = self.server.step(self._actions.batch([action]), autoreset="disabled")
+        flags = batch.terminated.item(), batch.truncated.item()
+        return self._observation(batch), batch.rewards.item(), *flags, batch.infos.get(0, {})
+
+    def _observation(self, batch: Batch) -> Any:
+        layout = self._observations
+        parts = []
+        for leaf, column in zip(layout.leaves, layout.split(batch.observations), strict=True):
+            # A Box of shape () holds arrays, where a Discrete holds scalars.
+            parts.append(
+                column[0, ...] if isinstance(leaf.space, gymnasium.spaces.Box) else column[0]
+            )
+        return layout.join(parts)
+
+    def render(self) -> Any:
+        return self.call("render") if self.render_mode else None
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """Call a method of the remote env, or get the attribute if it is not one."""
+        return self.server.call("get_or_call", name, args, kwargs)[0]
+
+    def set_attr(self, name: str, value: Any) -> None:
+        self.server.call("set", name, [value])
+
+    def close(self) -> None:
+        self.server.close()
+
+
+class OldGymEnv:
+    """A Gymnasium env with the API of gym before 0.26."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+        self.env = env
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.metadata = env.metadata
+        self._seed: int | None = None
+
+    def seed(self, seed: int | None = None) -> list[int | None]:
+        """Applies to the next reset."""
+        self._seed = seed
+        return [seed]
+
+    def reset(self, **options: Any) -> Any:
+        """The observation alone. Keywords become the reset's options, except for `seed`."""
+        seed, self._seed = options.pop("seed", self._seed), None
+        return self.env.reset(seed=seed, options=options or None)[0]
+
+    def step(self, action: Any) -> tuple[Any, float, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if terminated or truncated:
+            info["TimeLimit.truncated"] = truncated and not terminated
+        return observation, float(reward), terminated or truncated, info
+
+    def render(self, mode: str | None = None) -> Any:
+        """In the mode that the env was made with."""
+        return self.env.render()
+
+    def close(self) -> None:
+        self.env.close()

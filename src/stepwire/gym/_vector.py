@@ -1,0 +1,122 @@
+"""The bridge as a Gymnasium `VectorEnv`."""
+
+import copy
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+import numpy as np
+
+from stepwire import _compat
+from stepwire._errors import BridgeError, name_slots
+from stepwire.gym._infos import batch_infos
+from stepwire.server._batch import Batch
+from stepwire.server._bridge import BridgeServer, open_server
+from stepwire.server._orders import check_mask
+
+if TYPE_CHECKING:
+    _VectorEnv = gymnasium.vector.VectorEnv[Any, Any, Any]
+else:
+    _VectorEnv = gymnasium.vector.VectorEnv
+
+
+class BridgeVectorEnv(_VectorEnv):
+    """Takes a `BridgeServer` or its options, and blocks until all slots are filled."""
+
+    _EPISODE_STATS = False
+
+    def __init__(
+        self,
+        server: BridgeServer | int | None = None,
+        *,
+        autoreset_mode: Any = "SameStep",
+        episode_stats: bool | None = None,
+        **options: Any,
+    ) -> None:
+        self._mode: Any = _compat.mode_name(autoreset_mode)
+        self._episode_stats = self._EPISODE_STATS if episode_stats is None else episode_stats
+        self.server = server = open_server(server, options, self._mode)
+        spaces = copy.deepcopy((server.observation_space, server.action_space))
+        _compat.init_vector_env(self, server.num_envs, *spaces)
+        self.autoreset_mode = _compat.mode_value(self._mode)
+        self.metadata = {**server.metadata, "autoreset_mode": self.autoreset_mode}
+        self.render_mode = server.render_mode
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        """`seed` and `options` are one, or a list with one for each slot."""
+        mask = None
+        if isinstance(options, dict) and "reset_mask" in options:
+            options = dict(options)
+            mask = options.pop("reset_mask")
+        batch = self.server.reset(seed, options, mask)
+        return batch.observations, batch_infos(batch.infos, self.num_envs)
+
+    def step(self, actions: Any, mask: Any = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """With a bool `mask`, only its true slots step."""
+        self.step_async(actions, mask)
+        return self.step_wait()
+
+    def step_async(self, actions: Any, mask: Any = None) -> None:
+        if self._mode == "disabled" and (ended := self.server.ended):
+            if mask is not None:
+                chosen = check_mask("mask", mask, self.num_envs)
+                ended = [slot for slot in ended if chosen[slot]]
+            if ended:
+                raise BridgeError(
+                    f"The episode in {name_slots(ended)} has ended, and autoreset is DISABLED. "
+                    "Reset with options={'reset_mask': ...}, or leave it out with step's mask."
+                )
+        self.server.send(actions, mask, self._mode)
+
+    def step_wait(self) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        batch = self.server.recv()
+        infos = self._infos(batch) if batch.infos or batch.finals or batch.episodes else {}
+        if self.server._verifying:
+            ended = np.flatnonzero(infos.get(f"_{_compat.FINAL_OBS}", ())).tolist()
+            finals = {slot: infos[_compat.FINAL_OBS][slot] for slot in ended}
+            outcomes = batch.rewards, batch.terminated, batch.truncated
+            self.server._check_handed(batch.observations, finals, outcomes)
+        return batch.observations, batch.rewards, batch.terminated, batch.truncated, infos
+
+    def _infos(self, batch: Batch) -> dict[str, Any]:
+        each = batch.infos
+        if batch.finals:
+            for slot, (observation, info) in batch.finals.items():
+                each[slot] = {
+                    _compat.FINAL_OBS: observation,
+                    "final_info": info,
+                    **each.get(slot, {}),
+                }
+            each = dict(sorted(each.items()))
+        infos = batch_infos(each, self.num_envs)
+        if self._episode_stats and batch.episodes:
+            ended = list(batch.episodes)
+            stats = {key: np.zeros(self.num_envs, int if key == "l" else float) for key in "rlt"}
+            for key, column in zip("rlt", zip(*batch.episodes.values(), strict=True), strict=True):
+                stats[key][ended] = column
+            infos["episode"], infos["_episode"] = stats, stats["l"] > 0
+        return infos
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of every env, or get the attribute if it is not one."""
+        return tuple(self.server.call("get_or_call", name, args, kwargs))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """A list or tuple has one value for each slot. Anything else is for all of them."""
+        spread = values if isinstance(values, (list, tuple)) else [values] * self.num_envs
+        self.server.call("set", name, spread)
+
+    def render(self) -> tuple[Any, ...]:
+        return self.call("render")
+
+    def close_extras(self, **kwargs: Any) -> None:
+        if hasattr(self, "server"):  # Gymnasium 0.29 closes even an env whose constructor raised
+            self.server.close()
+
+
+class PlugRLVectorEnv(BridgeVectorEnv):
+    """`BridgeVectorEnv` with `episode_stats` on."""
+
+    _EPISODE_STATS = True

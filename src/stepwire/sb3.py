@@ -1,0 +1,148 @@
+"""The bridge as a Stable-Baselines3 `VecEnv`."""
+
+import copy
+import time
+import warnings
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+try:
+    from stable_baselines3.common.monitor import Monitor
+    from stable_baselines3.common.vec_env.base_vec_env import (
+        VecEnv,
+        VecEnvIndices,
+        VecEnvObs,
+        VecEnvStepReturn,
+    )
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"{error}. stepwire.sb3 needs stepwire's extra 'sb3': pip install '.[sb3]' in a checkout."
+    ) from None
+
+from stepwire._wire.messages import class_name
+from stepwire.server._batch import Batch
+from stepwire.server._bridge import BridgeServer, open_server
+
+__all__ = ["BridgeVecEnv", "PlugRLVecEnv"]
+
+_TIME_LIMIT = "TimeLimit.truncated"
+_TERMINAL = "terminal_observation"
+
+
+class BridgeVecEnv(VecEnv):
+    """Takes a `BridgeServer` or its options, and blocks until all slots are filled."""
+
+    def __init__(self, server: BridgeServer | int | None = None, **options: Any) -> None:
+        self.server = server = open_server(server, options, "same_step")
+        # VecNormalize changes a Dict space in place.
+        spaces = copy.deepcopy((server.observation_space, server.action_space))
+        super().__init__(server.num_envs, *spaces)
+        self.metadata = {**self.metadata, **server.metadata}
+        self._monitored = self.env_is_wrapped(Monitor)
+        self._began = time.time()
+
+    def reset(self) -> VecEnvObs:
+        batch = self.server.reset(self._seeds, [options or None for options in self._options])
+        self._reset_seeds()
+        self._reset_options()
+        self.reset_infos = [batch.infos.get(slot, {}) for slot in range(self.num_envs)]
+        return _ordered(batch.observations)
+
+    def step_async(self, actions: Any) -> None:
+        self.server.send(actions)
+
+    def step_wait(self) -> VecEnvStepReturn:
+        batch = self.server.recv()
+        infos: list[dict[str, Any]] = [{_TIME_LIMIT: False} for _ in range(self.num_envs)]
+        for slot, info in batch.infos.items():
+            if slot not in batch.finals:
+                infos[slot] = _usable(info)
+                info[_TIME_LIMIT] = False
+        for slot in batch.finals:
+            infos[slot] = self._last_info(batch, slot)
+            self.reset_infos[slot] = batch.infos.get(slot, {})
+        rewards, dones = batch.rewards.astype(np.float32), batch.terminated | batch.truncated
+        result = _ordered(batch.observations), rewards, dones, infos
+        if self.server._verifying:
+            self._verify(*result)
+        return result
+
+    def _last_info(self, batch: Batch, slot: int) -> dict[str, Any]:
+        observation, info = batch.finals[slot]
+        _usable(info)[_TIME_LIMIT] = bool(batch.truncated[slot] and not batch.terminated[slot])
+        info[_TERMINAL] = observation
+        # A Monitor knows better: beneath an Atari wrapper, it reports games and not lives.
+        if slot in batch.episodes and not self._monitored[slot]:
+            reward, length, _ = batch.episodes[slot]
+            elapsed = round(time.time() - self._began, 6)
+            info.setdefault("episode", {"r": round(reward, 6), "l": length, "t": elapsed})
+        return info
+
+    def _verify(self, observations: Any, rewards: Any, dones: Any, infos: list[Any]) -> None:
+        finals = {slot: info[_TERMINAL] for slot, info in enumerate(infos) if _TERMINAL in info}
+        truncated = np.array([info[_TIME_LIMIT] for info in infos])
+        outcomes = rewards, dones ^ truncated, truncated
+        self.server._check_handed(observations, finals, outcomes, folded=True)
+
+    def close(self) -> None:
+        self.server.close()
+
+    def get_images(self) -> Sequence[Any]:
+        self.server.require("call")
+        if self.render_mode != "rgb_array":
+            warnings.warn(f"The render mode is {self.render_mode}, not rgb_array.", stacklevel=2)
+            return [None] * self.num_envs
+        return self.server.call("call", "render")
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self.server.call("has", attr_name))
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        slots = self._slots(indices)
+        if attr_name == "render_mode" and not self.server.supports("call"):
+            return [None] * len(slots)  # the base class always asks
+        return self.server.call("get", attr_name, slots=slots)
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        slots = self._slots(indices)
+        self.server.call("set_outer", attr_name, [value] * len(slots), slots=slots)
+
+    def env_method(
+        self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
+    ) -> list[Any]:
+        return self.server.call("call", method_name, args, kwargs, self._slots(indices))
+
+    def env_is_wrapped(
+        self,
+        wrapper_class: type[gymnasium.Wrapper[Any, Any, Any, Any]],
+        indices: VecEnvIndices = None,
+    ) -> list[bool]:
+        slots = self._slots(indices)
+        if not self.server.supports("call"):  # SB3 asks before every evaluation
+            return [False] * len(slots)
+        return self.server.call("wrapped", class_name(wrapper_class), slots=slots)
+
+    def _slots(self, indices: VecEnvIndices) -> list[int]:
+        if isinstance(indices, np.integer):
+            return [int(indices)]
+        return list(self._get_indices(indices))
+
+
+PlugRLVecEnv = BridgeVecEnv
+
+
+def _ordered(observations: Any) -> VecEnvObs:
+    return OrderedDict(observations) if type(observations) is dict else observations
+
+
+def _usable(info: dict[str, Any]) -> dict[str, Any]:
+    """SB3 reads any `episode` as a Monitor's, so one of another form is renamed."""
+    if "episode" in info:
+        episode = info["episode"]
+        if not isinstance(episode, dict) or not all(np.isscalar(episode.get(k)) for k in "rlt"):
+            info["client_episode"] = info.pop("episode")
+    return info
