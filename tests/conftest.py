@@ -1,0 +1,71 @@
+import contextlib
+import os
+import subprocess
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import LINKS, STEPWIRE, client_environment
+
+# Networks this small are quicker on one thread, and tests run side by side.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+for name in [name for name in os.environ if name.startswith(("STEPWIRE_", "PLUGRL_"))]:
+    if name != "STEPWIRE_ISOLATED":
+        del os.environ[name]
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=LINKS)
+def link(request):
+    return request.param
+
+
+@pytest.fixture
+def closing():
+    """`closing(thing)` returns the thing, and closes it after the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda thing: stack.enter_context(contextlib.closing(thing))
+
+
+@pytest.fixture
+def spawn():
+    """`spawn(*command, **variables)` starts a process, which is killed after the test.
+
+    Its output, both streams, is text on `.stdout`.
+    """
+    processes = []
+
+    def start(*command, cwd=None, **variables):
+        process = subprocess.Popen(
+            [str(word) for word in command],
+            cwd=cwd,
+            env=client_environment(**variables),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        processes.append(process)
+        return process
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.wait()
+        process.stdout.close()
+
+
+@pytest.fixture
+def client(spawn):
+    """`client(env, address, *flags, **variables)` runs `stepwire client`."""
+    return lambda env, address, *flags, **variables: spawn(
+        *STEPWIRE, "client", env, "--connect", address, *flags, **variables
+    )
