@@ -1,0 +1,7 @@
+# On Debian or Ubuntu: apt-get install g++ libpoco-dev nlohmann-json3-dev libssl-dev
+# Optimising takes longer than a whole training run saves; set CXXFLAGS=-O2 for a heavier env.
+CXXFLAGS ?= -Wall -Wextra
+
+build/pendulum: client.cpp link.hpp pendulum.hpp
+	mkdir -p build
+	$(CXX) -std=c++17 $(CXXFLAGS) $< -o $@ $(LDFLAGS) -lPocoNet -lPocoFoundation -lcrypto
