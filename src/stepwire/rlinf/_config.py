@@ -1,0 +1,169 @@
+"""Reads RLinf's `env.train` or `env.eval`, and makes the server's options of it."""
+
+import difflib
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from stepwire._errors import check_number
+from stepwire._links.address import Address
+from stepwire._wire.plugrl_data import TEXT
+from stepwire.launch import Local
+from stepwire.rlinf._observations import PARTS
+from stepwire.server._options import Options
+
+log = logging.getLogger("stepwire")
+
+_EVAL_PORT = 8900
+_DEFAULTS = {
+    "auto_reset": True,
+    "ignore_terminations": False,
+    "use_fixed_reset_state_ids": False,
+    "is_eval": None,
+    "max_episode_steps": None,
+    "group_size": 1,
+    "seed": 0,
+    "action_dim": None,
+    "action_low": None,
+    "action_high": None,
+    "task_description": "",
+    "launch": None,
+}
+
+
+class _AssumedBox(spaces.Box):
+    assumed = True  # so it yields to a space that a client declares
+
+
+class Config:
+    """One instance's view of the config. `cfg` is a mapping, or has the keys as attributes."""
+
+    def __init__(self, cfg: Any, num_envs: int, offset: int, instances: int) -> None:
+        check_number("num_envs", num_envs, 1, whole=True)
+        check_number("seed_offset", offset, 0, whole=True)
+        self._num_envs, self._offset, self._instances = num_envs, offset, instances
+        self._given = given = _read(cfg)
+        own = {**_DEFAULTS, **given}
+        for key in ("auto_reset", "ignore_terminations", "use_fixed_reset_state_ids", "is_eval"):
+            if own[key] not in (None, False, True):
+                raise ValueError(f"{key} must be true or false, not {own[key]!r}")
+        for key, least in (("max_episode_steps", 1), ("group_size", 1), ("action_dim", 1)):
+            check_number(key, own[key], least, whole=True, optional=True)
+        check_number("seed", own["seed"], 0, whole=True)
+        if num_envs % own["group_size"]:
+            raise ValueError(
+                f"group_size ({own['group_size']}) must divide the {num_envs} envs of each rank "
+                "and stage. Change it, or total_num_envs."
+            )
+
+        self.auto_reset = bool(own["auto_reset"])
+        self.ignore_terminations = bool(own["ignore_terminations"])
+        self.fixed_seeds = bool(own["use_fixed_reset_state_ids"])
+        self.max_episode_steps: int | None = own["max_episode_steps"]
+        self.group_size: int = own["group_size"]
+        self.seed: int = own["seed"]
+        self.task = str(own["task_description"])
+        self.bounds = own["action_low"], own["action_high"]
+        self.keys = {key: _names(key, given[key]) for key in PARTS.values() if key in given}
+
+        # RLinf tells an env neither its role nor the model, but an OmegaConf node knows its tree.
+        in_tree = hasattr(cfg, "_get_root")
+        self.is_eval = bool(given.get("is_eval", in_tree and cfg._key() == "eval"))
+        model = _model(cfg._get_root()) if in_tree else {}
+        self.action_dim: int | None = own["action_dim"] or model.get("action_dim")
+        self.action_dim_key = "action_dim" if own["action_dim"] else "the model's action_dim"
+        self.horizon: int = given.get("action_horizon", model.get("num_action_chunks") or 1)
+        self.obs_dim = model.get("obs_dim") if model.get("model_type") == "mlp_policy" else None
+        check_number("action_horizon", self.horizon, 1, whole=True)
+        if self.horizon > 1 and in_tree and (cfg.get("data_collection") or {}).get("enabled"):
+            raise ValueError(
+                "data_collection needs every sub-step's observation, and a chunk brings back only "
+                "the last. Turn it off, or use chunks of one action."
+            )
+
+    def server_options(self) -> dict[str, Any]:
+        given = self._given
+        options = {name: given[name] for name in Options.names() if name in given}
+        options.update(self._plugrl_keys(), num_envs=self._num_envs, action_horizon=self.horizon)
+        if self.action_dim:
+            box = _AssumedBox(-np.inf, np.inf, (self.action_dim,), np.float32)
+            options.setdefault("action_space", box)
+        if "launch" in given:
+            options["launcher"] = _launcher(given["launch"])
+        if self.is_eval and not options.keys() & {"listen", "port", "launcher"}:
+            options["port"] = _EVAL_PORT
+
+        # The server's own reading, defaults and variables included, moved to this instance.
+        common = Options.parse(options)
+        number = f"-{self._offset}" if self._instances > 1 or self._offset else ""
+        options.update(host=None, port=None)
+        options["listen"] = [str(self._moved(address, number)) for address in common.addresses]
+        if common.episode_log:
+            path = Path(os.fspath(common.episode_log))
+            options["episode_log"] = path.with_stem(path.stem + "-eval" * self.is_eval + number)
+        return options
+
+    def _moved(self, address: Address, number: str) -> Address:
+        if address.scheme == "shm":
+            return replace(address, host=address.host + number)
+        return replace(address, port=address.port and address.port + self._offset)
+
+    def _plugrl_keys(self) -> dict[str, Any]:
+        """What the server should take from PlugRL clients, each part under its own name."""
+        images = [name for key, names in self.keys.items() if "image" in key for name in names]
+        states = self.keys.get("state_keys", [] if images else ["obs"])
+        if states == ["obs"] and not images and not self.keys.get("text_key"):
+            return {"state_keys": states, "image_key": None}  # one array, as a native client has
+        return {"state_keys": [*states, TEXT], "image_key": list(dict.fromkeys(images))}
+
+
+def _read(cfg: Any) -> dict[str, Any]:
+    """Only our keys, since another may hold an interpolation that does not resolve here."""
+    known = [*_DEFAULTS, *PARTS.values(), *Options.names()]
+    entries = cfg if isinstance(cfg, Mapping) else {} if cfg is None else vars(cfg)
+    given = {}
+    for key in entries:
+        if key not in known:
+            for meant in difflib.get_close_matches(str(key), known, 1, cutoff=0.9):
+                log.warning("The env's config has the key %r. Did you mean %r?", key, meant)
+        elif (value := entries[key]) is not None or key == "timeout":  # there, null is for ever
+            given[key] = _plain(value)
+    return given
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping) and not isinstance(value, spaces.Space):
+        return {key: _plain(value[key]) for key in value}
+    if isinstance(value, Sequence) and not isinstance(value, (str, bytes, spaces.Space)):
+        return [_plain(item) for item in value]
+    return value
+
+
+def _names(key: str, value: Any) -> list[str]:
+    """YAML makes a number of a name such as 0, which Atari's frames have."""
+    names = value if isinstance(value, list) else [value]
+    if not all(type(name) in (str, int) for name in names):
+        raise ValueError(f"{key} must be a name or a list of names, not {value!r}")
+    return [str(name) for name in names]
+
+
+def _model(root: Any) -> Any:
+    """The part of the config that RLinf's env worker takes for the model's."""
+    only_eval = (root.get("runner") or {}).get("only_eval")
+    return (root.get("rollout" if only_eval else "actor") or {}).get("model") or {}
+
+
+def _launcher(launch: Any) -> Local:
+    arguments = launch if isinstance(launch, dict) else {"env": launch}
+    if "env" not in arguments or arguments.keys() - {"env", "clients", "env_kwargs"}:
+        raise ValueError(
+            "launch must be an env's name, or hold env and optionally clients and env_kwargs, "
+            f"not {', '.join(map(str, arguments)) or 'nothing'}"
+        )
+    return Local(**arguments)

@@ -1,0 +1,236 @@
+"""`RLinfEnv`: one rank's and stage's envs, with the conventions of RLinf's own."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from stepwire._errors import BridgeError
+from stepwire._wire.arrays import Array
+from stepwire.rlinf._actions import Actions
+from stepwire.rlinf._config import Config
+from stepwire.rlinf._ending import close_with_script
+from stepwire.rlinf._observations import Observations, unround
+from stepwire.rlinf._seeds import Seeds
+from stepwire.server._batch import Batch
+from stepwire.server._bridge import BridgeServer
+
+# ManiSkill's and Meta-World's, Gymnasium-Robotics', and PlugRL's name for the same thing.
+_SUCCESS = ("success", "is_success", "is_step_success")
+
+Infos = dict[str, Any]
+
+
+class RLinfEnv:
+    """Takes RLinf's `env.train` or `env.eval`, and blocks until all slots are filled.
+
+    docs/rlinf.md lists the keys. With `server`, those that are server options are not used.
+    """
+
+    def __init__(
+        self,
+        cfg: Any = None,
+        num_envs: int = 1,
+        seed_offset: int = 0,
+        total_num_processes: int = 1,
+        worker_info: Any = None,
+        *,
+        server: BridgeServer | None = None,
+    ) -> None:
+        self.cfg = cfg
+        self.num_envs = server.num_envs if server else num_envs
+        self.is_start = True
+        self._config = config = Config(cfg, self.num_envs, seed_offset, total_num_processes)
+        self.seed = config.seed + seed_offset  # RLinf names its video folders by it
+        self._offset = seed_offset
+        self._succeeded: Array | None = None  # until a client reports success either way
+        self._closed = threading.Event()
+        self.server = server or _open(config)
+        try:
+            close_with_script(self.close, self._closed)
+            self._fit_clients()
+        except BaseException:
+            if server is None:
+                self.close()
+            raise
+
+    def _fit_clients(self) -> None:
+        """Now and not at the first step, which for eval envs may be hours away."""
+        server, config = self.server, self._config
+        try:
+            server.wait()
+        except BridgeError as error:
+            error.args = (_in_config_terms(str(error), config),)
+            raise
+        self.metadata = server.metadata
+        self._actions = Actions(server.action_space, config, self.num_envs)
+        self._observations = Observations(
+            server.observation_space, config.keys, config.task, config.obs_dim
+        )
+        fixed = config.fixed_seeds and server.supports("seed")
+        self._seeds = Seeds(config.seed, self.num_envs, self._offset, config.group_size, fixed)
+        if config.group_size > 1:
+            server.require("seed", f"group_size is {config.group_size}")
+        for needed, why in (
+            (not config.auto_reset, "auto_reset is false"),
+            (config.ignore_terminations, "ignore_terminations is true"),
+            (config.group_size > 1, f"group_size is {config.group_size}"),
+            (fixed, "use_fixed_reset_state_ids is true"),
+        ):
+            if needed:
+                server.require("chunk", why)
+        if config.horizon > 1:
+            others = [s for s in server._seats() if "summed_chunk" not in s.client.features]
+            server._require("chunk", others, f"action_horizon is {config.horizon}")
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[dict[str, Any], Infos]:
+        """Start every env from its reset state id. A `seed` replaces the config's."""
+        if seed is not None:
+            self._seeds.restart(seed)
+        batch = self.server.reset(self._seeds.for_reset(), options)
+        if self._succeeded is not None:
+            self._succeeded[:] = False
+        observations = self._observations.convert(batch.observations)
+        self._verify(batch, observations, None, None)
+        self.is_start = False
+        return observations, {"client_infos": self._listed(batch.infos)}
+
+    def chunk_step(
+        self, chunk_actions: Any
+    ) -> tuple[list[Any], torch.Tensor, torch.Tensor, torch.Tensor, list[Infos]]:
+        """Run `[envs, chunk, action_dim]` actions in one round trip.
+
+        Only the last sub-step has an observation and infos; the others have None and {}.
+        """
+        server, config = self.server, self._config
+        before = server.episode_returns, server.episode_lengths
+        batch = server.step_chunk(
+            self._actions.convert(chunk_actions),
+            autoreset=config.auto_reset,
+            max_episode_steps=config.max_episode_steps,
+            ignore_terminations=config.ignore_terminations,
+            seeds=self._seeds.for_autoreset() if config.auto_reset else None,
+        )
+        self._seeds.used(batch.finals)
+
+        observations = self._observations.convert(batch.observations)
+        infos = self._infos(batch, *before)
+        rewards = torch.from_numpy(batch.rewards.astype(np.float32))
+        terminations = _in_last_column(batch.terminated & (not config.ignore_terminations))
+        truncations = _in_last_column(batch.truncated)
+        self._verify(batch, observations, infos.get("final_observation"), rewards)
+        skipped = range(rewards.shape[1] - 1)
+        return (
+            [*(None for _ in skipped), observations],
+            rewards,
+            terminations,
+            truncations,
+            [*({} for _ in skipped), infos],
+        )
+
+    def _infos(self, batch: Batch, returns_before: Array, lengths_before: Array) -> Infos:
+        returns, lengths = self.server.episode_returns, self.server.episode_lengths
+        last = {**batch.infos, **{slot: final[1] for slot, final in batch.finals.items()}}
+        success = self._note_success(last)
+        if not batch.finals:
+            return self._report(last, returns, lengths, success)
+
+        ended = np.zeros(self.num_envs, bool)
+        ended[list(batch.finals)] = True
+        # An episode that was lost with its client has no record, and stands where it stood.
+        totals = np.where(ended, returns_before, returns), np.where(ended, lengths_before, lengths)
+        for slot, episode in batch.episodes.items():
+            totals[0][slot], totals[1][slot] = episode.reward, episode.length
+        final_info = self._report(last, *totals, success)
+        if self._succeeded is not None:
+            self._succeeded &= ~ended
+        finals = {slot: final[0] for slot, final in batch.finals.items()}
+        return {
+            **self._report(batch.infos, returns, lengths, success & ~ended),
+            "final_observation": self._observations.convert(batch.observations, finals),
+            "final_info": final_info,
+            "_final_observation": torch.tensor(ended),
+            "_final_info": torch.tensor(ended),
+        }
+
+    def _note_success(self, infos: Mapping[int, Mapping[Any, Any]]) -> Array:
+        success = np.zeros(self.num_envs, bool)
+        for slot, info in infos.items():
+            for value in (info[key] for key in _SUCCESS if key in info):
+                if isinstance(value, (int, float, np.number, np.bool_, np.ndarray)):
+                    success[slot] |= np.size(value) == 1 and bool(value)
+                    if self._succeeded is None:
+                        self._succeeded = np.zeros(self.num_envs, bool)
+        if self._succeeded is not None:
+            self._succeeded |= success
+        return success
+
+    def _report(
+        self, infos: Mapping[int, Any], returns: Array, lengths: Array, success: Array
+    ) -> Infos:
+        episode = {
+            "return": torch.tensor(returns, dtype=torch.float32),
+            "episode_len": torch.tensor(lengths),
+            "reward": torch.tensor(returns / np.maximum(lengths, 1), dtype=torch.float32),
+        }
+        # The clients' own keys stay apart, since RLinf acts on some that it finds in the infos.
+        report: Infos = {"episode": episode, "client_infos": self._listed(infos)}
+        if self._succeeded is not None:
+            report["success"] = torch.tensor(success)
+            episode["success_once"] = torch.tensor(self._succeeded)
+            episode["success_at_end"] = torch.tensor(success)
+        return report
+
+    def _listed(self, infos: Mapping[int, Any]) -> list[Any]:
+        return [infos.get(slot, {}) for slot in range(self.num_envs)]
+
+    def _verify(self, batch: Batch, observations: Any, final: Any, rewards: Any) -> None:
+        """The flags are not shown again: the server has checked them, before they were folded."""
+        if self.server._verifying:
+            restore = self._observations.restore
+            finals = {slot: restore(final, sent, slot) for slot, (sent, _) in batch.finals.items()}
+            paid = batch.rewards if rewards is None else unround(rewards.numpy(), batch.rewards)
+            shown = restore(observations, batch.observations, slice(None))
+            self.server._check_handed(shown, finals, (paid, None, None))
+
+    def update_reset_state_ids(self) -> None:
+        """Give each group a new seed, for its next reset."""
+        self._seeds.update()
+
+    def offload(self) -> None:
+        """For `enable_offload`. The envs hold nothing in this process."""
+
+    def close(self) -> None:
+        """Tell the clients to stop. RLinf never calls this; see `close_at_exit`."""
+        self.server.close()
+        self._closed.set()
+
+
+def _open(config: Config) -> BridgeServer:
+    try:
+        return BridgeServer(**config.server_options())
+    except BridgeError as error:
+        error.args = (_in_config_terms(str(error), config),)
+        raise
+
+
+def _in_config_terms(message: str, config: Config) -> str:
+    """The server speaks of its own options, which are not always the config's keys."""
+    for key in ("wrist_image_key", "extra_view_image_keys"):
+        for name in set(config.keys.get(key, ())) - set(config.keys.get("image_key", ())):
+            message = message.replace(f" image_key names '{name}'", f" {key} names '{name}'")
+    if "declare no action space" in message:
+        return "PlugRL clients declare no action space. Set action_dim in the env's config."
+    if "it is in use" in message:
+        message += " Each rank and stage takes port + its number, and eval envs need other ports."
+    return message
+
+
+def _in_last_column(flags: Array) -> torch.Tensor:
+    folded = np.zeros_like(flags)
+    folded[:, -1] = flags.any(axis=1)
+    return torch.from_numpy(folded)
