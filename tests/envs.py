@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 
 class Counter(gymnasium.Env):
-    """Observes its step in the episode, pays `reward`, and ends at `length` with the given flags."""
+    """Observes its step in the episode, pays `reward`, and ends at `length` with these flags."""
 
     observation_space = spaces.Box(0, np.inf, (1,), np.float32)
     action_space = spaces.Box(-1, 1, (1,), np.float32)
@@ -39,7 +39,7 @@ class Counter(gymnasium.Env):
 class Troubled(Counter):
     """A Counter that can be told, through `trouble`, what to do on its next step or reset.
 
-    "raise", "exit", or the path of a file that it creates before it freezes.
+    "raise", "exit", or the path of a file that it creates, and is frozen until that is deleted.
     """
 
     trouble = None
@@ -52,7 +52,8 @@ class Troubled(Counter):
             os._exit(3)
         if trouble:
             Path(trouble).touch()
-            time.sleep(600)
+            while Path(trouble).exists():
+                time.sleep(0.01)
 
     def reset(self, **arguments):
         self._act_up()

@@ -39,7 +39,10 @@ class Leaf:
 
     def numbers(self, value: Any, batch: tuple[int, ...]) -> Array:
         """`value` as an array of the right shape, in its own dtype."""
-        array: Array = np.asarray(value)
+        try:
+            array: Array = np.asarray(value)
+        except ValueError:
+            raise ValueError(f"{self.name} has rows of different lengths") from None
         if array.shape != batch + self.shape:
             raise ValueError(
                 f"{self.name} has shape {array.shape}, but {self.space} needs {batch + self.shape}"

@@ -25,6 +25,9 @@ class Agreement:
         observations, actions = options.observation_space, options.action_space
         self.observations = None if observations is None else Layout(observations, "observation")
         self.actions = None if actions is None else Layout(actions, "action")
+        self._assumed = None
+        if getattr(actions, "assumed", False):  # an adapter's guess, which yields to a client's
+            self._assumed, self.actions = self.actions, None
         self.selection = Selection(options.state_keys, options.image_key, observations)
         self._options = options
         # Clients nearly always send the same description, and a large Box is slow to build.
@@ -38,7 +41,7 @@ class Agreement:
         leader = next((each for each in members if each.native), members[0] if members else None)
         return (
             self.observations or (leader.observations if leader else None),
-            self.actions or (leader.actions if leader else None),
+            self.actions or (leader.actions if leader else None) or self._assumed,
         )
 
     def check(self, newcomer: Member, seated: Sequence[Member]) -> None:

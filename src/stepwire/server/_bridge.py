@@ -93,7 +93,8 @@ class BridgeServer:
     @property
     def metadata(self) -> dict[str, Any]:
         """The first client's env's."""
-        return dict(self._seats()[0].client.metadata)
+        metadata = self._seats()[0].client.metadata
+        return {key: value for key, value in metadata.items() if key != "vector_autoreset_mode"}
 
     @property
     def episode_returns(self) -> Array:
@@ -340,6 +341,12 @@ class BridgeServer:
     def _method(self, name: str, slot: int) -> Callable[..., Any]:
         return lambda *args, **kwargs: self.call("call", name, args, kwargs, [slot])[0]
 
+    def _finish_episodes(self, slots: Sequence[int]) -> None:
+        """These episodes have reached an adapter's own limit, so they count as finished."""
+        with self._lock:
+            self._episodes.finish(slots)
+            self._guard(self._episodes.write)
+
     def _check_handed(self, *handed: Any, folded: bool = False) -> None:
         """Under `verify`, adapters show here what they are about to hand to the trainer."""
         if self._run and self._run.verifier:
@@ -388,6 +395,8 @@ def open_server(
             raise TypeError(f"Give a BridgeServer or its options, not both: {', '.join(options)}.")
         server._require_mode(mode)
         return server
+    if isinstance(server, (str, list, tuple)) or callable(server):
+        raise TypeError("To have the bridge start envs, pass launcher=stepwire.launch.Local(...).")
     made = BridgeServer(**options) if server is None else BridgeServer(server, **options)
     made._guard(made._require_mode, mode)
     return made

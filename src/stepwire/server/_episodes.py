@@ -48,10 +48,11 @@ class Episodes:
             rewards = np.where(live, rewards, 0.0)
             ends = None if ends is None else ends & live
         self.returns += rewards
-        if ends is None:
-            return {}
+        return {} if ends is None else self.finish(np.flatnonzero(ends).tolist())
+
+    def finish(self, slots: Sequence[int]) -> dict[int, Episode]:
         finished, now = {}, time.perf_counter()
-        for slot in np.flatnonzero(ends).tolist():
+        for slot in slots:
             reward, length = self.returns.item(slot), self.step - self._origin.item(slot)
             finished[slot] = Episode(reward, length, now - self._began.item(slot))
             self._rows.append((self.step, slot, reward, length))

@@ -22,7 +22,7 @@ _MOST_ENVS = 1 << 20
 
 @dataclass
 class Options:
-    num_envs: int = 0
+    num_envs: int
     listen: str | Sequence[str] | None = None
     host: str | None = None
     port: int | None = None
@@ -75,8 +75,8 @@ class Options:
 
     def __post_init__(self) -> None:
         self._check_kinds()
-        if self.launcher and not self.num_envs:
-            self.num_envs = self.launcher.num_envs or 0
+        if self.num_envs is None and self.launcher:
+            self.num_envs = self.launcher.num_envs
         self._check_numbers()
         self.num_envs = int(self.num_envs)
         self.episode_log = (
@@ -115,7 +115,7 @@ class Options:
             self.allowed_origins = [self.allowed_origins]
 
     def _check_numbers(self) -> None:
-        check_number("num_envs", self.num_envs or None, 1, _MOST_ENVS, whole=True)
+        check_number("num_envs", self.num_envs, 1, _MOST_ENVS, whole=True)
         check_number("port", self.port, 0, 65535, whole=True, optional=True)
         check_number("timeout", self.timeout, 0, optional=True)
         check_number("keepalive", self.keepalive, 0.02, 3600)
