@@ -1,0 +1,6 @@
+"""Shell commands that run in a client, for grpo-in-sandbox. See docs/language-agents.md."""
+
+from stepwire.sandbox._env import CommandEnv
+from stepwire.sandbox._runtime import BridgeRuntime
+
+__all__ = ["BridgeRuntime", "CommandEnv"]
