@@ -3,7 +3,8 @@
 import difflib
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from stepwire._errors import check_number
+from stepwire._errors import BridgeError, check_number
 from stepwire._links.address import Address
 from stepwire._wire.plugrl_data import TEXT
 from stepwire.launch import Local
@@ -109,6 +110,23 @@ class Config:
             options["episode_log"] = path.with_stem(path.stem + "-eval" * self.is_eval + number)
         return options
 
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """The server's errors speak of its own options, which are not always the config's keys."""
+        try:
+            yield
+        except BridgeError as error:
+            said = str(error)
+            for key in ("wrist_image_key", "extra_view_image_keys"):
+                for name in set(self.keys.get(key, ())) - set(self.keys.get("image_key", ())):
+                    said = said.replace(f" image_key names '{name}'", f" {key} names '{name}'")
+            if "declare no action space" in said:
+                said = "PlugRL clients declare no action space. Set action_dim in the env's config."
+            if "it is in use" in said:
+                said += " Each rank and stage takes port + its number; eval envs need other ports."
+            error.args = (said,)
+            raise
+
     def _moved(self, address: Address, number: str) -> Address:
         if address.scheme == "shm":
             return replace(address, host=address.host + number)
@@ -150,7 +168,7 @@ def _names(key: str, value: Any) -> list[str]:
     names = value if isinstance(value, list) else [value]
     if not all(type(name) in (str, int) for name in names):
         raise ValueError(f"{key} must be a name or a list of names, not {value!r}")
-    return [str(name) for name in names]
+    return [str(name) for name in names if name != ""]
 
 
 def _model(root: Any) -> Any:

@@ -53,7 +53,9 @@ def close_at_exit() -> None:
 
 def _close_after_main() -> None:
     threading.main_thread().join()
-    if (found := _store()) is None:
+    found, ray = _store(), sys.modules.get("ray")
+    # Any of Ray's helpers may import the patched module, and its end is not the script's.
+    if not found or not ray or ray.get_runtime_context().worker.mode == ray.WORKER_MODE:
         return
     store, prefix = found
     deadline = time.monotonic() + _PATIENCE_SECONDS

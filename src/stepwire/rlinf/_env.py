@@ -47,7 +47,8 @@ class RLinfEnv:
         self._offset = seed_offset
         self._succeeded: Array | None = None  # until a client reports success either way
         self._closed = threading.Event()
-        self.server = server or _open(config)
+        with config.explaining():
+            self.server = server or BridgeServer(**config.server_options())
         try:
             close_with_script(self.close, self._closed)
             self._fit_clients()
@@ -59,11 +60,8 @@ class RLinfEnv:
     def _fit_clients(self) -> None:
         """Now and not at the first step, which for eval envs may be hours away."""
         server, config = self.server, self._config
-        try:
+        with config.explaining():
             server.wait()
-        except BridgeError as error:
-            error.args = (_in_config_terms(str(error), config),)
-            raise
         self.metadata = server.metadata
         self._actions = Actions(server.action_space, config, self.num_envs)
         self._observations = Observations(
@@ -84,6 +82,12 @@ class RLinfEnv:
         if config.horizon > 1:
             others = [s for s in server._seats() if "summed_chunk" not in s.client.features]
             server._require("chunk", others, f"action_horizon is {config.horizon}")
+            if (config.max_episode_steps or 0) % config.horizon and not server.supports("chunk"):
+                raise BridgeError(
+                    f"max_episode_steps ({config.max_episode_steps}) falls inside a chunk of "
+                    f"{config.horizon}, for which a PlugRL client sends one reward. Make it a "
+                    "multiple of that, or leave it out: such a client ends its own episodes."
+                )
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -208,26 +212,6 @@ class RLinfEnv:
         """Tell the clients to stop. RLinf never calls this; see `close_at_exit`."""
         self.server.close()
         self._closed.set()
-
-
-def _open(config: Config) -> BridgeServer:
-    try:
-        return BridgeServer(**config.server_options())
-    except BridgeError as error:
-        error.args = (_in_config_terms(str(error), config),)
-        raise
-
-
-def _in_config_terms(message: str, config: Config) -> str:
-    """The server speaks of its own options, which are not always the config's keys."""
-    for key in ("wrist_image_key", "extra_view_image_keys"):
-        for name in set(config.keys.get(key, ())) - set(config.keys.get("image_key", ())):
-            message = message.replace(f" image_key names '{name}'", f" {key} names '{name}'")
-    if "declare no action space" in message:
-        return "PlugRL clients declare no action space. Set action_dim in the env's config."
-    if "it is in use" in message:
-        message += " Each rank and stage takes port + its number, and eval envs need other ports."
-    return message
 
 
 def _in_last_column(flags: Array) -> torch.Tensor:
