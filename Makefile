@@ -7,7 +7,7 @@ TORCH := torch==2.13.0
 # PyPI's torch for Linux is a CUDA build of several GB, so try the CPU builds first.
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
-.PHONY: test test-heavy lint format demo bench clean
+.PHONY: test test-heavy lint format demo clean
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
