@@ -86,9 +86,17 @@ class Sampler(gymnasium.Env):
         return self._observe(), {"start": self.np_random.random()}
 
     def step(self, action):
-        self.history.append(("step", copy.deepcopy(action)))
+        action = _sorted(action)
+        self.history.append(("step", action))
         terminated, truncated, chatty = (
             self.np_random.random(3) < [self.ends, self.ends, 0.5]
         ).tolist()
-        info = {"took": [copy.deepcopy(action)], "deep": {"n": len(self.history)}} if chatty else {}
+        info = {"took": [action], "deep": {"n": len(self.history)}} if chatty else {}
         return self._observe(), self.np_random.normal(), terminated, truncated, info
+
+
+def _sorted(action):
+    """A copy with sorted keys: SyncVectorEnv sorts an action's, where the bridge keeps them."""
+    if isinstance(action, dict):
+        return {key: _sorted(action[key]) for key in sorted(action)}
+    return tuple(map(_sorted, action)) if type(action) is tuple else copy.deepcopy(action)

@@ -74,7 +74,7 @@ def test_gymnasium_adapter_equals_sync_vector_env(link, mode, observations, acti
         count, random = local.num_envs, np.random.default_rng(run["seed"])
         assert bridge.observation_space == local.observation_space
         assert bridge.action_space == local.action_space
-        local.action_space.seed(run["seed"])
+        assert bridge.action_space.seed(run["seed"]) == local.action_space.seed(run["seed"])
         kept, tally, ended = [], Tally(count), np.zeros(count, bool)
 
         def each(name, *args, **kwargs):

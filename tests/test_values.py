@@ -187,3 +187,13 @@ def test_text_arrives_as_sent_whatever_the_charset(link, closing):
     assert observations == (*texts[:-1], "")
     assert infos["length"][:-1].tolist() == [len(text) for text in texts[:-1]]
     assert infos["final_obs"][-1] == "end\0"
+
+
+def test_a_dict_action_reaches_the_env_in_its_space_s_order(closing):
+    class Keyed(Counter):
+        action_space = spaces.Dict([("z", spaces.Discrete(2)), ("a", spaces.Discrete(9))])
+
+    env = closing(BridgeVectorEnv(1, launcher=Threads(Keyed)))
+    env.reset()
+    env.step({"a": [7], "z": [1]})
+    assert list(env.get_attr("last_action")[0].items()) == [("z", 1), ("a", 7)]

@@ -40,7 +40,8 @@ def describe(space: Any, depth: int) -> dict[str, Any]:
     if isinstance(space, spaces.Dict):
         if not all(isinstance(key, (str, int)) for key in space.spaces):
             raise TypeError("the keys of a Dict space must be str or int")
-        return {"type": "dict", "spaces": [[key, inner(s)] for key, s in space.spaces.items()]}
+        pairs = [[key, inner(part)] for key, part in space.spaces.items()]
+        return {"type": "dict", "spaces": pairs, "sort_keys": getattr(space, "sort_keys", True)}
     if isinstance(space, spaces.Sequence):
         return {"type": "sequence", "space": inner(space.feature_space), "stack": bool(space.stack)}
     if isinstance(space, spaces.Graph):
@@ -93,7 +94,10 @@ class _Builder:
 
         kind = data["type"]
         if kind == "dict":
-            return spaces.Dict([(key, inner(part)) for key, part in data["spaces"]])
+            mapping = spaces.Dict([(key, inner(part)) for key, part in data["spaces"]])
+            # It orders the batched space, and so what a seeded one samples.
+            mapping.sort_keys = bool(data.get("sort_keys", True))
+            return mapping
         if kind == "tuple":
             return spaces.Tuple([inner(part) for part in data["spaces"]])
         if kind == "one_of":
