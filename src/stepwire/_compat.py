@@ -1,4 +1,4 @@
-"""Everything that differs between Gymnasium 0.29 and 1.x."""
+"""Everything that differs between Gymnasium 0.29, 1.0 and later versions."""
 
 from importlib import import_module
 from typing import Any
@@ -13,6 +13,8 @@ FINAL_OBS = "final_observation" if OLD else "final_obs"
 NESTED_INFOS = not OLD  # whether a vector env batches the dicts and arrays inside an info
 OneOf: Any = getattr(spaces, "OneOf", ())  # isinstance(x, ()) is false
 VectorWrapper: Any = getattr(gymnasium.vector, "VectorEnvWrapper" if OLD else "VectorWrapper")
+# Since 1.1, which also taught its vector envs `reset_mask`.
+AutoresetMode: Any = getattr(gymnasium.vector, "AutoresetMode", None)
 
 _MODES = {"samestep": "same_step", "nextstep": "next_step", "disabled": "disabled"}
 
@@ -27,7 +29,7 @@ def mode_name(mode: object) -> str:
 
 def mode_value(name: str) -> Any:
     """What `metadata["autoreset_mode"]` holds for a mode."""
-    return name if OLD else gymnasium.vector.AutoresetMode[name.upper()]
+    return AutoresetMode[name.upper()] if AutoresetMode else name
 
 
 def mode_of(env: Any) -> str:
@@ -42,6 +44,7 @@ def init_vector_env(env: Any, num_envs: int, observation_space: Any, action_spac
     if OLD:
         base: Any = gymnasium.vector.VectorEnv
         base.__init__(env, num_envs, observation_space, action_space)
+        env.reset_wait = env.reset  # how a VectorEnvWrapper resets what it wraps
         return
     env.num_envs = num_envs
     env.single_observation_space, env.single_action_space = observation_space, action_space
@@ -58,7 +61,7 @@ def discrete(n: int, start: int, dtype: np.dtype[Any]) -> spaces.Space[Any]:
 def wrappers_of(env: Any) -> list[Any]:
     """The env and each layer beneath it, outermost first."""
     layers = [env]
-    while isinstance(layers[-1], gymnasium.Wrapper):
+    while isinstance(layers[-1], (gymnasium.Wrapper, VectorWrapper)):
         layers.append(layers[-1].env)
     return layers
 
@@ -69,10 +72,15 @@ def owner_of(env: Any, name: str) -> Any:
     In 0.29 wrappers forward reads with a warning, and there is no `set_wrapper_attr`.
     """
     for layer in wrappers_of(env):
-        forwards = OLD and isinstance(layer, gymnasium.Wrapper)
+        forwards = OLD and isinstance(layer, (gymnasium.Wrapper, VectorWrapper))
         if (name in dir(layer)) if forwards else hasattr(layer, name):
             return layer
     return env
+
+
+def workers_have(env: Any, name: str) -> list[bool] | None:
+    """Whether each env of an AsyncVectorEnv has the attribute. 0.29 has no safe way to ask."""
+    return None if OLD else list(env.call("has_wrapper_attr", name))
 
 
 def running_mean_std(shape: tuple[int, ...]) -> Any:

@@ -5,6 +5,7 @@ import time
 import warnings
 from collections import OrderedDict
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import gymnasium
@@ -37,12 +38,17 @@ class BridgeVecEnv(VecEnv):
     """Takes a `BridgeServer` or its options, and blocks until all slots are filled."""
 
     def __init__(self, server: BridgeServer | int | None = None, **options: Any) -> None:
-        self.server = server = open_server(server, options, "same_step")
-        # VecNormalize changes a Dict space in place.
-        spaces = copy.deepcopy((server.observation_space, server.action_space))
-        super().__init__(server.num_envs, *spaces)
-        self.metadata = {**self.metadata, **server.metadata}
-        self._monitored = self.env_is_wrapped(Monitor)
+        self.server = opened = open_server(server, options, "same_step")
+        try:
+            # VecNormalize changes a Dict space in place.
+            spaces = copy.deepcopy((opened.observation_space, opened.action_space))
+            super().__init__(opened.num_envs, *spaces)
+            self._monitored = self.env_is_wrapped(Monitor)
+        except BaseException:
+            if opened is not server:  # nobody else can close it
+                opened.close()
+            raise
+        self.metadata = {**self.metadata, **opened.metadata}
         self._began = time.time()
 
     def reset(self) -> VecEnvObs:
@@ -143,6 +149,7 @@ def _usable(info: dict[str, Any]) -> dict[str, Any]:
     """SB3 reads any `episode` as a Monitor's, so one of another form is renamed."""
     if "episode" in info:
         episode = info["episode"]
-        if not isinstance(episode, dict) or not all(np.isscalar(episode.get(k)) for k in "rlt"):
+        stats = [episode.get(key) for key in "rlt"] if isinstance(episode, dict) else [None]
+        if not all(isinstance(value, Real) for value in stats):
             info["client_episode"] = info.pop("episode")
     return info

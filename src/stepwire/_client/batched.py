@@ -8,12 +8,13 @@ import numpy as np
 from stepwire import _compat
 from stepwire._client import calls
 from stepwire._client.envs import Envs
-from stepwire._errors import Unsupported
+from stepwire._errors import BridgeError, Unsupported
 from stepwire._wire import digests
 from stepwire._wire import messages as m
 from stepwire._wire.columns import unpack_actions
 
-_FINAL_KEYS = {_compat.FINAL_OBS, "final_info"}
+_FINAL_OBS = ("final_obs", "final_observation")  # simulators use either, on any Gymnasium
+_FINAL_KEYS = {*_FINAL_OBS, "final_info"}
 # What each autoreset mode can give the trainer. With none of its own, we can add same-step resets.
 _OFFERS = {
     "same_step": {"same_step"},
@@ -30,7 +31,7 @@ class BatchedEnvs(Envs):
         self.metadata["vector_autoreset_mode"] = self.mode  # so that a refusal can name it
         # Other vector envs may take a reset_mask and silently reset everything.
         standard = (gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv)
-        masks = isinstance(env.unwrapped, standard) and not _compat.OLD
+        masks = isinstance(env.unwrapped, standard) and _compat.AutoresetMode
         self.features = frozenset(_OFFERS[self.mode] | ({"reset_mask"} if masks else set()))
 
     def advance(self, request: m.Advance) -> None:
@@ -80,15 +81,29 @@ class BatchedEnvs(Envs):
         if not request.autoreset or not ended.any():
             return seen, infos
         if self.mode == "same_step":
+            rows = self._final_rows(batched)
             for index in np.flatnonzero(ended).tolist():
-                final_info = _row(batched.get("final_info", {}), index)
-                self._finish(index, batched[_compat.FINAL_OBS][index], final_info)
+                self._finish(index, rows[index], self._row(batched.get("final_info", {}), index))
             return seen, infos
-        rows = self.observations.rows(self.observations.split(seen), self.size)
+        rows = self._rows(seen)
         for index in np.flatnonzero(ended).tolist():
             self._finish(index, rows[index], infos.pop(index, {}))
         seen, batched = self.env.reset(options={"reset_mask": ended})
         return seen, infos | {i: info for i, info in self._unbatch(batched).items() if ended[i]}
+
+    def _rows(self, observations: Any) -> Any:
+        return self.observations.rows(self.observations.split(observations), self.size)
+
+    def _final_rows(self, batched: dict[str, Any]) -> Any:
+        finals = next((batched[key] for key in _FINAL_OBS if key in batched), None)
+        if finals is None:
+            raise BridgeError(
+                "its VectorEnv ended an episode in autoreset mode SAME_STEP, but gave no "
+                "infos['final_obs']. Add that, or name the true mode in metadata['autoreset_mode']"
+            )
+        # Gymnasium gives an object for each env, and batched simulators a second batch.
+        loose = isinstance(finals, list) or getattr(finals, "dtype", None) == np.dtype(object)
+        return finals if loose else self._rows(finals)
 
     def _finish(self, index: int, observation: Any, info: Any) -> None:
         self.sheet.put_final(index, observation, info)
@@ -100,35 +115,36 @@ class BatchedEnvs(Envs):
         if not keys:
             return {}
         kept = {key: batched[key] for key in keys}
-        return {index: info for index in range(self.size) if (info := _row(kept, index))}
+        return {index: info for index in range(self.size) if (info := self._row(kept, index))}
+
+    def _row(self, batched: Any, index: int) -> Any:
+        """One env's part of Gymnasium's batched infos, in which `_key` masks `key`."""
+        if isinstance(batched, dict):
+            return {
+                key: self._row(column, index)
+                for key, column in batched.items()
+                if not (isinstance(key, str) and key.startswith("_") and key[1:] in batched)
+                and (f"_{key}" not in batched or batched[f"_{key}"][index])
+            }
+        listed = isinstance(batched, (list, tuple)) or getattr(batched, "ndim", 0) > 0
+        if not listed or len(batched) != self.size:
+            return batched  # about the whole batch, so every env gets it
+        # Only Python's bools are batched into a bool array again.
+        is_flags = isinstance(batched, np.ndarray) and batched.ndim == 1 and batched.dtype == bool
+        return batched.item(index) if is_flags else batched[index]
 
     def attest(self, request: m.Advance, result: m.Result) -> None:
+        layout = self.observations
+        columns = [
+            leaf.conform(column, (self.size,)) if leaf.fixed else column
+            for leaf, column in zip(layout.leaves, layout.split(self._seen), strict=True)
+        ]
         result.digests = digests.records(
-            self.observations, self._action_digests, self._seen, self._finals, self._outcome
+            layout, self._action_digests, layout.join(columns), self._finals, self._outcome
         ).tobytes()
 
     def call(self, request: m.Call, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
-        env, op, name = self.env, request.op, request.name
-        inner = getattr(env.unwrapped, "envs", None)
-        if name == "render" and op in ("call", "get_or_call"):
-            frames = env.render()
-            return [None if frames is None else frames[index] for index in request.envs]
-        if inner is not None:
-            return calls.apply_each([inner[index] for index in request.envs], request, args, kwargs)
-        if op in ("get", "has", "wrapped") and not hasattr(env.unwrapped, "call"):
-            return [calls.apply(env.unwrapped, op, name, args, kwargs)] * len(request.envs)
-        if op == "wrapped":
-            return [False] * len(request.envs)
-        if request.envs != list(range(self.size)) or op in ("get", "has"):
-            raise Unsupported(f"a {type(env).__name__} can only call '{name}' on all of its envs")
-        if hasattr(env.unwrapped, "call"):
-            if op in m.SETS:
-                return [env.unwrapped.set_attr(name, args)] * self.size
-            return list(env.unwrapped.call(name, *args, **kwargs))
-        if op in m.SETS and any(value != request.args[0] for value in request.args):
-            raise Unsupported(f"a {type(env).__name__} has one '{name}' for all of its envs")
-        args = args[:1] if op in m.SETS else args
-        return [calls.apply(env.unwrapped, op, name, args, kwargs)] * self.size
+        return calls.apply_to_vector(self.env, request, args, kwargs)
 
     def close(self) -> None:
         self.env.close()
@@ -136,18 +152,3 @@ class BatchedEnvs(Envs):
 
 def _count_up(seeds: list[Any]) -> bool:
     return seeds == list(range(seeds[0], seeds[0] + len(seeds)))
-
-
-def _row(batched: Any, index: int) -> Any:
-    """One env's part of Gymnasium's batched infos, in which `_key` masks `key`."""
-    if not isinstance(batched, dict):
-        return batched[index]
-    info = {}
-    for key, column in batched.items():
-        is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in batched
-        mask = batched.get(f"_{key}")
-        if is_mask or (mask is not None and not mask[index]):
-            continue
-        per_env = isinstance(column, (dict, list, tuple)) or np.ndim(column) > 0
-        info[key] = _row(column, index) if per_env else column
-    return info

@@ -1,9 +1,12 @@
-"""What a remote call does to one env."""
+"""What a remote call does to an env, or to the envs inside a VectorEnv."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
 from stepwire import _compat
+from stepwire._errors import Unsupported
 from stepwire._wire.messages import SETS, Call, CallOp, class_name
 
 
@@ -35,3 +38,44 @@ def apply(env: Any, op: CallOp, name: str, args: Sequence[Any], kwargs: dict[str
     if op == "call" or (op == "get_or_call" and callable(value)):
         return value(*args, **kwargs)
     return value
+
+
+def apply_to_vector(env: Any, request: Call, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
+    op, name, inner = request.op, request.name, env.unwrapped
+    if name == "render" and op in ("call", "get_or_call"):
+        frames = env.render()
+        return [None if frames is None else frames[index] for index in request.envs]
+    if isinstance(inner, SyncVectorEnv):
+        return apply_each([inner.envs[index] for index in request.envs], request, args, kwargs)
+    kind = type(inner).__name__
+    if op not in ("get", "has", "wrapped") and request.envs != list(range(env.num_envs)):
+        raise Unsupported(f"a client's {kind} can only call or set '{name}' on all of its envs")
+    if isinstance(inner, AsyncVectorEnv):
+        results = _ask_workers(inner, op, name, args, kwargs)
+        return [results[index] for index in request.envs]
+    # A batched simulator is one object, so it has one answer for all of its envs.
+    if op in SETS:
+        if any(value != request.args[0] for value in request.args):
+            raise Unsupported(f"a client's {kind} has one '{name}' for all of its envs")
+        op, args = "set", args[:1]
+    return [apply(env, op, name, args, kwargs)] * len(request.envs)
+
+
+def _ask_workers(
+    env: Any, op: CallOp, name: str, args: list[Any], kwargs: dict[str, Any]
+) -> Sequence[Any]:
+    if op == "wrapped":
+        return [False] * env.num_envs  # its workers cannot be asked
+    if op in SETS:
+        return [env.set_attr(name, args)] * env.num_envs
+    # A worker that is asked for what it lacks ends, and takes its env with it.
+    present = _compat.workers_have(env, name)
+    if op == "has":
+        if present is None:
+            raise Unsupported("Gymnasium 0.29's AsyncVectorEnv cannot tell what its envs have")
+        return present
+    if present is not None and not all(present):
+        raise AttributeError(f"env {present.index(False)} has no attribute '{name}'")
+    if op == "get":
+        return list(env.call("get_wrapper_attr", name))
+    return list(env.call(name, *args, **kwargs))

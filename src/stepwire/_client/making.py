@@ -18,17 +18,24 @@ def make_envs(source: EnvSource, count: int | None, kwargs: Mapping[str, Any]) -
     """A list of envs, or one vector env."""
     if isinstance(source, str):
         source = _find_factory(source)
-    factories = [source] * (count or 1) if callable(source) else list(source)
-    if count not in (None, len(factories)) or not factories or not all(map(callable, factories)):
-        raise ValueError("env must be an id, a factory, or a list with one factory for each env")
+    factories = [source] * (count or 1) if callable(source) else source
+    if not isinstance(factories, Sequence) or not factories or not all(map(callable, factories)):
+        raise ValueError(
+            "env must be an id, a factory, or a list with one factory for each env, "
+            f"not a {type(source).__name__}"
+        )
+    if count not in (None, len(factories)):
+        raise ValueError(f"env has {len(factories)} factories, but num_envs is {count}")
     envs: list[Any] = []
+    cores: set[int] = set()
     try:
         for factory in factories:
             envs.append(factory(**kwargs))
-            if isinstance(envs[0], gymnasium.vector.VectorEnv):
-                _check_size(envs[0], count, callable(source) or len(factories) == 1)
+            if isinstance(envs[-1], gymnasium.vector.VectorEnv):
+                alone = len(envs) == 1 and (callable(source) or len(factories) == 1)
+                _check_size(envs[-1], count, alone)
                 return envs[0]
-            _check(envs)
+            _check(envs, cores)
     except BaseException:
         for env in envs:
             getattr(env, "close", lambda: None)()
@@ -73,12 +80,14 @@ def _check_size(env: Any, count: int | None, alone: bool) -> None:
         )
 
 
-def _check(envs: list[Any]) -> None:
+def _check(envs: list[Any], cores: set[int]) -> None:
     first, env = envs[0], envs[-1]
     needed = ("reset", "step", "observation_space", "action_space")
-    if not all(hasattr(env, name) for name in needed):
+    # An SB3 VecEnv has these names too, with other meanings.
+    if not all(hasattr(env, name) for name in needed) or hasattr(type(env), "env_method"):
         raise BridgeError(f"The factory returned a {type(env).__name__}, not a Gymnasium env.")
-    if len(envs) > 1 and getattr(env, "unwrapped", env) is getattr(first, "unwrapped", first):
+    cores.add(id(getattr(env, "unwrapped", env)))
+    if len(cores) < len(envs):
         raise BridgeError(
             "The factory returned the same env twice. It must make a new one each time."
         )

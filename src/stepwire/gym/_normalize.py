@@ -13,7 +13,7 @@ from stepwire._errors import check_number
 class NormalizeObservation(_compat.VectorWrapper):  # type: ignore[misc]
     """Scales Box observations to zero mean and unit variance, as float32, final ones included.
 
-    Final observations, and those that a mask only repeats, do not move the statistics in `obs_rms`.
+    Those in the infos, and those that a mask only repeats, do not move the statistics in `obs_rms`.
     Set `update_running_mean` to False to freeze them.
     """
 

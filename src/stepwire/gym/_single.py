@@ -16,7 +16,8 @@ class BridgeEnv(gymnasium.Env[Any, Any]):
     def __init__(self, server: BridgeServer | None = None, **options: Any) -> None:
         if server is None:
             options.setdefault("num_envs", 1)
-        if (server.num_envs if server else options["num_envs"]) != 1:
+        count = options["num_envs"] if server is None else getattr(server, "num_envs", server)
+        if isinstance(count, int) and count != 1:
             raise ValueError("BridgeEnv is one env; for several, use BridgeVectorEnv")
         self.server = server = open_server(server, options, "disabled")
         self.observation_space = copy.deepcopy(server.observation_space)
@@ -49,14 +50,24 @@ class BridgeEnv(gymnasium.Env[Any, Any]):
         return layout.join(parts)
 
     def render(self) -> Any:
-        return self.call("render") if self.render_mode else None
+        return self.server.call("call", "render")[0] if self.render_mode else None
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        """Call a method of the remote env, or get the attribute if it is not one."""
-        return self.server.call("get_or_call", name, args, kwargs)[0]
+    # The remote env is, to these three, one more layer beneath this one.
 
-    def set_attr(self, name: str, value: Any) -> None:
-        self.server.call("set", name, [value])
+    def has_wrapper_attr(self, name: str) -> bool:
+        return hasattr(self, name) or self.server.call("has", name)[0]
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return getattr(self, name) if hasattr(self, name) else self.server.call("get", name)[0]
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        if hasattr(self, name):
+            setattr(self, name, value)
+        elif force or self.has_wrapper_attr(name):
+            self.server.call("set", name, [value])
+        else:
+            return False
+        return True
 
     def close(self) -> None:
         self.server.close()

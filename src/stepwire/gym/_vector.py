@@ -41,6 +41,15 @@ class BridgeVectorEnv(_VectorEnv):
         self.metadata = {**server.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = server.render_mode
 
+    @property  # type: ignore[misc]
+    def np_random(self) -> Any:
+        """A copy of each env's generator."""
+        return self.get_attr("np_random")
+
+    @property
+    def np_random_seed(self) -> Any:
+        return self.get_attr("np_random_seed")
+
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         """`seed` and `options` are one, or a list with one for each slot."""
         mask = None
@@ -88,7 +97,12 @@ class BridgeVectorEnv(_VectorEnv):
                 }
             each = dict(sorted(each.items()))
         infos = batch_infos(each, self.num_envs)
-        if self._episode_stats and batch.episodes:
+        if not self._episode_stats:
+            return infos
+        if "episode" in infos:  # a trainer would read the envs' own as these statistics
+            infos["client_episode"] = infos.pop("episode")
+            infos["_client_episode"] = infos.pop("_episode")
+        if batch.episodes:
             ended = list(batch.episodes)
             stats = {key: np.zeros(self.num_envs, int if key == "l" else float) for key in "rlt"}
             for key, column in zip("rlt", zip(*batch.episodes.values(), strict=True), strict=True):
