@@ -1,46 +1,56 @@
 """The main program of a client that `Local` starts."""
 
+import atexit
 import os
-import pickle
 import signal
-import sys
 import threading
 import time
-import traceback
+from typing import NoReturn
 
-from stepwire._errors import BridgeError
+from stepwire.launch._jobs import GRACE, run_packed
+from stepwire.launch._offspring import is_orphan, outlive
 
-_CHECK_EVERY = 0.5
-_GRACE = 2.0
+
+class SIGTERM(SystemExit):
+    """Unwinds the client, so that its envs are closed. The trainer is told its name."""
+
+
+def _terminate(number: int, frame: object) -> NoReturn:
+    signal.signal(number, lambda *_: None)  # a second must not cut the closing short
+    raise SIGTERM(128 + number)
 
 
 def _follow(parent: int) -> None:
     """End with the trainer, even if it is killed and an env is stuck."""
-    while os.getppid() == parent:
-        time.sleep(_CHECK_EVERY)
+    outlive(parent)
     os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(_GRACE)
-    os.killpg(0, signal.SIGKILL)
+    time.sleep(GRACE)
+    _end_group(parent)
 
 
-def main() -> int:
+def _end_group(parent: int) -> None:
+    """With the launcher gone, nobody else would end what the envs have started."""
+    if os.getpgrp() == os.getpid() and is_orphan(parent):  # not in a fork of the client
+        os.killpg(0, signal.SIGKILL)
+
+
+def main(parent: int) -> int:
     with open(os.dup(0), "r+b") as channel:
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
-        parent, sys.path[:], work = pickle.load(channel)
-        # The envs are closed on the way out. Only the launcher and `_follow` should send this.
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        if sys.platform != "win32":  # there, a parent's id outlives it
+        if os.name == "posix":
+            atexit.register(_end_group, parent)
             threading.Thread(target=_follow, args=(parent,), daemon=True).start()
         try:
-            pickle.loads(work).run()
-        except Exception as error:
-            said = str(error) if isinstance(error, BridgeError) else traceback.format_exc()
-            channel.seek(0, os.SEEK_END)
-            channel.write(said.strip().encode(errors="backslashreplace"))
-            return 1
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+            signal.signal(signal.SIGTERM, _terminate)
+            trouble = run_packed(channel.read())
+            status = 1 if trouble else 0
+        except SIGTERM:
+            trouble, status = "its process was sent SIGTERM", 128 + signal.SIGTERM
+        channel.seek(0, os.SEEK_END)
+        channel.write(trouble.encode(errors="backslashreplace"))
+    if status:  # the trainer hears of it by the exit, which an env's thread could put off for ever
+        deadline = threading.Timer(GRACE, os._exit, [status])
+        deadline.daemon = True
+        deadline.start()
+    return status

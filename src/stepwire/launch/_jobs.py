@@ -1,33 +1,123 @@
-"""Divides a run's slots among clients, whatever starts them."""
+"""Divides a run's slots among clients, and carries each one's work to it, whatever starts it."""
 
 import importlib
+import pickle
+import re
+import sys
+import tempfile
+import traceback
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import gymnasium
 
 from stepwire._client.making import EnvSource
 from stepwire._client.run import run_client
-from stepwire._errors import check_number
+from stepwire._client.session import ServerGone
+from stepwire._errors import BridgeError, check_number
 from stepwire._launcher import Launcher, Plan
 from stepwire._links.address import Address
+
+# How long a client that has been told to stop gets to close its envs.
+GRACE = 2.0
+
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 @dataclass(frozen=True)
 class Job:
-    """One client's work. It can be cloudpickled."""
+    """One client's work."""
 
     env: EnvSource
     slots: range
     options: dict[str, Any] = field(repr=False)  # run_client's, the token among them
-    spec: Any = None  # for an id that the trainer's own code may have registered
+    # For another machine: the contents of the files that options would name here.
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    advice: str = ""  # for when the trainer cannot be reached
 
     def run(self) -> None:
-        if self.spec is not None:
-            gymnasium.registry.setdefault(self.spec.id, self.spec)
-        run_client(self.env, len(self.slots), first_slot=self.slots.start, **self.options)
+        if not self.files:
+            return self._serve(self.options)
+        with tempfile.TemporaryDirectory(prefix="stepwire-") as folder:
+            paths = {option: str(Path(folder, option)) for option in self.files}
+            for option, content in self.files.items():
+                Path(paths[option]).write_bytes(content)
+            return self._serve({**self.options, **paths})
+
+    def _serve(self, options: dict[str, Any]) -> None:
+        try:
+            run_client(self.env, len(self.slots), first_slot=self.slots.start, **options)
+        except ServerGone as error:
+            raise BridgeError(f"{error} {self.advice}".strip()) from None
+
+    def pack(self) -> bytes:
+        """For `run_packed`, in a process that the launcher starts. It never crosses a link."""
+        job = replace(self, env=_by_value(self.env))
+        try:
+            work = cloudpickle.dumps((job, _specs_named_by(job)))
+        except Exception as error:
+            raise BridgeError(
+                f"The env's factory or env_kwargs cannot be sent to a client: {error}. Make the "
+                "factory create what it needs, or name it as 'module:factory'."
+            ) from error
+        return pickle.dumps((_PYTHON, work))
+
+
+def run_packed(packed: bytes) -> str:
+    """Do a job to its end. Returns what went wrong, if anything did."""
+    try:
+        job, specs = _unpack(packed)
+        gymnasium.registry.update(specs)
+        for env_id in specs:  # its package may be imported yet, and register it again
+            warnings.filterwarnings("ignore", f".*Overriding environment {re.escape(env_id)} ")
+        job.run()
+    except BridgeError as error:
+        return str(error)
+    except Exception:
+        return traceback.format_exc().strip()
+    return ""
+
+
+def _unpack(packed: bytes) -> Any:
+    python, work = pickle.loads(packed)
+    # Only what is sent by value needs cloudpickle to load, and another Python's bytecode crashes.
+    if python != _PYTHON and b"cloudpickle.cloudpickle" in work:
+        raise BridgeError(
+            f"The env's factory is code for the trainer's Python {python}, and the client has "
+            f"{_PYTHON}. Give it the same version, or name the env as 'module:factory'."
+        )
+    try:
+        return pickle.loads(work)
+    except ModuleNotFoundError as error:
+        raise BridgeError(
+            f"The env's factory cannot be loaded: {error}. Install that where the client runs."
+        ) from None
+
+
+def _specs_named_by(job: Job) -> dict[str, Any]:
+    """The trainer's own code may have registered an id, or registered a usual one anew."""
+    text = cloudpickle.dumps((job.env, job.options["env_kwargs"]))
+    return {
+        env_id: replace(
+            spec,
+            entry_point=_by_value(spec.entry_point),
+            vector_entry_point=_by_value(spec.vector_entry_point),
+        )
+        for env_id, spec in gymnasium.registry.items()
+        if env_id.encode() in text or env_id.rpartition("-v")[0] == job.env
+    }
+
+
+def _by_value(name: Any) -> Any:
+    """A client has another `__main__`, so what is named in ours has to be sent itself."""
+    if isinstance(name, str) and name.startswith("__main__:"):
+        return getattr(importlib.import_module("__main__"), name.partition(":")[2], name)
+    return name
 
 
 class EnvLauncher(Launcher):
@@ -60,23 +150,9 @@ class EnvLauncher(Launcher):
             "tls_ca": plan.tls_cert if address.scheme == "wss" else None,
             "curve_key": plan.curve_key if address.scheme == "tcp" else None,
         }
-        env, spec = _portable(self._env)
+        env: Any = self._env
         edges = [-(-total * index // clients) for index in range(clients + 1)]
         return [
-            Job(env[start:stop] if self.num_envs else env, range(start, stop), options, spec)
+            Job(env[start:stop] if self.num_envs else env, range(start, stop), options)
             for start, stop in pairwise(edges)
         ]
-
-
-def _portable(env: Any) -> tuple[Any, Any]:
-    """A client has another `__main__`, so what is named in ours is sent by value."""
-    spec = gymnasium.registry.get(env) if isinstance(env, str) else None
-    if spec is not None:
-        spec = replace(spec, entry_point=_by_value(spec.entry_point), vector_entry_point=None)
-    return _by_value(env), spec
-
-
-def _by_value(name: Any) -> Any:
-    if isinstance(name, str) and name.startswith("__main__:"):
-        return getattr(importlib.import_module("__main__"), name.partition(":")[2], name)
-    return name

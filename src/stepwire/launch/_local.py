@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pickle
 import secrets
 import signal
 import subprocess
@@ -12,17 +11,15 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-import cloudpickle
-
 from stepwire import _process
 from stepwire._client.making import EnvSource
 from stepwire._errors import BridgeError, printable
 from stepwire._launcher import Fleet, Plan
 from stepwire._links.address import HAS_SHM
-from stepwire.launch._jobs import EnvLauncher, Job
+from stepwire.launch._jobs import GRACE, EnvLauncher, Job
+from stepwire.launch._offspring import command
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-_GRACE = 2.0
 
 
 class Local(EnvLauncher):
@@ -60,28 +57,26 @@ class Local(EnvLauncher):
 class _Child:
     """Its standard input is a nameless file, which brings its job and takes back its error."""
 
-    def __init__(self, payload: bytes, environment: dict[str, str]) -> None:
-        self.payload = payload
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    def __init__(self, payload: bytes, surroundings: dict[str, Any]) -> None:
+        self._size = len(payload)
         try:
-            self._file.write(payload)
-            self._file.seek(0)
-            # In a session of its own, a Ctrl-C reaches only the trainer, which tells it to stop.
-            self.process = subprocess.Popen(
-                [sys.executable, "-m", "stepwire.launch._child"],
-                stdin=self._file,
-                env=environment,
-                start_new_session=True,
-            )
+            with contextlib.ExitStack() as on_error:
+                self._file = on_error.enter_context(tempfile.TemporaryFile())
+                self._file.write(payload)
+                self._file.seek(0)
+                # In a session of its own, Ctrl-C reaches only the trainer, which tells it to stop.
+                self.process = subprocess.Popen(
+                    stdin=self._file, start_new_session=True, **surroundings
+                )
+                on_error.pop_all()
         except OSError as error:
-            self._file.close()
             raise BridgeError(f"Cannot start a client process: {error}.") from None
 
     def account(self) -> str:
-        self._file.seek(len(self.payload))
+        self._file.seek(self._size)
         said = printable(self._file.read().decode(errors="replace"), 20_000, lines=True)
         code = self.process.returncode
-        if code < 0:
+        if code < 0 and not said:
             return f"its process was killed by signal {-code} ({signal.strsignal(-code)})"
         return said or f"its process exited with status {code}"
 
@@ -100,27 +95,21 @@ class _Child:
 
 class _Processes:
     def __init__(self, environment: dict[str, str]) -> None:
-        self._environment = environment
+        # As they are now, so that a replacement starts as the first did.
+        self._surroundings = {"args": command("_child"), "env": environment, "cwd": os.getcwd()}
         self._payloads: dict[int, bytes] = {}
         self._running: dict[int, _Child] = {}
         self._dying: list[_Child] = []
 
     def add(self, job: Job) -> None:
-        try:
-            work = cloudpickle.dumps(job)
-        except Exception as error:
-            raise BridgeError(
-                f"The env's factory cannot be sent to a client process: {error}. Make it create "
-                "what it needs, or name it as 'module:factory'."
-            ) from error
-        self._payloads[job.slots.start] = pickle.dumps((os.getpid(), sys.path, work))
+        self._payloads[job.slots.start] = job.pack()
         self.restart(job.slots.start)
 
     def restart(self, first_slot: int) -> None:
         if old := self._running.pop(first_slot, None):
             old.discard()
             self._dying.append(old)
-        self._running[first_slot] = _Child(self._payloads[first_slot], self._environment)
+        self._running[first_slot] = _Child(self._payloads[first_slot], self._surroundings)
 
     def exits(self) -> dict[int, str]:
         self._dying = [child for child in self._dying if child.process.poll() is None]
@@ -131,7 +120,7 @@ class _Processes:
                 self._running.pop(first_slot).discard()
         return found
 
-    def stop(self, grace: float = _GRACE) -> None:
+    def stop(self, grace: float = GRACE) -> None:
         children = list(self._running.values())
         self._running.clear()
         try:
@@ -141,7 +130,7 @@ class _Processes:
         finally:
             for child in children:
                 child.discard()
-            _survivors(children + self._dying, _GRACE)
+            _survivors(children + self._dying, GRACE)
 
 
 def _survivors(children: list[_Child], patience: float) -> list[_Child]:

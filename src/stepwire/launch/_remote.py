@@ -1,0 +1,210 @@
+"""What launchers share whose clients run on other machines."""
+
+import importlib
+import importlib.resources
+import logging
+import re
+import threading
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from stepwire._client.making import EnvSource
+from stepwire._errors import BridgeError, name_slots, printable
+from stepwire._launcher import Plan
+from stepwire._links.address import Address
+from stepwire.launch._jobs import GRACE, EnvLauncher, Job
+
+log = logging.getLogger("stepwire")
+
+# pyproject.toml's. A copy of stepwire that was never installed has no metadata to ask.
+DEPENDENCIES = (
+    "cloudpickle>=2.2",
+    "gymnasium>=0.29.1",
+    "lz4>=4.3",
+    "msgspec>=0.19",
+    "numpy>=1.26",
+    "pyzmq>=25.1",
+    "websockets>=13.1",
+    "xxhash>=3.4",
+)
+
+_CLEAN_UP_WITHIN = 60.0
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
+
+
+def import_extra(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise BridgeError(
+            f"This launcher needs {name} ({error}). In stepwire's folder, run: "
+            f'pip install ".[{name}]"'
+        ) from None
+
+
+def own_sources() -> dict[str, bytes]:
+    """This copy of stepwire by path, be it installed, a checkout or in a zip file."""
+    sources = {}
+    pending = [("stepwire", importlib.resources.files("stepwire"))]
+    for path, entry in pending:
+        if entry.is_dir():
+            pending += [(f"{path}/{inner.name}", inner) for inner in entry.iterdir()]
+        elif path.endswith(".py"):
+            sources[path] = entry.read_bytes()
+    return sources
+
+
+class RemoteLauncher(EnvLauncher):
+    makes_token = True
+
+    def __init__(
+        self,
+        env: EnvSource,
+        clients: int | None,
+        env_kwargs: Mapping[str, Any] | None,
+        trainer_host: str | None,
+    ) -> None:
+        super().__init__(env, clients, env_kwargs)
+        if trainer_host is not None and not _is_host(trainer_host):
+            raise ValueError(
+                "trainer_host must be a host's name or IP address, with no scheme or port, "
+                f"not {trainer_host!r}"
+            )
+        self._trainer_host = trainer_host
+
+    @abstractmethod
+    def _own_host(self) -> str:
+        """This machine's IP address on the network that it shares with the clients."""
+
+    def default_listen(self) -> str:
+        # A name that the clients use may lead to any interface.
+        named = self._trainer_host
+        host = self._own_host() if named is None else "::" if ":" in named else "0.0.0.0"
+        return str(Address("tcp", host))
+
+    def _address(self, plan: Plan) -> Address:
+        """What the clients dial."""
+        networked = [address for address in plan.addresses if address.scheme != "shm"]
+        if not networked:
+            raise ValueError(
+                f"{type(self).__name__}'s clients cannot reach shm://. Leave listen out, or add a "
+                "tcp:// or ws:// address."
+            )
+        address = min(networked, key=lambda address: address.is_local)
+        if self._trainer_host:
+            return replace(address, host=self._trainer_host)
+        return address.reachable(self._own_host()) if address.is_wildcard else address
+
+    def _packed_jobs(self, plan: Plan, default_clients: int) -> dict[range, bytes]:
+        jobs = self._jobs(plan, self._address(plan), default_clients)
+        return {job.slots: _for_elsewhere(job).pack() for job in jobs}
+
+
+def _is_host(text: str) -> bool:
+    try:
+        return Address.parse(str(Address("tcp", text))).host == text.lower()
+    except (ValueError, TypeError):
+        return False
+
+
+def _for_elsewhere(job: Job) -> Job:
+    """Paths mean nothing there. Either file may hold a secret key, and that stays here."""
+    files = {}
+    if path := job.options["tls_ca"]:
+        files["tls_ca"] = b"\n".join(_CERTIFICATE.findall(Path(path).read_bytes()))
+    if path := job.options["curve_key"]:
+        import zmq.auth
+
+        files["curve_key"] = b'curve\n    public-key = "%s"\n' % zmq.auth.load_certificate(path)[0]
+    return replace(
+        job,
+        options={**job.options, **dict.fromkeys(files)},
+        files=files,
+        advice="If the trainer has another address from there, give the launcher trainer_host.",
+    )
+
+
+# Runs one client until it ends or the event is set, and removes all that it made for it.
+# Returns why the client failed, or "".
+Attend = Callable[[range, threading.Event], str]
+
+
+class _Attendant(threading.Thread):
+    def __init__(self, attend: Attend, slots: range) -> None:
+        super().__init__(name=f"stepwire launcher, {name_slots(slots)}", daemon=True)
+        self.slots, self.dismissed, self.trouble = slots, threading.Event(), ""
+        self._attend = attend
+
+    def run(self) -> None:
+        try:
+            trouble = self._attend(self.slots, self.dismissed)
+        except Exception as error:
+            trouble = f"{type(error).__name__}: {error}"
+        self.trouble = printable(trouble, 20_000, lines=True)
+
+
+class AttendedFleet:
+    """A thread for each client makes the slow calls, so that no step waits for one."""
+
+    def __init__(self, attend: Attend, shares: Sequence[range]) -> None:
+        self._attend = attend
+        self._shares = {slots.start: slots for slots in shares}
+        self._current: dict[int, _Attendant] = {}
+        self._former: list[_Attendant] = []
+        self._reported = False
+        try:
+            for first_slot in self._shares:
+                self.restart(first_slot)
+        except BaseException:
+            self.stop()
+            raise
+
+    def restart(self, first_slot: int) -> None:
+        if old := self._current.pop(first_slot, None):
+            old.dismissed.set()
+            self._former.append(old)
+        self._current[first_slot] = _Attendant(self._attend, self._shares[first_slot])
+        self._current[first_slot].start()
+
+    def exits(self) -> dict[int, str]:
+        for attendant in [each for each in self._former if not each.is_alive()]:
+            self._former.remove(attendant)
+            self._mention(attendant)
+        ended = [slot for slot, each in self._current.items() if not each.is_alive()]
+        self._reported |= bool(ended)
+        return {slot: self._current.pop(slot).trouble or "it has stopped" for slot in ended}
+
+    def _mention(self, attendant: _Attendant) -> None:
+        """The server may miss a client before its attendant has learned why it went."""
+        if attendant.trouble:
+            self._reported = True
+            log.warning("The client of %s: %s", name_slots(attendant.slots), attendant.trouble)
+
+    def stop(self) -> None:
+        attendants = [*self._current.values(), *self._former]
+        self._current, self._former = {}, []
+        try:
+            _join(attendants, GRACE)
+        finally:
+            for attendant in attendants:
+                attendant.dismissed.set()
+            self._stopped(_join(attendants, _CLEAN_UP_WITHIN))
+        for attendant in attendants:
+            if not self._reported:  # one account will do: clients tend to fail alike
+                self._mention(attendant)
+
+    def _stopped(self, all_done: bool) -> None:
+        if not all_done:
+            log.warning("Some clients were not removed within %g s.", _CLEAN_UP_WITHIN)
+
+
+def _join(threads: Sequence[threading.Thread], patience: float) -> bool:
+    deadline = time.monotonic() + patience
+    for thread in threads:
+        if thread.is_alive():
+            thread.join(max(0.0, deadline - time.monotonic()))
+    return not any(thread.is_alive() for thread in threads)
