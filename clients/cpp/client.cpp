@@ -132,13 +132,11 @@ json answer(Envs& envs, const json& request) {
 
 // The connection
 
-// The client may start before the server.
+// The client may start before the server, and a tunnel or a proxy may answer in its place.
 Link dial(const Poco::URI& address) {
     for (bool first = true;; first = false) {
         try {
             return Link(address);
-        } catch (const Poco::Net::WebSocketException&) {
-            throw;  // Something answered and said no, which waiting will not change.
         } catch (const Poco::Exception& error) {
             if (first) std::cerr << "waiting for " << address.toString() << ": " << error.displayText() << '\n';
             std::this_thread::sleep_for(250ms);

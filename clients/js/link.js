@@ -25,7 +25,6 @@ export class Link {
         await once(socket, "open");
         return link;
       } catch (error) {
-        if (!error.code) throw error; // Not the network: something answered and said no.
         if (first) console.error(`waiting for ${address}: ${error.message}`);
         await sleep(250);
       }

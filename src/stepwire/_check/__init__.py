@@ -1,0 +1,1 @@
+"""The conformance kit behind `stepwire check`. docs/clients.md lists its rules."""
