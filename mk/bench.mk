@@ -20,6 +20,6 @@ SUITES += test-bench
 $(BENCH)/.installed: | $(VENV)/.dev
 	$(call layered_venv,$(BENCH))
 	-$(BENCH)/bin/pip install -q --no-compile gym
-	-$(BIN)/pip index versions -vv pufferlib | grep -om1 '[a-z]*://[^ ]*/$(PUFFERLIB).tar.gz' \
-		| xargs curl -fsSL | tar -xz -C $(BENCH)
+	-$(BIN)/pip index versions -vv pufferlib | grep -o '[a-z]*://[^ ]*/$(PUFFERLIB).tar.gz' \
+		| tail -1 | xargs curl -fsSL | tar -xz -C $(BENCH)
 	touch $@

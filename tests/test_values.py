@@ -43,7 +43,7 @@ def travel(value):
     return values.unpack(messages.ANYTHING.decode(messages.to_msgpack(values.pack(value))))
 
 
-@given(anything)
+@given(anything | arrays.scalar_dtypes().flatmap(arrays.from_dtype))
 def test_a_value_arrives_with_its_types(value):
     assert_same(travel(value), value)
 

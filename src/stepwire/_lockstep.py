@@ -46,16 +46,17 @@ class Seat(Generic[Client]):
         self.client = client
         self.size = size
         self.pin = pin
-        self.start = 0
+        self.move(0)
         self.phase = "idle"
         self.presence = "here"
         self.seq = 0
         self.request: Any = None  # while it is unanswered
         self.reply: Any = None  # while it is uncollected
 
-    @property
-    def slots(self) -> range:
-        return range(self.start, self.start + self.size)
+    def move(self, start: int) -> None:
+        self.start = start
+        self.slots = range(start, start + self.size)
+        self.rows = slice(start, start + self.size)
 
 
 class Lockstep(Generic[Client]):
@@ -81,7 +82,7 @@ class Lockstep(Generic[Client]):
             wanted = "" if first_slot is None else f" from slot {first_slot}"
             raise NoRoom(f"there are not {size} free slots in a row{wanted}")
         for placed, start in starts.items():
-            placed.start = start
+            placed.move(start)
         self.seats = sorted(starts, key=starts.__getitem__)
         self.filled += size
         return seat

@@ -68,9 +68,8 @@ class EnvList(Envs):
         self.envs = envs
         super().__init__(len(envs), envs[0].observation_space, envs[0].action_space, envs[0])
         # The usual observation, one array that is already right, is copied without a call.
-        leaves = self.observations.leaves
-        usual = self.observations.bare and leaves[0].fixed
-        self._usual = (leaves[0].dtype, leaves[0].shape) if usual else (None, None)
+        plain = self.observations.plain
+        self._usual = (plain.dtype, plain.shape) if plain else (None, None)
         self._step_all = bytes([m.STEP]) * self.size
 
     def prepare(self, features: Sequence[str], depth: int) -> None:
@@ -99,11 +98,11 @@ class EnvList(Envs):
         rewards, ndarray = sheet.rewards, np.ndarray
         dtype, shape = self._usual
         column: Any = dtype is not None and sheet.columns[0]
-        ops, step = request.ops or self._step_all, m.STEP
+        ops = request.ops
         index = 0
         try:
             for index, env in enumerate(self._runners):
-                if ops[index] == step:
+                if ops is None or ops[index] == m.STEP:
                     seen, rewards[index], terminated, truncated, info = env.step(actions[index])
                     if terminated or truncated:
                         sheet.terminated[index] = bool(terminated)

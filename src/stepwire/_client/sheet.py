@@ -12,6 +12,7 @@ from stepwire._wire.arrays import Buffer
 from stepwire._wire.layout import Layout
 
 _MAX_DROPPED = 100
+_NO_REWARD = array("d", [0.0])
 
 
 class Sheet:
@@ -25,6 +26,7 @@ class Sheet:
             np.zeros((size, *leaf.shape), leaf.dtype) if leaf.fixed else [None] * size
             for leaf in layout.leaves
         ]
+        self._placed: list[Any] = [own if type(own) is list else None for own in self._own]
         self._dropped: list[str] = []
         self._reported = 0
         self._memory: Any = None
@@ -33,7 +35,7 @@ class Sheet:
 
     def begin(self, length: int, into: list[int] | None, memory: Any) -> None:
         count = self.size * length
-        self.rewards = array("d", bytes(8 * count))
+        self.rewards = _NO_REWARD * count
         self.terminated, self.truncated = bytearray(count), bytearray(count)
         self.infos: list[Any] | None = None
         self.finals: list[m.Final] | None = None
@@ -91,10 +93,10 @@ class Sheet:
             result.dropped, self._reported = self._dropped[self._reported :], len(self._dropped)
         if request.quiet:
             return result, ()
-        sent = self.columns
-        if sent is not self._own:
-            sent = [column if type(column) is list else None for column in sent]
-        result.observations, buffers = columns.pack_observations(sent, self.compress)
+        if self.columns is not self._own:
+            result.observations = self._placed
+            return result, ()
+        result.observations, buffers = columns.pack_observations(self._own, self.compress)
         return result, buffers
 
     def fill(self, outcome: m.Outcome) -> None:

@@ -18,6 +18,10 @@ INLINE_BYTES = 16 << 10
 
 def check_actions(layout: Layout, actions: Any, batch: tuple[int, ...]) -> list[Any]:
     """The trainer's actions as columns. Arrays keep their dtype, as they would in-process."""
+    plain = layout.plain
+    usual = plain and type(actions) is np.ndarray and actions.dtype is plain.dtype
+    if plain and usual and actions.shape == batch + plain.shape:
+        return [actions]
     columns = []
     for leaf, column in zip(layout.leaves, layout.split(actions), strict=True):
         if leaf.fixed:
@@ -36,6 +40,9 @@ def pack_actions(
     layout: Layout, columns: Sequence[Any], rows: slice, cast: bool, depth: int
 ) -> list[Column | list[Any]]:
     """One client's rows. With `cast`, arrays are put in their space's dtype."""
+    plain = layout.plain
+    if plain and columns[0].dtype is plain.dtype:
+        return [Column(plain.typestr, columns[0][rows].tobytes())]
     packed: list[Column | list[Any]] = []
     for leaf, column in zip(layout.leaves, columns, strict=True):
         part = column[rows]
@@ -53,7 +60,8 @@ def unpack_actions(
 ) -> list[Any]:
     """Fresh, writable columns: an env may keep or change its action."""
     columns: list[Any] = []
-    for leaf, part in zip(layout.leaves, packed, strict=True):
+    for index, leaf in enumerate(layout.leaves):
+        part = packed[index]
         if isinstance(part, Column):
             data = bytearray(part.data)
             columns.append(np.ndarray(batch + leaf.shape, parse_dtype(part.dtype), data))
@@ -86,6 +94,9 @@ def unpack_observations(
     """Replace each entry by its bytes or values. One that is in shared memory stays None."""
     if len(entries) != len(layout.leaves):
         raise ProtocolError(f"it sent {len(entries)} observation leaves, not {len(layout.leaves)}")
+    plain = layout.plain
+    if plain and not rest and type(entries[0]) is bytes and len(entries[0]) == plain.nbytes * count:
+        return
     rest = list(rest)
     for index, leaf in enumerate(layout.leaves):
         entry, size = entries[index], leaf.nbytes * count

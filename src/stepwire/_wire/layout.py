@@ -23,6 +23,7 @@ class Leaf:
         self.name = root + "".join(f"[{key!r}]" for key in path)
         self.fixed = isinstance(space, _FIXED)
         self.dtype: np.dtype[Any] = np.dtype(space.dtype if self.fixed else object)
+        self.typestr = self.dtype.str
         self.shape: tuple[int, ...] = tuple(space.shape) if self.fixed else ()
         self.nbytes = math.prod(self.shape) * self.dtype.itemsize if self.fixed else 0
 
@@ -58,6 +59,8 @@ class Layout:
         self.leaves = [Leaf(part, path, root) for path, part in _walk(space, ())]
         self.bare = not isinstance(space, (spaces.Dict, spaces.Tuple))
         self.nbytes = sum(leaf.nbytes for leaf in self.leaves)
+        # Most spaces are one array, and a step's code takes short cuts for them.
+        self.plain = self.leaves[0] if self.bare and self.leaves[0].fixed else None
 
     def split(self, value: Any) -> list[Any]:
         """The leaves of one value, or the columns of a batch."""

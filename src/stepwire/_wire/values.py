@@ -4,6 +4,7 @@ What msgpack lacks becomes a map whose "$" key names one of a fixed set of types
 sends is unpickled or imported.
 """
 
+import struct
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.error import Error as GymnasiumError
 from gymnasium.spaces import GraphInstance
 
 from stepwire._errors import ProtocolError, printable
@@ -21,8 +23,16 @@ MAX_DEPTH = 64
 
 _PLAIN = frozenset({type(None), bool, float, bytes})
 _SCALARS = _PLAIN | {int, str}
+# Numpy's scalars fill many envs' infos, so the usual ones take a short cut both ways.
+_NUMBERS = {np.dtype(code).type: np.dtype(code).str for code in "?bBhHiIlLqQfd"}
+_READERS = {
+    dtype.str: (dtype.type, struct.Struct(dtype.char).unpack)
+    for dtype in map(np.dtype, _NUMBERS.values())
+    if dtype != np.float32  # a signalling NaN would change on its way through a float
+}
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+_MALFORMED = (LookupError, TypeError, ValueError, OverflowError, AttributeError, GymnasiumError)
 _SPEC_FIELDS = ("id", "reward_threshold", "nondeterministic", "max_episode_steps", "kwargs")
 
 
@@ -39,6 +49,8 @@ def pack(value: Any, depth: int = MAX_DEPTH) -> Any:
     kind = type(value)
     if kind in _PLAIN:
         return value
+    if kind in _NUMBERS:
+        return {"$": "scalar", "dtype": _NUMBERS[kind], "data": value.data.tobytes()}
     if kind is int:
         return value if -(1 << 63) <= value < 1 << 64 else {"$": "int", "data": hex(value)}
     if kind is str:
@@ -148,7 +160,7 @@ def unpack(data: Any, depth: int = MAX_DEPTH) -> Any:
     if kind is dict and "$" in data:
         try:
             return _unpack_tagged(data, depth)
-        except (KeyError, TypeError, ValueError, OverflowError, IndexError, AttributeError) as e:
+        except (*_MALFORMED, struct.error) as e:
             raise ProtocolError(f"a malformed '{printable(data['$'], 20)}' value") from e
     if kind is not dict and kind is not list:
         raise ProtocolError("msgpack extension types are not allowed")
@@ -171,6 +183,8 @@ def _unpack_tagged(data: dict[str, Any], depth: int) -> Any:
     if tag == "array":
         return parse_array(data["dtype"], data["shape"], data["data"]).copy()
     if tag == "scalar":
+        if reader := _READERS.get(data["dtype"]):
+            return reader[0](*reader[1](data["data"]))
         return parse_array(data["dtype"], [], data["data"])[()]
     if tag == "int":
         return int(data["data"], 16)

@@ -19,7 +19,7 @@ def batch_infos(infos: Mapping[int, Mapping[Any, Any]], num_envs: int) -> dict[A
     for key, values in by_key.items():
         batched[key] = _column(key, values, num_envs)
         batched[f"_{key}"] = mask = np.zeros(num_envs, bool)
-        mask[list(values)] = True
+        mask[slice(None) if len(values) == num_envs else list(values)] = True
     return batched
 
 
@@ -52,23 +52,25 @@ def _stack(values: Sequence[Any]) -> Array | None:
             return np.array(values, first.dtype)
     elif kind not in (int, float, bool) and not isinstance(first, np.number):
         return None
-    elif kind is not int and all(type(value) is kind for value in values):
-        return np.array(values, kind)
+    elif len(set(map(type, values))) == 1:
+        try:
+            return np.array(values, kind)
+        except OverflowError:
+            return None
     elif not all(isinstance(value, (int, float, np.number, np.bool_)) for value in values):
         return None
-    arrays = [np.asarray(value) for value in values]
+    return _widen([np.asarray(value) for value in values])
+
+
+def _widen(arrays: list[Array]) -> Array | None:
     dtypes = {array.dtype for array in arrays}
     if any(dtype.kind not in "biuf" for dtype in dtypes):
         return None
-    exact = (
-        np.array([array.astype(object) for array in arrays], object) if len(dtypes) > 1 else None
-    )
+    exact = np.array([array.tolist() for array in arrays], object)  # Python compares without loss
     for dtype in (arrays[0].dtype, np.result_type(*dtypes)):
         with np.errstate(all="ignore"):
             stacked = np.array([array.astype(dtype) for array in arrays])
-            if (
-                exact is None
-                or ((stacked == exact) | ((stacked != stacked) & (exact != exact))).all()
-            ):
+            both_nan = (stacked != stacked) & (exact != exact)
+            if ((stacked == exact) | both_nan).all():
                 return stacked
     return None

@@ -12,7 +12,6 @@ from stepwire._wire.arrays import Array
 from stepwire._wire.layout import Layout
 
 _FLOAT, _BOOL = np.dtype("<f8"), np.dtype(bool)
-_join = bytearray().join
 
 
 class Episode(NamedTuple):
@@ -45,34 +44,59 @@ def assemble(
     slab: Sequence[Any] | None,
 ) -> Batch:
     """With a `slab`, its arrays become the batch's, and hold some clients' rows already."""
+    if slab is None and layout.plain:
+        data = bytearray()
+        for reply in replies:
+            data += reply.observations[0]  # type: ignore[arg-type]
+        observations = np.ndarray(shape[:1] + layout.plain.shape, layout.plain.dtype, data)
+    else:
+        observations = layout.join(_columns(layout, seats, replies, shape[0], slab))
+    rewards, terminated, truncated = outcomes(replies, shape)
+    batch = Batch(observations, rewards, terminated, truncated, {}, {}, {})
+    for index, reply in enumerate(replies):
+        if reply.infos:
+            numbered = enumerate(reply.infos, seats[index].start)
+            batch.infos.update({slot: info for slot, info in numbered if info})
+        if reply.finals:
+            start = seats[index].start
+            batch.finals.update({start + f.env: (f.observation, f.info) for f in reply.finals})
+    return batch
+
+
+def _columns(
+    layout: Layout,
+    seats: Sequence[Seat[Any]],
+    replies: Sequence[m.Result],
+    count: int,
+    slab: Sequence[Any] | None,
+) -> list[Any]:
     columns: list[Any] = []
     for index, leaf in enumerate(layout.leaves):
         parts: list[Any] = [reply.observations[index] for reply in replies]
         if not leaf.fixed:
             columns.append(tuple(value for part in parts for value in part))
         elif slab is None:
-            columns.append(np.ndarray((shape[0], *leaf.shape), leaf.dtype, _join(parts)))
+            columns.append(np.ndarray((count, *leaf.shape), leaf.dtype, bytearray().join(parts)))
         else:
-            column = slab[index]
-            for seat, part in zip(seats, parts, strict=True):
+            columns.append(slab[index])
+            for at, part in enumerate(parts):
                 if part is not None:
-                    rows = column[seat.start : seat.start + seat.size]
+                    rows = slab[index][seats[at].rows]
                     rows[:] = np.ndarray(rows.shape, leaf.dtype, part)
-            columns.append(column)
-    batch = Batch(layout.join(columns), *outcomes(replies, shape), {}, {}, {})
-    for seat, reply in zip(seats, replies, strict=True):
-        if reply.infos:
-            batch.infos.update({s: info for s, info in enumerate(reply.infos, seat.start) if info})
-        for final in reply.finals or ():
-            batch.finals[seat.start + final.env] = final.observation, final.info
-    return batch
+    return columns
 
 
 def outcomes(replies: Sequence[m.Outcome], shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
+    rewards, terminated, truncated = bytearray(), bytearray(), bytearray()
+    for reply in replies:
+        rewards += reply.rewards
+        terminated += reply.terminated
+        truncated += reply.truncated
+    array = np.ndarray
     return (
-        np.ndarray(shape, _FLOAT, _join([reply.rewards for reply in replies])),
-        np.ndarray(shape, _BOOL, _join([reply.terminated for reply in replies])),
-        np.ndarray(shape, _BOOL, _join([reply.truncated for reply in replies])),
+        array(shape, _FLOAT, rewards),
+        array(shape, _BOOL, terminated),
+        array(shape, _BOOL, truncated),
     )
 
 

@@ -156,7 +156,7 @@ class BridgeServer:
     def reset(self, seeds: Any = None, options: Any = None, mask: Any = None) -> Batch:
         """Reset all slots, or those in `mask`. `seeds` and `options` are one, or one per slot."""
         count = self.num_envs
-        order = Order((count,))
+        order = Order((count,), [])
         if mask is not None:
             order.ops = _orders.check_mask("the reset mask", mask, count) * np.uint8(m.RESET)
         seeds = _orders.pack_seeds(seeds, count)
@@ -196,12 +196,12 @@ class BridgeServer:
             if autoreset not in self._roster.required:
                 self._require_mode(autoreset)
             columns = check_actions(self._actions, actions, (count,))
-            order = Order((count,), None, columns, autoreset == "same_step")
+            order = Order((count,), [], None, columns, autoreset == "same_step")
             if mask is not None or self._episodes.over:
                 self._choose_ops(order, mask, autoreset)
             for seat in seats:
                 packed = _orders.actions_of(order, seat, self._actions, depth)
-                ops = _orders.ops_of(order, seat, m.STEP)
+                ops = None if order.ops is None else _orders.ops_of(order, seat, m.STEP)
                 if ops and m.SKIP in ops:
                     self._require("mask", [seat])
                 order.requests.append(m.Step(packed, order.autoreset, ops=ops))
@@ -246,7 +246,8 @@ class BridgeServer:
             shape = np.shape(self._actions.split(actions)[0])[:2]
             shape = self.num_envs, max(1, shape[1] if len(shape) == 2 else 1)
             columns = check_actions(self._actions, actions, shape)
-            order = Order(shape, None, columns, autoreset, max_episode_steps, ignore_terminations)
+            order = Order(shape, [], None, columns, autoreset)
+            order.limit, order.ignore_terminations = max_episode_steps, ignore_terminations
             rules = _orders.reset_rules(order, self._episodes.elapsed)
             for seat in seats:
                 order.requests.append(self._chunk(order, seat, rules, _orders.part(seeds, seat)))
@@ -266,7 +267,7 @@ class BridgeServer:
                 self._require("chunk", [seat])
             if length != self._options.action_horizon:
                 raise ValueError(f"for PlugRL clients, set action_horizon to {length}")
-        return m.Chunk(packed, length, rules[seat.start : seat.start + seat.size], seeds)
+        return m.Chunk(packed, length, rules[seat.rows], seeds)
 
     def _ready(self, needs_episodes: bool) -> list[Seat[Member]]:
         """The seats, if a new request may be made. The lock must be held until it is sent."""

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
@@ -23,16 +23,12 @@ class Order:
     """A reset, step or chunk, from when it is sent until it is received."""
 
     shape: tuple[int, ...]  # of its rewards
+    requests: list[m.Advance]
     ops: Array | None = None  # None if every slot does the same
     columns: list[Any] | None = None  # the actions; None for a reset
     autoreset: bool = False
     limit: int | None = None
     ignore_terminations: bool = False
-    requests: list[m.Advance] = field(default_factory=list)
-
-    @property
-    def stepping(self) -> Array | None:
-        return None if self.ops is None else self.ops == m.STEP
 
 
 def check_mask(name: str, mask: Any, num_envs: int) -> Array:
@@ -70,22 +66,21 @@ def pack_options(options: Any, num_envs: int, depth: int) -> list[Any] | None:
 
 def part(items: list[Any] | None, seat: Seat[Member]) -> list[Any] | None:
     """A client's items, or None if they are all None."""
-    mine = items[seat.start : seat.start + seat.size] if items else []
+    mine = items[seat.rows] if items else []
     return mine if any(item is not None for item in mine) else None
 
 
 def ops_of(order: Order, seat: Seat[Member], usual: int) -> bytes | None:
     if order.ops is None:
         return None
-    ops = order.ops[seat.start : seat.start + seat.size].tobytes()
+    ops = order.ops[seat.rows].tobytes()
     return None if ops.count(usual) == seat.size else ops
 
 
 def actions_of(order: Order, seat: Seat[Member], layout: Layout, depth: int) -> list[Any]:
     assert order.columns is not None
-    member, rows = seat.client, slice(seat.start, seat.start + seat.size)
-    cast = member.native and "any_dtype" not in member.features
-    return pack_actions(layout, order.columns, rows, cast, depth)
+    cast = "any_dtype" not in seat.client.features and seat.client.native
+    return pack_actions(layout, order.columns, seat.rows, cast, depth)
 
 
 def reset_rules(order: Order, elapsed: Array) -> bytes:

@@ -7,7 +7,6 @@ torch tensor included, keeps it alive.
 import logging
 import mmap
 import weakref
-from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -30,7 +29,8 @@ class Pool:
         sizes = [-(-leaf.nbytes * num_envs // _ALIGN) * _ALIGN for leaf in layout.leaves]
         *self._offsets, self._size = accumulate(sizes, initial=0)
         count = min(_MOST_SLABS, _MOST_BYTES // self._size)
-        self._lent: list[Sequence[weakref.ref[Any]]] = [()] * count
+        self._lent: list[list[weakref.ref[Any]]] = [[] for _ in range(count + 1)]
+        self._known: dict[tuple[int, int], list[int]] = {}
         self._spare = count  # never lent: what lands there is copied
         self._next = self._spare
         self.region = region
@@ -52,28 +52,34 @@ class Pool:
 
     def choose(self) -> None:
         """Pick the slab for the next batch."""
-        for self._next, arrays in enumerate(self._lent):  # noqa: B020
-            if all(array() is None for array in arrays):
-                return
-        self._next = self._spare
+        slab = 0
+        while slab < self._spare and any(map(_alive, self._lent[slab])):
+            slab += 1
+        self._next = slab
 
     def offsets(self, first_slot: int) -> list[int]:
-        base = self._next * self._size
-        return [
-            base + offset + leaf.nbytes * first_slot
-            for leaf, offset in zip(self._leaves, self._offsets, strict=True)
-        ]
+        key = self._next, first_slot
+        if key not in self._known:
+            self._known[key] = [
+                self._next * self._size + offset + leaf.nbytes * first_slot
+                for leaf, offset in zip(self._leaves, self._offsets, strict=True)
+            ]
+        return self._known[key]
 
     def take(self) -> list[Any]:
         """The chosen slab, as an array for each fixed leaf."""
-        arrays: list[Any] = [
-            np.ndarray((self._num_envs, *leaf.shape), leaf.dtype, self._memory, offset)
-            for leaf, offset in zip(self._leaves, self.offsets(0), strict=True)
-            if leaf.fixed
-        ]
-        if self._next == self._spare:
-            arrays = [array.copy() if self.region else np.empty_like(array) for array in arrays]
-        else:
-            self._lent[self._next] = [weakref.ref(array) for array in arrays]
-        fixed = iter(arrays)
-        return [next(fixed) if leaf.fixed else None for leaf in self._leaves]
+        columns: list[Any] = []
+        lent = self._lent[self._next] = []
+        for index, offset in enumerate(self.offsets(0)):
+            leaf, column = self._leaves[index], None
+            if leaf.fixed:
+                column = np.ndarray((self._num_envs, *leaf.shape), leaf.dtype, self._memory, offset)
+                lent.append(weakref.ref(column))
+                if self._next == self._spare:
+                    column = column.copy() if self.region else np.empty_like(column)
+            columns.append(column)
+        return columns
+
+
+def _alive(reference: "weakref.ref[Any]") -> bool:
+    return reference() is not None

@@ -58,7 +58,8 @@ class Run:
         if pool:
             pool.choose()
         self.order, self._replies = order, []
-        for seat, request in zip(self.seats, order.requests, strict=True):
+        for index, seat in enumerate(self.seats):
+            request = order.requests[index]
             request.spin = spin
             if pool and pool.region and (link := seat.client.link) and link.region is pool.region:
                 request.into = pool.offsets(seat.start)
@@ -83,7 +84,7 @@ class Run:
         hub.wait_for_answers(step)
         if hub.roster.vacant and any(seat.reply is None for seat in seats):
             self._raise_if_lost(step)
-        self._replies = replies = [hub.core.collect(seat) for seat in seats]
+        self._replies = replies = list(map(hub.core.collect, seats))
         if recovery:
             for index, (seat, request) in enumerate(zip(seats, requests, strict=True)):
                 if replies[index] is None:
@@ -109,13 +110,13 @@ class Run:
         assert order is not None
         step = self._step_of(order)
         replies = self._gather(seats, order.requests, step)
-        for seat, reply in zip(seats, replies, strict=True):
+        for index, reply in enumerate(replies):
             if type(reply) is m.Failure:
                 self.abandon()
                 when = "in a reset" if order.columns is None else "in a step"
-                raise remote_error(seat, reply, when, step)
+                raise remote_error(seats[index], reply, when, step)
             if reply.dropped:
-                self._warn_dropped(seat, reply.dropped)
+                self._warn_dropped(seats[index], reply.dropped)
         self.order = None
         if truncate and truncate.held:
             replies = list(map(truncate.fit, seats, order.requests, replies))
@@ -140,7 +141,10 @@ class Run:
             driven = {s for seat in self.seats if seat.client.native for s in seat.slots}
             episodes.restart([int(s) for s in chosen if s in driven or s in episodes.over])
             return
-        batch.episodes = self._tally(order, batch.rewards, batch.terminated, batch.truncated, None)
+        active = None if order.ops is None else order.ops == m.STEP
+        batch.episodes = self._tally(
+            order, batch.rewards, batch.terminated, batch.truncated, active
+        )
         if batch.finals:
             episodes.restart(list(batch.finals))
         if order.ops is not None:
@@ -155,9 +159,14 @@ class Run:
                 )
 
     def _tally(
-        self, order: Order, rewards: Array, terminated: Array, truncated: Array, heard: Array | None
+        self,
+        order: Order,
+        rewards: Array,
+        terminated: Array,
+        truncated: Array,
+        active: Array | None,
     ) -> dict[int, Episode]:
-        episodes, active = self._episodes, heard if heard is not None else order.stepping
+        episodes = self._episodes
         if len(order.shape) == 1:
             ended = 1 in terminated.tobytes() or 1 in truncated.tobytes()
             return episodes.count(rewards, terminated | truncated if ended else None, active)
@@ -185,8 +194,8 @@ class Run:
             if whole:  # after a failure, the envs from that one on did not take the step
                 count = (reply.env or 0) if type(reply) is m.Failure else seat.size
                 heard[seat.start : seat.start + count] = True
-        stepping = order.stepping
-        heard &= True if stepping is None else stepping
+        if order.ops is not None:
+            heard &= order.ops == m.STEP
         self._tally(order, *outcomes(parts, order.shape), heard)
         self._episodes.write()
 
