@@ -158,6 +158,8 @@ class Session:
         # Only a client whose envs have been used belongs to one run.
         run = self._welcome.run if self._welcome and self.served else None
         answer = line.open(lambda proof: msgspec.structs.replace(self._join, proof=proof, run=run))
+        if type(answer) is m.Stop:
+            line.why_down = printable(answer.reason)
         if type(answer) is m.Welcome:
             if run is None:
                 self._envs.prepare(answer.features, answer.max_depth)
@@ -170,12 +172,12 @@ class Session:
             raise line.blame("out of order")
         elif self._patience is not None and time.monotonic() > self._down_since + self._patience:
             option = "reconnect" if self._welcome else "connect"
+            what = "had room" if answer else "answered"
             self._ending = ServerGone(
-                f"No stepwire server answered at {line.address} for {self._patience:g} s "
+                f"No stepwire server {what} at {line.address} for {self._patience:g} s "
                 f"({line.why_down}). To wait longer, raise --{option}-timeout."
             )
         else:
-            line.why_down = printable(answer.reason) if answer else line.why_down
             return False
         return True
 

@@ -9,6 +9,7 @@ import socket
 import struct
 from collections.abc import Callable, Sequence
 
+from stepwire import _process
 from stepwire._errors import BridgeError
 from stepwire._links.address import Address
 from stepwire._links.base import Link, Receiver, Settings
@@ -41,9 +42,22 @@ class _Doorbell(Stream):
 
 
 class _ClientSide(_Doorbell):
+    def __init__(self, sock: socket.socket, poller: Poller, pid: int, limit: int) -> None:
+        super().__init__(sock, poller, f"process {pid}", limit)
+        self._pid = pid  # 0 if it is in a namespace that this process cannot see
+        poller.chores.append(self._look)
+
+    def _look(self, now: float) -> None:
+        """A fork of the trainer keeps the socket open after the trainer's death."""
+        if self._pid and _process.has_ended(_process.machine(), self._pid):
+            self._read()  # its last words
+            self.fail("the trainer's process has ended")
+
     def abort(self) -> None:
-        if self.state != "closed" and self.region:
-            self.region.close()
+        if self.state != "closed":
+            self.poller.chores.remove(self._look)
+            if self.region:
+                self.region.close()
         super().abort()
 
 
@@ -59,11 +73,11 @@ def _name(address: Address) -> str:
     return f"\0stepwire/{os.geteuid()}/{address.host}"
 
 
-def _peer(sock: socket.socket) -> str | None:
+def _peer(sock: socket.socket) -> int | None:
     """The other end's process, if it is this user's."""
     credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     pid, uid, _ = _CREDENTIALS.unpack(credentials)
-    return f"process {pid}" if uid == os.geteuid() else None
+    return int(pid) if uid == os.geteuid() else None
 
 
 def listen(
@@ -74,7 +88,7 @@ def listen(
         if peer is None:
             raise PermissionError
         socket.send_fds(sock, [b"\0"], [listener.region.fd])
-        link = _Doorbell(sock, poller, peer, settings.max_message_bytes)
+        link = _Doorbell(sock, poller, f"process {peer}", settings.max_message_bytes)
         link.region = listener.region
         link.receiver = accept(link)
 

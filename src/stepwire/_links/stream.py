@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from stepwire._errors import ProtocolError
+from stepwire._errors import ProtocolError, TooLarge
 from stepwire._links.address import Address
 from stepwire._links.base import Link
 from stepwire._links.poller import READ, WRITE, Poller
@@ -22,6 +22,8 @@ _READ_BYTES = 64 << 10
 # Lockstep has one message in flight. A backlog is a peer that pings and never reads.
 _MAX_BACKLOG = 16384
 _LINGER = 5.0
+# Or peers that are turned away and never hang up could use up the process's descriptors.
+_MOST_LINGERING = 128
 
 
 class Stream(Link):
@@ -83,6 +85,8 @@ class Stream(Link):
                         self.deliver(frame)
             except ProtocolError as error:
                 self.receiver.broke(error)
+            except MemoryError:
+                self.receiver.broke(TooLarge("there is not enough memory for its message"))
 
     def _split(self, data: bytes) -> None:
         while data and self.state == "open":
@@ -147,7 +151,10 @@ class Stream(Link):
         # words. So input is discarded until the peer hangs up too.
         if self.state == "open":
             self.state, self._frame = "closing", None
-            self.poller.lingering[self.abort] = time.monotonic() + _LINGER
+            lingering = self.poller.lingering
+            if len(lingering) >= _MOST_LINGERING:
+                next(iter(lingering))()
+            lingering[self.abort] = time.monotonic() + _LINGER
             if not self._backlog:
                 self._shut(socket.SHUT_WR)
 

@@ -279,6 +279,8 @@ def dial(address: Address, poller: Poller, settings: Settings, receiver: Receive
             tls = ssl.create_default_context(cafile=settings.tls_ca)
         except OSError as error:
             raise BridgeError(f"Cannot load the CA file {settings.tls_ca}: {error}.") from None
+        # So that tls_ca may be the server's own certificate, whoever signed it.
+        tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     sock = socket.create_connection((address.host, address.port), settings.keepalive)
     try:
         if tls:

@@ -7,6 +7,7 @@ connection only, and a link here means what it means elsewhere: in order, or dow
 import contextlib
 import os
 import secrets
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -28,7 +29,9 @@ _MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
 _send: Any = _Backend.send
 _COPY_BYTES = 16 << 10
 _MAX_FRAMES = 8192
+_CURVE_OVERHEAD = 64
 _PROBE_EVERY = 0.5
+_PROBE_AT_MOST_EVERY = 0.05
 _LINGER_MS = 1000
 _DOWN = zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
 
@@ -99,13 +102,14 @@ class _Router:
         self._sock = sock = self._context.socket(zmq.ROUTER)
         try:
             sock.router_mandatory = True
-            sock.maxmsgsize = settings.max_message_bytes
+            sock.maxmsgsize = settings.max_message_bytes + _CURVE_OVERHEAD
             sock.handshake_ivl = int(settings.handshake_timeout * 1000)
             sock.rcvhwm = 4  # lockstep needs one, and a flood then waits in its sender
             sock.backlog = 1024
             sock.ipv6 = ":" in host
-            # No heartbeats from this side: libzmq can abort if one fires on a full queue. Clients
-            # send them, with a time to live that this side enforces.
+            # No heartbeats from this side: libzmq can abort if one fires on a full queue. The
+            # kernel gives up instead, once the probes have gone unacknowledged for this long.
+            sock.tcp_maxrt = int(settings.silence * 1000)
             sock.tcp_keepalive = 1
             sock.tcp_keepalive_idle = sock.tcp_keepalive_intvl = max(1, int(settings.keepalive))
             if keys:
@@ -120,7 +124,7 @@ class _Router:
         self.peers: dict[bytes, _Peer] = {}
         self._poller, self._accept, self._limit = poller, accept, settings.max_message_bytes
         self._sending = False
-        self._next_probe = 0.0
+        self._probed_at = 0.0
         self._fd = sock.fd
         poller.add(self._fd, lambda events: self._receive())
         poller.eager.append(self._receive)
@@ -133,6 +137,8 @@ class _Router:
             return False
         link = self.peers.get(identity)
         if link is None:
+            # It may have come to replace one that has gone.
+            self._probe(time.monotonic(), _PROBE_AT_MOST_EVERY)
             link = self.peers[identity] = _Peer(self, identity, self._limit)
             link.receiver = self._accept(link)
         _deliver(link, _receive_message(self._sock, 0, link))
@@ -152,10 +158,10 @@ class _Router:
         self._sending = False
         return True
 
-    def _probe(self, now: float) -> None:
+    def _probe(self, now: float, every: float = _PROBE_EVERY) -> None:
         """A ROUTER tells that a peer has gone only when asked to send it something."""
-        if now >= self._next_probe:
-            self._next_probe = now + _PROBE_EVERY
+        if now >= self._probed_at + every:
+            self._probed_at = now
             for link in list(self.peers.values()):
                 if not self.send(link.identity, b""):
                     link.close()
@@ -177,10 +183,10 @@ class _Dealer(Link):
         self._sock = sock = self._context.socket(zmq.DEALER)
         sock.routing_id = secrets.token_hex(16).encode()  # so that nobody can guess and take it
         sock.reconnect_ivl = 3_600_000
+        sock.rcvhwm = 0  # probes pile up while an env holds the GIL, and must not block heartbeats
         sock.ipv6 = ":" in host
         sock.connect_timeout = sock.heartbeat_ivl = int(settings.keepalive * 1000)
         sock.heartbeat_timeout = int((settings.silence - settings.keepalive) * 1000)
-        sock.heartbeat_ttl = min(int(settings.silence * 1000), 6_000_000)
         sock.handshake_ivl = int(settings.handshake_timeout * 1000)
         if server_key:
             sock.curve_serverkey = server_key

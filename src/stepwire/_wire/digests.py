@@ -15,6 +15,7 @@ from stepwire._wire.messages import to_msgpack
 
 HASHES = struct.Struct("<QQQ")
 SUB_STEP = struct.Struct("<d??")
+OUTCOMES = ("reward", "terminated", "truncated")
 _ANY_DEPTH = 256  # the limit on nesting is enforced where values are packed
 
 
@@ -55,7 +56,7 @@ def records(
     actions: Sequence[int],
     observations: Any,
     finals: Mapping[int, int],
-    outcomes: tuple[Array, Array, Array],
+    outcomes: Sequence[Array],
 ) -> Array:
     """The records of a whole batch. `actions` and `finals` are digests already."""
     count = len(actions)
@@ -64,7 +65,7 @@ def records(
     found["observation"] = digest_rows(layout, layout.split(observations), [0] * count)
     for row, final in finals.items():
         found["final observation"][row] = final
-    for name, outcome in zip(("reward", "terminated", "truncated"), outcomes, strict=True):
+    for name, outcome in zip(OUTCOMES, outcomes, strict=True):
         found["steps"][name] = outcome.reshape(count, -1)
     return found
 
@@ -77,7 +78,7 @@ def first_difference(expected: Array, found: Array) -> tuple[int, str] | None:
         for name in ("action", "observation", "final observation"):
             if expected[name][row] != found[name][row]:
                 return row, name
-        for name in ("reward", "terminated", "truncated"):
+        for name in OUTCOMES:
             if expected["steps"][name][row].tobytes() != found["steps"][name][row].tobytes():
                 return row, name
     return None

@@ -23,11 +23,13 @@ def check_flags(flags: bytes) -> None:
 class NativeDialect:
     name = "native"
 
-    def __init__(self, size: int, layout: Layout, depth: int, digested: bool) -> None:
+    def __init__(
+        self, size: int, layout: Layout, depth: int, digested: bool, verified: bool = False
+    ) -> None:
         self.size = size
         self.layout = layout
         self.depth = depth
-        self.digested = digested
+        self.digested, self.verified = digested, verified
         self.quiet_flags = bytes(size)
 
     def encode(self, request: m.Request) -> bytes | m.Reply:
@@ -81,8 +83,8 @@ class NativeDialect:
                 raise ProtocolError("`digests` must hold one record for each env")
             for env, _ in result.generators or ():
                 self._check_env(env)
-        elif ended or result.finals or type(request) is m.Chunk:
-            # With digests, verification names the slot and field instead.
+        # Verification names the slot and field instead.
+        if (ended or result.finals or type(request) is m.Chunk) and not self.verified:
             self._check_finals(result, request)
 
     def _check_outcome(self, outcome: m.Outcome, request: m.Request) -> bool:
@@ -139,7 +141,8 @@ def due_for_reset(request: m.Advance, outcome: m.Outcome, size: int) -> list[int
     return [
         env
         for env, rule in enumerate(rules)
-        if must_reset(
+        if (request.ops is None or request.ops[env] != m.SKIP)
+        and must_reset(
             rule,
             1 in outcome.terminated[env * length : (env + 1) * length],
             1 in outcome.truncated[env * length : (env + 1) * length],

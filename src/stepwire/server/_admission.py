@@ -6,7 +6,7 @@ import math
 
 from gymnasium import spaces
 
-from stepwire._errors import BridgeError, ProtocolError, printable
+from stepwire._errors import BridgeError, ProtocolError, TooLarge, printable
 from stepwire._links.base import Link
 from stepwire._lockstep import NoRoom
 from stepwire._wire import auth, values
@@ -23,6 +23,7 @@ from stepwire.server._roster import Roster
 log = logging.getLogger("stepwire")
 
 _ID_BYTES = 16
+_DISPENSABLE = {"resume", "lz4", "summed_chunk"}
 
 
 class Admission:
@@ -78,24 +79,25 @@ class Admission:
                 f"it has {size} envs, and a client may have 1 to {most} (max_envs_per_client)"
             )
         try:
-            observations = self.agreement.declared(bytes(join.observation_space), "observation")
-            actions = self.agreement.declared(bytes(join.action_space), "action")
+            declared = self.agreement.declared
+            observations = declared(bytes(join.observation_space), "observation", size)
+            actions = declared(bytes(join.action_space), "action", size)
             packed = decode(m.ANYTHING, join.metadata) if join.metadata else {}
             metadata = values.unpack(packed, options.max_depth)
-        except ProtocolError as error:
-            raise Misfit(str(error)) from None
-        if observations.nbytes * size > options.max_message_bytes:
+        except TooLarge:
             raise Misfit(
-                f"its {size} observations have {observations.nbytes * size} bytes. Raise the "
+                f"the spaces of its {size} envs are too large for one message. Raise the "
                 f"server's max_message_bytes from {options.max_message_bytes}, or give each "
                 "client fewer envs"
-            )
+            ) from None
+        except ProtocolError as error:
+            raise Misfit(str(error)) from None
         features = frozenset(join.features)
         digested = "digest" in features & self._wanted
         name = printable(join.name, 64) or link.peer
         return Member(
             self._roster,
-            NativeDialect(size, observations, options.max_depth, digested),
+            NativeDialect(size, observations, options.max_depth, digested, options.verify),
             f"{name}, process {join.pid}" if join.pid else name,
             features,
             observations,
@@ -129,12 +131,20 @@ class Admission:
         if self._roster.ending:
             raise NoRoom("the run is over")
         self.agreement.check(member, self._roster.members)
+        fitting = [s for s in self._core.seats if s.size == size and first_slot in (None, s.start)]
         if self.settled:
             self.agreement.bind(member)
-            lacking = self._roster.required - member.features
-            if lacking:
+            # A replacement is sent what was meant for the lost client.
+            inherited = [seat.client.features for seat in fitting if seat.presence == "lost"]
+            needed = self._roster.required.union(*inherited[:1]) - _DISPENSABLE
+            if lacking := needed - member.features:
                 raise Misfit(f"this run needs the feature '{min(lacking)}', which it lacks")
-        member.seat = self._core.join(member, size, first_slot)
+        try:
+            member.seat = self._core.join(member, size, first_slot)
+        except NoRoom as error:
+            # A supervisor may start a replacement before the loss has been noticed.
+            error.soon |= self._core.replaceable and any(map(self._roster.is_late, fitting))
+            raise
         log.info("Client %s has joined.", member)
 
     def settle(self) -> None:

@@ -33,8 +33,9 @@ class Agreement:
         # Clients nearly always send the same description, and a large Box is slow to build.
         self.declared = lru_cache(maxsize=4)(self._declared)
 
-    def _declared(self, description: bytes, root: str) -> Layout:
-        limits = self._options.max_depth, self._options.max_message_bytes
+    def _declared(self, description: bytes, root: str, envs: int) -> Layout:
+        """Raises TooLarge, before it is built, if a batch of `envs` would not fit a message."""
+        limits = self._options.max_depth, self._options.max_message_bytes // envs
         return Layout(spaces.build(decode(m.ANYTHING, description), *limits), root)
 
     def so_far(self, members: Sequence[Member]) -> tuple[Layout | None, Layout | None]:

@@ -42,7 +42,7 @@ class Door:
     def accept(self, scheme: str, link: Link) -> "_Visitor":
         if len(self.visitors) >= self.options.max_pending:
             # The oldest goes, so that idle connections cannot keep a real client out.
-            next(iter(self.visitors)).turn_away("resync", "too many are joining (max_pending)")
+            self._put_off(next(iter(self.visitors)), "too many are joining (max_pending)")
         visitor = _Visitor(self, link, scheme)
         self.visitors[visitor] = time.monotonic() + self.options.join_timeout
         return visitor
@@ -51,7 +51,12 @@ class Door:
         for visitor, deadline in list(self.visitors.items()):
             if now < deadline:
                 break
-            visitor.turn_away("resync", "it did not join in time (join_timeout)")
+            self._put_off(visitor, "it did not join in time (join_timeout)")
+
+    def _put_off(self, visitor: "_Visitor", reason: str) -> None:
+        # Not a resync, which would make a client that was resuming give up its slots.
+        self.report(visitor.peer, reason)
+        visitor.turn_away("wait", reason)
 
     def close(self, reason: str) -> None:
         for visitor in list(self.visitors):
@@ -71,6 +76,7 @@ class Door:
 class _Visitor:
     def __init__(self, door: Door, link: Link, scheme: str) -> None:
         self._door, self._options, self._link, self._scheme = door, door.options, link, scheme
+        self.peer = link.peer
         self._native = True
         self._nonces = b""
         self._allow(_HELLO_BYTES)
@@ -118,6 +124,8 @@ class _Visitor:
             return
         if not auth.accepts(token, b"client", self._nonces, message.proof):
             raise Misfit("its token is missing or wrong. Give it the trainer's STEPWIRE_TOKEN")
+        if message.proof and not token:  # it would take its slots, distrust us, and leave
+            raise Misfit("it has a token and the trainer has none. Give both the same, or neither")
         proof = auth.prove(token, b"server", self._nonces)
         if isinstance(message, m.Watch):
             self._link.send(m.frame(m.Status(self._door.status(), proof)))
@@ -128,7 +136,14 @@ class _Visitor:
         del self._door.visitors[self]
 
     def broke(self, error: ProtocolError) -> None:
-        self.turn_away("refused" if isinstance(error, TooLarge) else "resync", str(error))
+        if not isinstance(error, TooLarge):
+            self.turn_away("resync", str(error))
+        elif self._link.limit < self._options.max_message_bytes:
+            self.turn_away(
+                "refused", f"its handshake is past the limit of {self._link.limit} bytes"
+            )
+        else:
+            self.turn_away("refused", str(error))
 
     def closed(self, reason: str) -> None:
         del self._door.visitors[self]
@@ -137,5 +152,5 @@ class _Visitor:
         del self._door.visitors[self]
         reason = printable(reason, 4000)
         if code not in ("done", "wait"):
-            self._door.report(self._link.peer, reason)
+            self._door.report(self.peer, reason)
         dismiss(self._link, self._native, code, reason)

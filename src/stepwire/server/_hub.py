@@ -189,6 +189,7 @@ class Hub:
             tries = f"It was replaced {self.options.max_restarts} times (max_restarts) in vain."
             raise self.loss(seat.client, step, tries)
         roster.vacant.discard(seat)
+        roster.salvage.pop(seat, None)
         self.core.rebuild(seat)
         self._meter.restarts[seat.start] += 1
 

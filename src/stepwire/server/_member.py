@@ -81,4 +81,4 @@ def dismiss(link: Link, native: bool, code: m.StopCode, reason: str) -> None:
         link.send(m.frame(m.Stop(code, reason)))
         link.close()
     else:
-        link.close(plugrl.RESYNC if code == "resync" else plugrl.STOP)
+        link.close(plugrl.RESYNC if code in ("resync", "wait") else plugrl.STOP)

@@ -60,8 +60,8 @@ class Recovery(ABC):
         while True:
             self.check_possible(seat, step)
             self.hub.wait_for_replacement(seat, step)
-            if isinstance(request, m.Advance) and seat.client.scheme != "shm":
-                request.into = None
+            if isinstance(request, m.Advance):
+                request.into = None  # the replacement may not share the lost client's memory
             try:
                 self.rebuild(seat, step)
                 return self.redo(seat, request, step)

@@ -16,7 +16,7 @@ from stepwire.server._options import Options
 log = logging.getLogger("stepwire")
 _clock = time.monotonic
 
-# A client's process is looked up once it has kept the trainer waiting this long.
+# A client may be dead once it has kept the trainer waiting this long.
 _SUSPECT_AFTER = 1.0
 
 
@@ -120,7 +120,7 @@ class Roster:
         if self.ending:
             return
         # Looked up before the launcher is asked, so that its better account is the one given.
-        ended = [seat.client for seat in self.core.seats if self._has_ended(seat, now)]
+        ended = [seat.client for seat in self.core.seats if self._has_ended(seat)]
         for first_slot, reason in (self.fleet.exits() if self.fleet else {}).items():
             self._exited(first_slot, reason)
         for member in ended:
@@ -132,11 +132,12 @@ class Roster:
                 trouble = seat.client.trouble
                 self.lose(seat.client, f"{trouble}, and it was not back within {patience:g} s")
 
-    def _has_ended(self, seat: Seat[Member], now: float) -> bool:
-        member = seat.client
+    def _has_ended(self, seat: Seat[Member]) -> bool:
         # A child of its own may hold its link open, so a live link proves nothing.
-        late = seat.phase == "asked" and now > member.asked_at + _SUSPECT_AFTER
-        return (late or seat.presence == "away") and member.has_ended()
+        return (self.is_late(seat) or seat.presence == "away") and seat.client.has_ended()
+
+    def is_late(self, seat: Seat[Member]) -> bool:
+        return seat.phase == "asked" and _clock() > seat.client.asked_at + _SUSPECT_AFTER
 
     def _exited(self, first_slot: int, reason: str) -> None:
         seat = next((seat for seat in self.core.seats if seat.start == first_slot), None)

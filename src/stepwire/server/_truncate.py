@@ -75,14 +75,16 @@ class Truncate(Recovery):
 
     def fit(self, seat: Seat[Member], request: m.Request, reply: m.Result) -> m.Result:
         """Give the answer to a reset that stood in for a step the shape of that step's."""
-        if seat.start not in self._cut or "mask" in seat.client.features:
+        stood_in = seat.start in self._cut and "mask" not in seat.client.features
+        if not stood_in or isinstance(request, m.Reset):
             return reply
         length = length_of(request)
         records = bytes(seat.size * digests.record_type(length).itemsize)
         return msgspec.structs.replace(reply, digests=records, **blank(seat.size * length))
 
     def patch(self, batch: Batch, order: Order) -> None:
-        cut, self._cut = set(self._cut), []
+        # Before a reset, any cuts are left over from a step that ended in an env's error.
+        cut, self._cut = set(() if order.columns is None else self._cut), []
         for slot in cut:
             batch.truncated.reshape(order.shape[0], -1)[slot, -1] = True
             batch.infos[slot] = {"client_lost": True}

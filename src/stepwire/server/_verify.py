@@ -48,11 +48,18 @@ class Verifier:
         self,
         observations: Any,
         finals: Mapping[int, Any],
-        outcomes: tuple[Array, Array, Array],
+        shown: tuple[Array | None, Array | None, Array | None],
         folded: bool = False,
     ) -> None:
-        """With `folded`, termination hides truncation and rewards are float32, as in SB3."""
+        """`shown` is the rewards and both flags, or None for what the trainer does not see.
+
+        With `folded`, termination hides truncation and rewards are float32, as in SB3.
+        """
         layout, expected = self._observations, self._expected
+        outcomes = [
+            expected["steps"][name] if each is None else each
+            for name, each in zip(digests.OUTCOMES, shown, strict=True)
+        ]
         ends = {slot: digests.digest(layout, final) for slot, final in finals.items()}
         found = digests.records(layout, self._given, observations, ends, outcomes)
         if folded or self._skip:
