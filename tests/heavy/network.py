@@ -1,0 +1,79 @@
+"""Two network namespaces, joined by a cable that delays, loses and can be unplugged.
+
+The cable is a thread that copies packets between two TUN devices, so it needs no netem.
+"""
+
+import contextlib
+import fcntl
+import os
+import random
+import secrets
+import select
+import shutil
+import struct
+import subprocess
+import threading
+import time
+from collections import deque
+
+IP = shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin") or "ip"
+# From the range that is set aside for documentation. The namespaces have no other route.
+HOSTS = "192.0.2.1", "192.0.2.2"
+_TUNSETIFF, _TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
+
+
+def ip(*words):
+    subprocess.run([IP, *words], check=True)
+
+
+class Network:
+    def __init__(self, delay, loss):
+        """`delay` is in seconds, each way."""
+        self.delay, self.loss, self.unplugged = delay, loss, False
+        self.carried = self.lost = 0
+        self._names, self._ends, self._open = [], [], True
+        with contextlib.ExitStack() as stack:
+            for host in HOSTS:
+                self._add(host, stack)
+            thread = threading.Thread(target=self._carry, daemon=True)
+            thread.start()
+            stack.callback(thread.join)
+            self._undo = stack.pop_all()
+
+    def _add(self, host, stack):
+        name = f"sw{secrets.token_hex(5)}"
+        ip("netns", "add", name)
+        stack.callback(ip, "netns", "delete", name)
+        end = os.open("/dev/net/tun", os.O_RDWR)
+        stack.callback(os.close, end)
+        fcntl.ioctl(end, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _TUN_WITHOUT_HEADER))
+        ip("link", "set", name, "netns", name)
+        ip("-n", name, "address", "add", f"{host}/30", "dev", name)
+        ip("-n", name, "link", "set", name, "up")
+        self._names.append(name)
+        self._ends.append(end)
+
+    def inside(self, side):
+        """What to put before a command."""
+        return [IP, "netns", "exec", self._names[side]]
+
+    def _carry(self):
+        chance, flying = random.Random(0), deque()
+        while self._open:
+            wait = max(0, flying[0][0] - time.monotonic()) if flying else 0.1
+            for end in select.select(self._ends, [], [], wait)[0]:
+                packet = os.read(end, 1 << 16)
+                if self.unplugged:
+                    continue
+                if chance.random() < self.loss:
+                    self.lost += 1
+                else:
+                    other = self._ends[end == self._ends[0]]
+                    flying.append((time.monotonic() + self.delay, other, packet))
+            while flying and flying[0][0] <= time.monotonic():
+                os.write(*flying.popleft()[1:])
+                self.carried += 1
+
+    def close(self):
+        self._open = False
+        self._undo.close()
