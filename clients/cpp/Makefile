@@ -1,5 +1,5 @@
 # On Debian or Ubuntu: apt-get install g++ libpoco-dev nlohmann-json3-dev libssl-dev
-# Optimising takes longer than a whole training run saves; set CXXFLAGS=-O2 for a heavier env.
+# Not optimised, so that it builds quickly. Set CXXFLAGS=-O2 for a heavier env.
 CXXFLAGS ?= -Wall -Wextra
 
 build/pendulum: client.cpp link.hpp pendulum.hpp

@@ -40,12 +40,14 @@ Bytes random_bytes() {
     return bytes;
 }
 
-Bytes proof(const std::string& token, const std::string& side, const Bytes& ours, const Bytes& theirs) {
+Bytes proof(const std::string& token, const std::string& side, const Bytes& ours,
+            const Bytes& theirs) {
     if (token.empty()) return {};
     Bytes text(side.begin(), side.end()), digest(32);
     text.insert(text.end(), ours.begin(), ours.end());
     text.insert(text.end(), theirs.begin(), theirs.end());
-    HMAC(EVP_sha256(), token.data(), int(token.size()), text.data(), text.size(), digest.data(), nullptr);
+    HMAC(EVP_sha256(), token.data(), int(token.size()), text.data(), text.size(), digest.data(),
+         nullptr);
     return digest;
 }
 
@@ -99,7 +101,8 @@ json reset(Envs& envs, const json& request) {
 json step(Envs& envs, const json& request) {
     const Bytes& data = request.at("actions").at(0).at("data").get_binary();
     std::vector<float> actions(envs.size());
-    if (data.size() != actions.size() * sizeof(float)) throw std::runtime_error("expected one float32 for each env");
+    if (data.size() != actions.size() * sizeof(float))
+        throw std::runtime_error("expected one float32 for each env");
     std::memcpy(actions.data(), data.data(), data.size());
 
     std::vector<double> rewards(envs.size());
@@ -132,19 +135,27 @@ json answer(Envs& envs, const json& request) {
 
 // The connection
 
+std::string variable(const char* name, const char* otherwise) {
+    const char* value = std::getenv(name);
+    return value && *value ? value : otherwise;
+}
+
 // The client may start before the server, and a tunnel or a proxy may answer in its place.
 Link dial(const Poco::URI& address) {
     for (bool first = true;; first = false) {
         try {
             return Link(address);
         } catch (const Poco::Exception& error) {
-            if (first) std::cerr << "waiting for " << address.toString() << ": " << error.displayText() << '\n';
+            if (first)
+                std::cerr << "waiting for " << address.toString() << ": " << error.displayText()
+                          << '\n';
             std::this_thread::sleep_for(250ms);
         }
     }
 }
 
-int run(const Poco::URI& address, const std::string& token, std::size_t num_envs, const json& first_slot) {
+int run(const Poco::URI& address, std::size_t num_envs, const json& first_slot) {
+    const std::string token = variable("STEPWIRE_TOKEN", "");
     Envs envs(num_envs);
     for (int resyncs = 0; resyncs < 5;) {
         Link link = dial(address);
@@ -152,7 +163,7 @@ int run(const Poco::URI& address, const std::string& token, std::size_t num_envs
             join(link, token, num_envs, first_slot);
             for (;;) {
                 const json request = receive(link);
-                // A step that follows a step shows that the server accepts our replies.
+                // A third request shows that the server accepted both a reset and a step.
                 if (request.at("seq") > 2) resyncs = 0;
                 json reply = answer(envs, request);
                 reply["seq"] = request.at("seq");
@@ -169,15 +180,11 @@ int run(const Poco::URI& address, const std::string& token, std::size_t num_envs
     throw std::runtime_error("giving up after five resyncs in a row");
 }
 
-std::string variable(const char* name, const char* otherwise) {
-    const char* value = std::getenv(name);
-    return value && *value ? value : otherwise;
-}
-
 std::size_t count(const std::string& text) {
     std::uint16_t value = 0;
     const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-    if (error != std::errc() || *end) throw std::runtime_error("expected a number up to 65535, not " + text);
+    if (error != std::errc() || *end)
+        throw std::runtime_error("expected a number up to 65535, not " + text);
     return value;
 }
 
@@ -185,10 +192,12 @@ int main(int argc, char** argv) {
     std::signal(SIGPIPE, SIG_IGN);
     try {
         const std::size_t num_envs = argc > 1 ? count(argv[1]) : 1;
-        if (argc > 3 || num_envs == 0) throw std::runtime_error("usage: pendulum [NUM_ENVS [FIRST_SLOT]]");
+        if (argc > 3 || num_envs == 0)
+            throw std::runtime_error("usage: pendulum [NUM_ENVS [FIRST_SLOT]]");
         const Poco::URI address(variable("STEPWIRE_CONNECT", "ws://127.0.0.1:8800"));
-        if (address.getScheme() != "ws") throw std::runtime_error("STEPWIRE_CONNECT must be ws://HOST:PORT");
-        return run(address, variable("STEPWIRE_TOKEN", ""), num_envs, argc > 2 ? json(count(argv[2])) : json());
+        if (address.getScheme() != "ws")
+            throw std::runtime_error("STEPWIRE_CONNECT must be ws://HOST:PORT");
+        return run(address, num_envs, argc > 2 ? json(count(argv[2])) : json());
     } catch (const Poco::Exception& error) {
         std::cerr << "pendulum: " << error.displayText() << '\n';
     } catch (const std::exception& error) {

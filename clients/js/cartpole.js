@@ -13,7 +13,8 @@ export class CartPole {
   #steps = 0;
 
   reset(seed = null) {
-    this.#entropy = createHash("sha256").update(seed === null ? this.#entropy : `${seed}`).digest();
+    const source = seed === null ? this.#entropy : `${seed}`;
+    this.#entropy = createHash("sha256").update(source).digest();
     this.#state = [0, 4, 8, 12].map((at) => (this.#entropy.readUInt32LE(at) / 2 ** 32 - 0.5) / 10);
     this.#steps = 0;
   }
@@ -21,8 +22,10 @@ export class CartPole {
   step(action) {
     const [x, speed, angle, spin] = this.#state;
     const sin = Math.sin(angle), cos = Math.cos(angle);
-    const push = ((action === 1 ? FORCE : -FORCE) + POLE_MASS * HALF_POLE * spin ** 2 * sin) / MASS;
-    const turn = (GRAVITY * sin - cos * push) / (HALF_POLE * (4 / 3 - (POLE_MASS * cos ** 2) / MASS));
+    const force = action === 1 ? FORCE : -FORCE;
+    const push = (force + POLE_MASS * HALF_POLE * spin ** 2 * sin) / MASS;
+    const inertia = HALF_POLE * (4 / 3 - (POLE_MASS * cos ** 2) / MASS);
+    const turn = (GRAVITY * sin - cos * push) / inertia;
     const pull = push - (POLE_MASS * HALF_POLE * turn * cos) / MASS;
     this.#state = [x + DT * speed, speed + DT * pull, angle + DT * spin, spin + DT * turn];
     return {

@@ -32,7 +32,8 @@ async function join(link, { id, run, envs, firstSlot }) {
   const ours = randomBytes(16);
   link.send({ type: "hello", versions: [1], nonce: ours });
   const theirs = (await receive(link)).nonce;
-  const proof = (side) => createHmac("sha256", token).update(side).update(ours).update(theirs).digest();
+  const proof = (side) =>
+    createHmac("sha256", token).update(side).update(ours).update(theirs).digest();
   const { high } = CartPole;
   link.send({
     type: "join",
@@ -62,7 +63,8 @@ function advance(envs, { type, ops, seeds, actions, autoreset }) {
   const finals = [];
   envs.forEach((env, i) => {
     const op = ops?.[i] ?? (type === "reset" ? RESET : STEP);
-    if (op === RESET) env.reset(seeds?.[i]);
+    // A seed past 64 bits comes as a map with its digits in `data`.
+    if (op === RESET) env.reset(seeds?.[i]?.data ?? seeds?.[i]);
     if (op !== STEP) return;
     const action = Number(actions[0].data.readBigInt64LE(8 * i));
     ({ reward: rewards[i], terminated: terminated[i], truncated: truncated[i] } = env.step(action));
@@ -106,10 +108,11 @@ async function serve(envs, firstSlot) {
         link.send(reply);
       }
     } catch (error) {
-      if (error instanceof Stop) return { stop: error, served: reply.seq };
-      if (!(error instanceof LinkLost && resumes)) throw error;
-      deadline = Math.min(deadline, Date.now() + RESUME_MS);
-      await sleep(100);
+      const wait = error instanceof Stop && error.code === "wait";
+      if (error instanceof Stop && !wait) return { stop: error, served: reply.seq };
+      if (!wait && !(error instanceof LinkLost && resumes)) throw error;
+      if (resumes) deadline = Math.min(deadline, Date.now() + RESUME_MS);
+      await sleep(250);
     } finally {
       link.close();
     }
@@ -126,10 +129,9 @@ async function main(args) {
     const { stop, served } = await serve(envs, firstSlot);
     console.error(stop.message);
     if (stop.code === "done" || stop.code === "full") return 0;
-    // A step that follows a step shows that the server accepted our replies.
-    if (stop.code === "resync") resyncs = served > 2 ? 1 : resyncs + 1;
-    else if (stop.code === "wait") await sleep(1000);
-    else return 1;
+    if (stop.code !== "resync") return 1;
+    // A third request shows that the server accepted both a reset and a step.
+    resyncs = served > 2 ? 1 : resyncs + 1;
   }
   throw new Error("giving up after five resyncs in a row");
 }

@@ -17,6 +17,7 @@ from stepwire._wire import messages as m
 from stepwire.server._options import Options
 
 _TICK = 0.01
+_LAST_WORDS = 0.5
 _MOST_PEERS = 64
 
 
@@ -28,6 +29,7 @@ class Bench:
         self._line, self._timeout = line, timeout
         self._command: Command | None = None
         self._waiting: list[Peer] = []
+        self._latest: Peer | None = None
         self._poller = Poller()
         self._listener = self._listen(address)
         self.address = self._listener.address
@@ -71,6 +73,7 @@ class Bench:
         peer = self._spoken()
         assert peer
         self._waiting.remove(peer)
+        self._latest = peer
         peer.greet()
         return peer
 
@@ -116,13 +119,13 @@ class Bench:
         return command.status
 
     def output(self) -> str:
-        if self.peer and self.peer.down:
+        if self._latest and self._latest.down:
             self._let_it_finish()
         return self._command.output() if self._command else ""
 
     def _let_it_finish(self) -> None:
         """A client that crashes often closes its link before it says why."""
-        deadline = time.monotonic() + min(1.0, self._timeout)
+        deadline = time.monotonic() + _LAST_WORDS
         while self._command and self._command.status is None and time.monotonic() < deadline:
             self._poller.poll(_TICK)
 

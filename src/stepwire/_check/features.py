@@ -206,23 +206,26 @@ def replay(exam: Exam) -> None:
 def resume(exam: Exam) -> str:
     play, bench = exam.play(), exam.bench
 
-    def reconnect() -> None:
+    def reconnect(wait: bool) -> None:
         old = play.peer
         bench.cut(old)
         new = bench.arrival("a new connection after a dropped link")
+        if wait:
+            new.dismiss("wait")
+            new = bench.arrival("a new connection after a stop with the code wait")
         if not new.native or new.join.id != old.join.id or new.join.run != bench.terms.run:
             raise Fault("it came back with another `id`, or without the `run` from its `welcome`")
         play.peer, new.seq = bench.seat(new), old.seq
 
     play.step()
     before = play.result
-    reconnect()
+    reconnect(wait=False)
     after = play.ask(play.request)  # as if the reply had been lost
     fields = "observations", "rewards", "terminated", "truncated"
     if any(_plain(getattr(before, name)) != _plain(getattr(after, name)) for name in fields):
         raise Fault("it gave another reply to a repeated request")
     exam.run(play, _FEW)
-    reconnect()  # and now with nothing lost
+    reconnect(wait=exam.passed("retry"))  # and now with nothing lost
     return exam.compare(exam.run(play, _FEW), "after two dropped links")
 
 

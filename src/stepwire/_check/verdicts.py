@@ -68,8 +68,8 @@ NATIVE_FIXES = {
     "observation, then each sub-step's reward and flags.",
     "replay": "Report each env's generator from just before its reset, and restore those that a "
     "`reset` brings. Replay also needs digest, mask and reset_mask.",
-    "resume": "When the link drops, join again with the same `id` and the `run`. If the last "
-    "request is repeated, send the same reply, and do not run it again.",
+    "resume": "When the link drops, join again with the same `id` and the `run`, even after a "
+    "wait. If the last request is repeated, send the same reply, and do not run it again.",
     "lost link": "When the link closes without a `stop`, exit with a status other than 0.",
     "refusal": "A `stop` can come in place of `welcome`. Exit with status 0 if its code is full, "
     "and with another if it is refused.",
