@@ -142,3 +142,33 @@ def test_status_in_a_terminal_is_live_until_the_run_ends(closing):
         until(lambda: shows(rb"The run has ended"))
     os.close(theirs)
     assert process.returncode == 0
+
+
+BARE = """
+import os, select, signal, socket, sys
+import gymnasium, zmq  # they choose their own ways by the platform
+
+for module, names in [
+    (select, "epoll poll"),
+    (os, "fork killpg memfd_create sched_getaffinity"),
+    (signal, "SIGKILL SIGHUP"),
+    (socket, "send_fds recv_fds TCP_USER_TIMEOUT"),
+]:
+    for name in names.split():
+        delattr(module, name)
+sys.modules["fcntl"] = None
+from stepwire._cli import main
+
+sys.exit(main())
+"""
+
+
+@pytest.mark.parametrize("scheme", ["tcp", "ws"])
+def test_the_client_needs_none_of_what_windows_lacks(closing, spawn, scheme):
+    server = closing(BridgeServer(1, listen=address(scheme)))
+    flags = "client", "tests.envs:Counter", "--connect", server.addresses[0]
+    process = spawn(sys.executable, "-c", BARE, *flags)
+    server.call("set", "large", [bytes(20 << 20)])  # so that sending has to wait for room
+    assert server.call("get", "large") == [bytes(20 << 20)]
+    server.close()
+    assert process.wait() == 0

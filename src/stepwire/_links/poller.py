@@ -1,22 +1,24 @@
 """Waits on all of a process's links, in whichever thread is free to."""
 
-import selectors
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
-READ, WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
+from stepwire._links.readiness import READ, Readiness
+
 TICK = 0.05
 # About ten times what it costs to put a process to sleep and wake it again.
 SPIN = 300e-6
+_MOST_EVENTS = 64
 
 
 class Poller:
     """Not thread-safe: its owner holds a lock around every use, of it and of its links."""
 
     def __init__(self) -> None:
-        self._selector = selectors.DefaultSelector()
+        self._ready = Readiness()
+        self._callbacks: dict[int, Callable[[int], object]] = {}
         # ZeroMQ's descriptors signal only changes, so its sockets are asked before every wait.
         self.eager: list[Callable[[], bool]] = []
         self.chores: list[Callable[[float], None]] = []
@@ -24,14 +26,16 @@ class Poller:
         self._streak = 0
         self._spin_pays = True
 
-    def add(self, file: Any, callback: Callable[[int], object]) -> None:
-        self._selector.register(file, READ, callback)
+    def add(self, fd: int, callback: Callable[[int], object]) -> None:
+        self._ready.register(fd, READ)
+        self._callbacks[fd] = callback
 
-    def watch(self, file: Any, events: int, callback: Callable[[int], object]) -> None:
-        self._selector.modify(file, events, callback)
+    def watch(self, fd: int, events: int) -> None:
+        self._ready.modify(fd, events)
 
-    def remove(self, file: Any) -> None:
-        self._selector.unregister(file)
+    def remove(self, fd: int) -> None:
+        if self._callbacks.pop(fd, None):
+            self._ready.unregister(fd)
 
     def poll(self, timeout: float) -> bool:
         """Serve what is ready, or wait up to `timeout` for it. Returns whether anything was."""
@@ -44,10 +48,13 @@ class Poller:
                 if self._streak & 31:  # now and then the other links get a turn regardless
                     return True
                 timeout = 0
-        for key, events in self._selector.select(timeout):
-            key.data(events)
-            served = True
-        return served
+        return self._serve(self._ready.poll(timeout, _MOST_EVENTS)) or served
+
+    def _serve(self, ready: list[tuple[int, int]]) -> bool:
+        for fd, events in ready:
+            if callback := self._callbacks.get(fd):  # an earlier one may have closed it
+                callback(events)
+        return bool(ready)
 
     def spin(self, timeout: float) -> bool:
         """`poll`, but stay awake for a moment first, if the last wait was that short.
@@ -55,12 +62,13 @@ class Poller:
         It spins on the sockets rather than on shared memory, so the kernel orders the two
         processes' writes and it is as safe on ARM as on x86.
         """
-        until = time.perf_counter() + SPIN
-        while self._spin_pays and time.perf_counter() < until:
-            if self.poll(0):
-                return True
+        clock, look = time.perf_counter, self._ready.poll
+        until = clock() + SPIN
+        while self._spin_pays and clock() < until:
+            if ready := look(0, _MOST_EVENTS):
+                return self._serve(ready)
         served = self.poll(timeout)
-        self._spin_pays = time.perf_counter() < until
+        self._spin_pays = clock() < until
         return served
 
     def tend(self, now: float) -> None:
@@ -76,7 +84,7 @@ class Poller:
             self.poll(TICK)
         for abort in list(self.lingering):
             abort()
-        self._selector.close()
+        self._ready.close()
 
 
 class Keeper:

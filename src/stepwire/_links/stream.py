@@ -14,7 +14,8 @@ import numpy as np
 from stepwire._errors import ProtocolError, TooLarge
 from stepwire._links.address import Address
 from stepwire._links.base import Link
-from stepwire._links.poller import READ, WRITE, Poller
+from stepwire._links.poller import Poller
+from stepwire._links.readiness import READ, WRITE
 from stepwire._wire.arrays import Buffer
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
@@ -37,7 +38,7 @@ class Stream(Link):
         self._frame: memoryview | None = None  # a frame being filled
         self._filled = 0
         self._backlog: deque[Buffer] = deque()
-        poller.add(sock, self._ready)
+        poller.add(sock.fileno(), self._ready)
 
     @abstractmethod
     def measure(self, data: bytes) -> int:
@@ -53,7 +54,7 @@ class Stream(Link):
         self.alive = True
         if events & WRITE:
             self._flush()
-        if events & READ:
+        if events != WRITE:
             self._read()
             while self._tls and self.state != "closed" and self._tls.pending():
                 self._read()
@@ -112,7 +113,7 @@ class Stream(Link):
             if sent == len(data):
                 return
             data = memoryview(data)[sent:]
-            self.poller.watch(self.sock, READ | WRITE, self._ready)
+            self.poller.watch(self.sock.fileno(), READ | WRITE)
         if len(self._backlog) < _MAX_BACKLOG:
             self._backlog.append(data)
         else:
@@ -138,7 +139,7 @@ class Stream(Link):
                 self._backlog[0] = memoryview(data)[sent:]
             else:
                 self._backlog.popleft()
-        self.poller.watch(self.sock, READ, self._ready)
+        self.poller.watch(self.sock.fileno(), READ)
         if self.state == "closing":
             self._shut(socket.SHUT_WR)
 
@@ -163,7 +164,7 @@ class Stream(Link):
             self.state, self._frame = "closed", None
             self._backlog.clear()
             self.poller.lingering.pop(self.abort, None)
-            self.poller.remove(self.sock)
+            self.poller.remove(self.sock.fileno())
             self.sock.close()
 
     def fail(self, reason: str) -> None:
@@ -186,7 +187,7 @@ class Acceptor:
         sock.setblocking(False)
         self.address = address
         self._sock, self._poller, self._adopt = sock, poller, adopt
-        poller.add(sock, self._accept)
+        poller.add(sock.fileno(), self._accept)
 
     def _accept(self, events: int) -> None:
         try:
@@ -194,7 +195,7 @@ class Acceptor:
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 # The socket stays readable until a descriptor is free, so look away for a tick.
-                self._poller.remove(self._sock)
+                self._poller.remove(self._sock.fileno())
                 self._poller.chores.append(self._resume)
             return
         try:
@@ -204,11 +205,10 @@ class Acceptor:
 
     def _resume(self, now: float) -> None:
         self._poller.chores.remove(self._resume)
-        self._poller.add(self._sock, self._accept)
+        self._poller.add(self._sock.fileno(), self._accept)
 
     def close(self) -> None:
-        with contextlib.suppress(KeyError):
-            self._poller.remove(self._sock)
+        self._poller.remove(self._sock.fileno())
         with contextlib.suppress(OSError):
             self._sock.shutdown(socket.SHUT_RDWR)  # frees the port even if a fork holds the socket
         self._sock.close()

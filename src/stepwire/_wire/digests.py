@@ -16,6 +16,7 @@ from stepwire._wire.messages import to_msgpack
 HASHES = struct.Struct("<QQQ")
 SUB_STEP = struct.Struct("<d??")
 OUTCOMES = ("reward", "terminated", "truncated")
+_SMALL = 4096  # bytes, below which a copy is quicker than a view
 _ANY_DEPTH = 256  # the limit on nesting is enforced where values are packed
 
 
@@ -29,6 +30,9 @@ def record_type(length: int) -> np.dtype[Any]:
 
 def digest(layout: Layout, value: Any, seed: int = 0, *, cast: bool = True) -> int:
     """An observation is digested in its space's dtype, an action (`cast=False`) in its own."""
+    plain = layout.plain
+    if plain and type(value) is np.ndarray and value.dtype is plain.dtype:
+        return xxh3_64_intdigest(value.tobytes() if plain.nbytes < _SMALL else value.ravel(), seed)
     for leaf, part in zip(layout.leaves, layout.split(value), strict=True):
         data: Any
         if not leaf.fixed:
