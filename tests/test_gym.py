@@ -93,6 +93,14 @@ def test_vector_wrappers_work_on_a_plugrl_client(closing):
     assert ours[1]
 
 
+def test_a_plugrl_client_can_leave_its_resets_to_the_trainer(closing):
+    env = closing(BridgeVectorEnv(plugrl_server("CartPole-v1", 2, 0), autoreset_mode=DISABLED))
+    local = SyncVectorEnv([partial(gymnasium.make, "CartPole-v1")] * 2, autoreset_mode=DISABLED)
+    ours, theirs = ([result[:-1] for result in rollout(each, 60)] for each in (env, local))
+    assert_same(ours, theirs)
+    assert len(ours) > 61  # so there were resets on the way
+
+
 def test_record_video_films_the_envs(bridge, tmp_path):
     def run(env):
         folder = tmp_path / type(env).__name__

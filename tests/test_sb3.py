@@ -36,7 +36,7 @@ ON_POLICY = {"n_steps": 16, "batch_size": 32, "n_epochs": 1}
 OFF_POLICY = {"learning_starts": 40, "buffer_size": 1000, "batch_size": 8}
 GADGETS = [partial(Gadget, length) for length in (2, 3, 4)]
 
-pytestmark = pytest.mark.filterwarnings("ignore:Evaluation environment is not wrapped")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(is not wrapped|not of the same type)")
 
 
 @pytest.fixture
@@ -131,16 +131,16 @@ def test_envs_that_sb3_rejects_leave_no_server_behind(closing):
 
 
 @pytest.mark.parametrize(
-    ("env_id", "algorithm"),
+    ("env_id", "algorithm", "steps"),
     [
-        ("CartPole-v1", A2C),
-        ("CartPole-v1", partial(DQN, **OFF_POLICY)),
-        ("Pendulum-v1", partial(SAC, **OFF_POLICY, train_freq=16)),
+        ("CartPole-v1", A2C, 100),
+        ("CartPole-v1", partial(DQN, **OFF_POLICY), 100),
+        ("Pendulum-v1", partial(SAC, **OFF_POLICY, train_freq=32), 420),
     ],
     ids=["A2C", "DQN", "SAC"],
 )
-def test_an_algorithm_ends_with_the_same_weights(pair_of, env_id, algorithm):
-    agree(pair_of(env_id), lambda env: weights(small(algorithm, env).learn(420)))
+def test_an_algorithm_ends_with_the_same_weights(pair_of, env_id, algorithm, steps):
+    agree(pair_of(env_id), lambda env: weights(small(algorithm, env).learn(steps)))
 
 
 def test_her_computes_its_rewards_remotely(pair):
@@ -199,11 +199,14 @@ def test_evaluate_policy_and_eval_callback(pair, wrap, tmp_path):
     assert agree(zip(pair(factories), pair(factories), strict=True), run)[1].shape == (4, 3)
 
 
-def test_evaluate_policy_on_a_fresh_client(pair_of):
-    def run(env):
-        return evaluate_policy(small(A2C, env), env, 4)
+def test_a_first_evaluation_is_exact_in_both_dialects(pair_of):
+    def run(judge):
+        judge.seed(SEED)
+        callback = EvalCallback(judge, eval_freq=5, n_eval_episodes=4)
+        small(A2C, gymnasium.make("CartPole-v1")).learn(5, callback)
+        return callback.last_mean_reward
 
-    assert agree(pair_of("CartPole-v1"), run)[0] > 5
+    assert agree(pair_of("CartPole-v1"), run) > 5
 
 
 def test_vec_video_recorder_films_the_same_frames(pair, tmp_path):

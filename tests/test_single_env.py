@@ -10,7 +10,7 @@ from gymnasium.utils.env_checker import check_env as gymnasium_check
 from stable_baselines3 import A2C
 from stable_baselines3.common.env_checker import check_env as sb3_check
 
-from stepwire import BridgeServer
+from stepwire import BridgeServer, Diverged
 from stepwire.gym import BridgeEnv, OldGymEnv
 from tests.envs import Counter, Sampler
 from tests.support import Threads, address, assert_same, log_rows, weights
@@ -45,7 +45,15 @@ def test_it_gives_what_the_local_env_gives_and_never_resets_itself(remote, both)
         return results, env.get_wrapper_attr("history")
 
     factory = partial(Sampler, *both)
-    assert_same(run(remote(factory)), run(factory()))
+    assert_same(run(remote(factory, verify=True)), run(factory()))
+
+
+def test_verify_covers_what_the_adapter_hands_over(remote, monkeypatch):
+    env = remote(Counter, verify=True)
+    env.reset()
+    monkeypatch.setattr(env, "_observation", lambda batch: batch.observations[0] + 1)
+    with pytest.raises(Diverged, match="step 1: the observation"):
+        env.step(np.zeros(1))
 
 
 def test_a_discrete_action_may_be_an_int_or_an_array_of_no_dimensions(remote):

@@ -11,7 +11,6 @@ import numpy as np
 from gymnasium import spaces
 
 from stepwire import BridgeServer
-from tests import plugrl_client as plugrl
 from tests.envs import Counter
 
 SEED = 7
@@ -81,6 +80,8 @@ def small(algorithm, env, policy="MlpPolicy", **settings):
 
 def plugrl_server(env_id, count, seed):
     """A server that one PlugRL client, in a thread, fills with envs seeded `seed`, `seed + 1`..."""
+    from tests import plugrl_client as plugrl  # needs msgpack, which the oldest stack lacks
+
     local = gymnasium.make(env_id)
     both = {"action_space": local.action_space, "observation_space": local.observation_space}
     server = BridgeServer(count, port=0, **both)

@@ -52,6 +52,12 @@ def init_vector_env(env: Any, num_envs: int, observation_space: Any, action_spac
     env.action_space = gymnasium.vector.utils.batch_space(action_space, num_envs)
 
 
+def with_final(info: dict[Any, Any], observation: Any, final_info: Any) -> dict[Any, Any]:
+    """A reset's info and the end of the episode before it, in SyncVectorEnv's order."""
+    final = {FINAL_OBS: observation, "final_info": final_info}
+    return {**info, **final} if OLD else {**final, **info}
+
+
 def discrete(n: int, start: int, dtype: np.dtype[Any]) -> spaces.Space[Any]:
     """Discrete took no dtype before 1.2."""
     extra: dict[str, Any] = {} if dtype == np.int64 else {"dtype": dtype.type}
@@ -67,7 +73,7 @@ def wrappers_of(env: Any) -> list[Any]:
 
 
 def owner_of(env: Any, name: str) -> Any:
-    """The outermost layer that has the attribute itself, else the env.
+    """The outermost layer that has the attribute itself, else None.
 
     In 0.29 wrappers forward reads with a warning, and there is no `set_wrapper_attr`.
     """
@@ -75,7 +81,7 @@ def owner_of(env: Any, name: str) -> Any:
         forwards = OLD and isinstance(layer, (gymnasium.Wrapper, VectorWrapper))
         if (name in dir(layer)) if forwards else hasattr(layer, name):
             return layer
-    return env
+    return None
 
 
 def workers_have(env: Any, name: str) -> list[bool] | None:

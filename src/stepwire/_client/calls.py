@@ -31,10 +31,10 @@ def apply(env: Any, op: CallOp, name: str, args: Sequence[Any], kwargs: dict[str
         return setattr(env, name, *args)
     owner = _compat.owner_of(env, name)
     if op == "set":
-        return setattr(owner, name, *args)
+        return setattr(env if owner is None else owner, name, *args)
     if op == "has":
-        return hasattr(owner, name)
-    value = getattr(owner, name)
+        return owner is not None
+    value = getattr(_compat.wrappers_of(env)[-1] if owner is None else owner, name)
     if op == "call" or (op == "get_or_call" and callable(value)):
         return value(*args, **kwargs)
     return value

@@ -21,6 +21,7 @@ class NormalizeObservation(_compat.VectorWrapper):  # type: ignore[misc]
         check_number("epsilon", epsilon, 0)
         check_number("clip", clip, 0, optional=True)
         super().__init__(env)
+        self.metadata = env.metadata  # which Gymnasium 0.29's wrappers hide
         space = env.single_observation_space
         if not isinstance(space, spaces.Box):
             raise TypeError(f"NormalizeObservation needs a Box observation space, not {space}")

@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from stepwire._wire.layout import Layout
 from stepwire.server._batch import Batch
@@ -36,8 +37,12 @@ class BridgeEnv(gymnasium.Env[Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         batch = self.server.step(self._actions.batch([action]), autoreset="disabled")
-        flags = batch.terminated.item(), batch.truncated.item()
-        return self._observation(batch), batch.rewards.item(), *flags, batch.infos.get(0, {})
+        observation = self._observation(batch)
+        outcome = batch.rewards.item(), batch.terminated.item(), batch.truncated.item()
+        if self.server._verifying:
+            columns = tuple(np.array([value]) for value in outcome)
+            self.server._check_handed(self._observations.batch([observation]), {}, columns)
+        return observation, *outcome, batch.infos.get(0, {})
 
     def _observation(self, batch: Batch) -> Any:
         layout = self._observations

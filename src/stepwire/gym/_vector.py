@@ -90,11 +90,7 @@ class BridgeVectorEnv(_VectorEnv):
         each = batch.infos
         if batch.finals:
             for slot, (observation, info) in batch.finals.items():
-                each[slot] = {
-                    _compat.FINAL_OBS: observation,
-                    "final_info": info,
-                    **each.get(slot, {}),
-                }
+                each[slot] = _compat.with_final(each.get(slot, {}), observation, info)
             each = dict(sorted(each.items()))
         infos = batch_infos(each, self.num_envs)
         if not self._episode_stats:

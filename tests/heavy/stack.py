@@ -1,0 +1,185 @@
+"""Checks that run on whichever Python and Gymnasium start them, with no test framework.
+
+python -m tests.heavy.stack CHECK,CHECK [PYTHON]: the client runs on PYTHON, by default this one.
+"""
+
+import contextlib
+import copy
+import importlib.util
+import subprocess
+import sys
+import tempfile
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+from stepwire import BridgeServer
+from stepwire.gym import BridgeEnv, BridgeVectorEnv, NormalizeObservation
+from stepwire.launch import Local
+from tests.envs import Counter
+from tests.support import LINKS, address, assert_same, log_rows, until, weights
+from tests.trainers import Gadget, rollout, small
+
+VERSION = gymnasium.__version__[:3]
+# What this version's SyncVectorEnv does when it is given no mode.
+OWN_MODE = "SameStep" if VERSION == "0.2" else "NextStep"
+
+
+class Walk(gymnasium.Env):
+    """Nested, and the same on every stack: it only adds, and asks its generator for integers."""
+
+    action_space = spaces.Discrete(3, start=-1)
+
+    def __init__(self):
+        parts = spaces.Discrete(9), spaces.MultiBinary(2), spaces.Box(0, 255, (200, 200), np.uint8)
+        self.observation_space = spaces.Dict(
+            [("z", spaces.Box(-99, 99, (1,), np.float32)), ("a", spaces.Tuple(parts))]
+        )
+
+    def _observe(self):
+        parts = self.t, np.int8([self.t % 2, 1]), np.full((200, 200), self.t, np.uint8)
+        return {"z": np.float32([self.place]), "a": parts}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.place = 0, int(self.np_random.integers(5))
+        self.length = 2 + self.place
+        return self._observe(), {"place": self.place}
+
+    def step(self, action):
+        self.t, self.place = self.t + 1, self.place + int(action)
+        info = {"place": self.place, "deep": {"row": np.arange(2)}, "name": "walk"}
+        return self._observe(), self.place / 4, self.t == self.length, False, info
+
+
+class Line(gymnasium.ObservationWrapper):
+    def __init__(self):
+        super().__init__(Walk())
+        self.observation_space, self.action_space = (
+            self.env.observation_space["z"],
+            spaces.Discrete(2),
+        )
+
+    def observation(self, observation):
+        return observation["z"]
+
+
+def in_step():
+    return SyncVectorEnv([Walk] * 2)
+
+
+def in_workers():
+    return AsyncVectorEnv([Gadget] * 2)
+
+
+def wrapped():
+    return gymnasium.wrappers.TimeLimit(Gadget(), 9)
+
+
+@contextlib.contextmanager
+def served(python, factory, count, link="tcp", **options):
+    with BridgeServer(count, listen=address(link), timeout=120, **options) as server:
+        command = python, "-m", "stepwire", "client", f"tests.heavy.stack:{factory}"
+        flags = "--num-envs", str(count), "--connect", server.addresses[0]
+        with subprocess.Popen([*command, *flags]) as client:
+            try:
+                until(lambda: client.poll() is not None or server.status()["filled"], 120)
+                assert client.poll() is None
+                yield server
+                server.close()
+                assert client.wait(60) == 0
+            finally:
+                client.kill()
+
+
+def plain(results):
+    """0.29 batches a Dict as an OrderedDict."""
+    return [(dict(seen), *rest) for seen, *rest in results]
+
+
+def vector(python):
+    expected = plain(rollout(in_step()))
+    for link in LINKS:
+        with served(python, "Walk", 2, link, verify=True, compression="lz4") as server:
+            env = BridgeVectorEnv(server, autoreset_mode=OWN_MODE)
+            assert env.single_observation_space == Walk().observation_space
+            assert_same(plain(rollout(env)), expected)
+
+
+def modes(python):
+    for mode in ("SameStep", "NextStep", "Disabled"):
+        with tempfile.NamedTemporaryFile() as log:
+            options = {"episode_log": log.name, "autoreset_mode": mode, "episode_stats": True}
+            env = BridgeVectorEnv(2, launcher=Local(Counter, 1), **options)
+            results = rollout(NormalizeObservation(env), 7)
+            env.close()
+            assert [row[3:] for row in log_rows(log.name)] == [(3.0, 3)] * 4
+        infos = results[3][4]
+        assert infos["episode"]["l"].tolist() == [3, 3]
+        if mode == "SameStep":  # 3, among the observations 0, 1, 2 and 0
+            final = infos["final_observation" if VERSION == "0.2" else "final_obs"][0]
+            assert abs(final - (3 - 0.75) / np.std([0, 1, 2, 0])) < 1e-3
+
+
+def single(python):
+    def run(env):
+        return copy.deepcopy([env.reset(seed=1)[0]["z"], *(env.step(1)[1:] for _ in range(2))])
+
+    with served(python, "Walk", 1) as server:
+        assert_same(run(BridgeEnv(server)), run(Walk()))
+
+
+def calls(python):
+    for factory in ("wrapped", "in_workers"):
+        with served(python, factory, 2) as server:
+            server.call("set", "length", [5, 6])
+            assert server.call("call", "echo", [1]) == [(5, (1,), {}), (6, (1,), {})]
+            assert server.call("get", "length", slots=[1]) == [6]
+            if factory == "wrapped":
+                assert server.call("has", "absent") == [False, False]
+
+
+def batched(python):
+    """The client's SyncVectorEnv is in its own version's mode, and is compared with plain envs."""
+    with served(python, "in_step", 2, verify=True) as one, served(python, "Walk", 2) as other:
+        mode = "SameStep" if one.supports("same_step") else "NextStep"
+        ours, theirs = (rollout(BridgeVectorEnv(s, autoreset_mode=mode)) for s in (one, other))
+        assert_same([each[:4] for each in ours[1:]], [each[:4] for each in theirs[1:]])
+        assert [sorted(each[-1]) for each in ours] == [sorted(each[-1]) for each in theirs]
+
+
+def old_wrappers(python):
+    with served(python, "Counter", 2) as server:
+        env = gymnasium.vector.VectorEnvWrapper(BridgeVectorEnv(server))
+        infos = rollout(gymnasium.wrappers.RecordEpisodeStatistics(env), 3)[3][4]
+        assert infos["episode"]["r"].tolist() == [3, 3]
+
+
+def sb3(python):
+    from stable_baselines3 import DQN, PPO
+    from stable_baselines3.common.evaluation import evaluate_policy
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+    from stepwire.sb3 import BridgeVecEnv
+
+    def run(env):
+        ppo = small(PPO, VecNormalize(env), n_steps=32, n_epochs=1).learn(128)
+        dqn = small(DQN, env, learning_starts=20, buffer_size=500).learn(100)
+        return weights(ppo), weights(dqn), evaluate_policy(dqn, env, 4, warn=False)
+
+    with served(python, "Line", 2, verify=True) as server:
+        env = BridgeVecEnv(server)
+        assert_same(run(env), run(DummyVecEnv([Line] * 2)))
+        assert (env.has_attr("place"), env.has_attr("absent")) == (True, False)
+
+
+def no_torch(python):
+    assert importlib.util.find_spec("torch") is None
+
+
+if __name__ == "__main__":
+    for check in sys.argv[1].split(","):
+        globals()[check](sys.argv[2] if len(sys.argv) > 2 else sys.executable)
+        print(f"{check} passed")
