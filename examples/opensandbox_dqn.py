@@ -63,8 +63,10 @@ def main() -> None:
         model.save(checkpoint)
 
         env.seed(args.seed + 1)
+        saved = DQN.load(checkpoint, device="cpu")
+        # SB3 warns of wrappers that might change the rewards, and this env has none.
         returns, _ = evaluate_policy(
-            DQN.load(checkpoint, device="cpu"), env, args.episodes, return_episode_rewards=True
+            saved, env, args.episodes, return_episode_rewards=True, warn=False
         )
     finally:
         env.close()  # kills the sandbox

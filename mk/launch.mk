@@ -10,9 +10,10 @@ test-launch: $(LAUNCH)/.installed
 		$(LAUNCH)/bin/python -m pytest -q --timeout 400 tests/heavy/test_launchers.py
 
 # The tests have no network, so the wheels that a bare sandbox installs are fetched here.
+# Ray is compiled: its agents must start within a fixed time, even on a busy machine.
 $(LAUNCH)/.installed: $(VENV)/.dev
 	$(call layered_venv,$(LAUNCH))
-	$(LAUNCH)/bin/pip install -q --no-compile ray opensandbox
+	$(LAUNCH)/bin/pip install -q ray opensandbox
 	$(LAUNCH)/bin/python -c "from stepwire.launch._opensandbox import _requirements; \
 		print(*_requirements([], pin=True), sep='\n')" > $(LAUNCH)/sandbox.txt
 	$(LAUNCH)/bin/pip download -q -d $(LAUNCH)/wheels -r $(LAUNCH)/sandbox.txt

@@ -1,12 +1,12 @@
 """`Local`, and what the other launchers do without Ray or OpenSandbox's SDK."""
 
-import contextlib
 import errno
 import functools
 import os
 import pickle
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -253,11 +253,9 @@ def test_a_failure_that_the_server_never_collected_is_logged(caplog):
         return "its log: \x1b[2Jout of memory"
 
     fleet = _remote.AttendedFleet(attend, [range(2, 4)])
-    with contextlib.ExitStack() as stack:
-        stack.callback(fleet.stop)
-        stack.callback(lambda: fleet._current[2].dismissed.set())
-        fleet.restart(2)
-        until(lambda: fleet.exits() or caplog.messages)
+    fleet.restart(2)
+    until(lambda: fleet.exits() or caplog.messages)
+    fleet.stop()
     assert caplog.messages == [r"The client of slots 2-3: its log: \x1b[2Jout of memory"]
 
 
@@ -268,6 +266,15 @@ def test_only_code_needs_the_trainers_python(env, said):
     job = _jobs.Job(env, range(1), {"env_kwargs": {"other": "CartPole-v1"}})
     _, work = pickle.loads(job.pack())
     assert said in _jobs.run_packed(pickle.dumps(("3.9", work)))
+
+
+def test_a_client_that_cannot_reach_the_trainer_suggests_trainer_host():
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        options = {"connect": f"ws://127.0.0.1:{unheard.getsockname()[1]}", "connect_timeout": 0}
+        options |= {"env_kwargs": {}, "tls_ca": None, "curve_key": None}
+        packed = _remote._for_elsewhere(_jobs.Job(Counter, range(1), options)).pack()
+        assert re.match("No stepwire server answered.*trainer_host", _jobs.run_packed(packed))
 
 
 def test_sandboxes_install_what_pyproject_lists():

@@ -183,6 +183,21 @@ def test_a_client_that_crashes_in_mid_run_shows_its_log(sandboxes):
             server.step([0])
 
 
+def test_a_sandbox_that_cannot_be_renewed_is_warned_of_and_then_missed(sandboxes, caplog):
+    sandboxes.shortest_timeout, options = 1, {"timeout": timedelta(seconds=20)}
+
+    def too_late(route):
+        if route == "renew":
+            for sandbox in sandboxes.running():
+                sandbox.end("ttl_expiry")
+
+    sandboxes.before = too_late
+    launcher = OpenSandbox(lambda: time.sleep(600), image="no-pip", sandbox_options=options)
+    with pytest.raises(BridgeError, match=r"its sandbox \w+ has ended \(ttl_expiry\)"):
+        BridgeServer(1, launcher=launcher).wait()
+    assert re.search("was not renewed.*not running", caplog.text)
+
+
 def test_a_wrong_key_or_server_is_named_once(sandboxes, caplog):
     for given, said in [({"api_key": "stale"}, "key is wrong"), ({"domain": "127.0.0.1:1"}, ":1 ")]:
         connection = ConnectionConfigSync(**given, disable_metrics=True)
@@ -369,6 +384,13 @@ def test_a_client_that_has_no_place_is_reported_and_withdrawn(cluster, monkeypat
     with BridgeServer(1, launcher=Ray("CartPole-v1", resources={"GPU": 1})):
         until(lambda: re.search("has not started the client of slot 0.*'GPU': 1", caplog.text))
         assert len(actors()) == 1
+
+
+def test_loopback_is_refused_if_a_node_is_elsewhere(cluster, monkeypatch):
+    nodes = [*ray.nodes(), {"Alive": True, "NodeManagerAddress": "another-host"}]
+    monkeypatch.setattr(ray, "nodes", lambda: nodes)
+    with pytest.raises(ValueError, match=r"node another-host cannot reach ws://127\.0\.0\.1"):
+        BridgeServer(1, launcher=Ray("CartPole-v1"), port=0)
 
 
 def test_a_bad_runtime_env_is_refused_at_once(cluster, tmp_path):

@@ -29,7 +29,7 @@ DEPENDENCIES = (
     "numpy>=1.26",
     "pyzmq>=25.1",
     "websockets>=13.1",
-    "xxhash>=3.4",
+    "xxhash>=3.4.1",
 )
 
 _CLEAN_UP_WITHIN = 60.0
