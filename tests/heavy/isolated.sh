@@ -29,8 +29,10 @@ trap 'rm -rf "$private"' EXIT
 # Ray asks no metadata service when this file exists.
 echo '{}' > "$private/ray_bootstrap_config.yaml"
 
-# On a busy machine Ray gives up starting, or its low-priority workers starve.
-export RAY_raylet_start_wait_time_s=300 RAY_worker_register_timeout_seconds=300 RAY_worker_niceness=0
+# On a busy machine Ray's workers, which run at a low priority, starve or register too late.
+export RAY_worker_register_timeout_seconds=300 RAY_worker_niceness=0
+# Dozens of processes import Ray, and it aborts if its agent needs more than 15 s to do so.
+unset PYTHONDONTWRITEBYTECODE
 
 env -u RAY_ADDRESS HOME="$private" RAY_TMPDIR="$private" STEPWIRE_ISOLATED=1 \
     RAY_USAGE_STATS_ENABLED=0 RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 GLOO_SOCKET_IFNAME=lo \
