@@ -9,9 +9,9 @@ import numpy as np
 from stepwire import _compat
 from stepwire._errors import BridgeError, name_slots
 from stepwire.gym._infos import batch_infos
+from stepwire.server._arguments import check_mask
 from stepwire.server._batch import Batch
 from stepwire.server._bridge import BridgeServer, open_server
-from stepwire.server._orders import check_mask
 
 if TYPE_CHECKING:
     _VectorEnv = gymnasium.vector.VectorEnv[Any, Any, Any]

@@ -1,7 +1,6 @@
-"""`BridgeServer`: checks what the trainer asks for, and closes the run on any fatal fault."""
+"""`BridgeServer`: the life of a run, from listening to closing on any fatal fault."""
 
 import atexit
-import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
@@ -9,26 +8,21 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from gymnasium import Space
 
-from stepwire._errors import BridgeError, RemoteError, check_number, printable
+from stepwire._errors import BridgeError, RemoteError, printable
 from stepwire._lockstep import Seat
 from stepwire._log.writer import EpisodeLog
 from stepwire._wire import messages as m
-from stepwire._wire import values
 from stepwire._wire.arrays import Array
-from stepwire._wire.columns import check_actions
 from stepwire._wire.layout import Layout
-from stepwire.server import _orders
+from stepwire.server import _features
 from stepwire.server._batch import Batch
 from stepwire.server._episodes import Episodes
-from stepwire.server._features import refusal
 from stepwire.server._hub import Hub
 from stepwire.server._member import Member
 from stepwire.server._options import Options
-from stepwire.server._orders import Order
+from stepwire.server._orders import Order, Planner
 from stepwire.server._run import Run
 from stepwire.server._status import Meter
-
-log = logging.getLogger("stepwire")
 
 T = TypeVar("T")
 Autoreset = Literal["same_step", "next_step", "disabled"]
@@ -41,8 +35,7 @@ class BridgeServer:
     clients waits for them.
     """
 
-    _observations: Layout
-    _actions: Layout
+    _planner: Planner
 
     def __init__(self, num_envs: int | None = None, **options: Any) -> None:
         self._options = Options.parse({"num_envs": num_envs, **options})
@@ -51,10 +44,10 @@ class BridgeServer:
         self._episodes = Episodes(self.num_envs)
         self._hub = Hub(self._options, Meter(self._episodes))
         self._roster, self._lock = self._hub.roster, self._hub.lock
+        self._spaces: tuple[Layout, Layout] | None = None
         self._run: Run | None = None
         self._verifying = self._options.verify
         self._needs_reset = True
-        self._warned_of_seeds = False
         self._closed = False
         self._pid = os.getpid()
         atexit.register(self.close)
@@ -75,14 +68,12 @@ class BridgeServer:
     @property
     def observation_space(self) -> Space[Any]:
         """Of one env."""
-        self.wait()
-        return self._observations.space
+        return self._layouts()[0].space
 
     @property
     def action_space(self) -> Space[Any]:
         """Of one env."""
-        self.wait()
-        return self._actions.space
+        return self._layouts()[1].space
 
     @property
     def render_mode(self) -> str | None:
@@ -117,16 +108,15 @@ class BridgeServer:
                 self._guard(self._hub.wait_for_clients)
                 agreement = self._hub.admission.agreement
                 assert agreement.observations and agreement.actions
-                self._observations, self._actions = agreement.observations, agreement.actions
-                self._guard(self._require_for_options)
+                if self._spaces is None:
+                    self._spaces = agreement.observations, agreement.actions
+                    self._planner = Planner(self._roster, self._episodes, agreement.actions)
+                self._guard(_features.require_for_options, self._roster)
 
-    def _require_for_options(self) -> None:
-        if self._options.verify:
-            self._require("digest", self._hub.core.seats)
-            self._require("any_dtype", self._hub.core.seats)
-        if self._options.on_client_lost == "replay":
-            for feature in ("replay", "digest", "mask", "reset_mask"):
-                self._require(feature, self._hub.core.seats)
+    def _layouts(self) -> tuple[Layout, Layout]:
+        self.wait()
+        assert self._spaces
+        return self._spaces
 
     def _seats(self) -> list[Seat[Member]]:
         with self._lock:
@@ -139,14 +129,17 @@ class BridgeServer:
 
     def require(self, feature: str, why: str = "") -> None:
         """Raise Unsupported unless every client lists the feature."""
-        self._require(feature, self._seats(), why)
+        with self._lock:
+            self.wait()
+            _features.require(self._roster, feature, why=why)
 
-    def _require(self, feature: str, seats: Sequence[Seat[Member]], why: str = "") -> None:
-        for seat in seats:
-            if feature not in seat.client.features:
-                raise refusal(seat.client, feature, why)
-        if len(seats) == len(self._hub.core.seats):
-            self._roster.required.add(feature)  # of whoever takes a client's place too
+    def _require(self, feature: str, seats: Sequence[Seat[Member]], why: str) -> None:
+        _features.require(self._roster, feature, seats, why)
+
+    def _require_mode(self, autoreset: str) -> None:
+        with self._lock:
+            self.wait()
+            self._planner.check_mode(autoreset)
 
     def status(self) -> dict[str, Any]:
         """What `stepwire status --json` shows. From another thread, it waits for the step."""
@@ -155,33 +148,12 @@ class BridgeServer:
 
     def reset(self, seeds: Any = None, options: Any = None, mask: Any = None) -> Batch:
         """Reset all slots, or those in `mask`. `seeds` and `options` are one, or one per slot."""
-        count = self.num_envs
-        order = Order((count,), [])
-        if mask is not None:
-            order.ops = _orders.check_mask("the reset mask", mask, count) * np.uint8(m.RESET)
-        seeds = _orders.pack_seeds(seeds, count)
-        options = _orders.pack_options(options, count, self._options.max_depth)
         with self._lock:
-            for seat in self._ready(order.ops is not None and not order.ops.all()):
-                ops = _orders.ops_of(order, seat, m.RESET)
-                request = m.Reset(_orders.part(seeds, seat), _orders.part(options, seat), ops=ops)
-                if ops:
-                    self._require("reset_mask", [seat])
-                if "seed" not in seat.client.features:
-                    self._drop_seeds(seat, request)
-                order.requests.append(request)
-            self._send(order)
+            self._ready(mask is not None and not np.all(mask))
+            self._send(self._planner.reset(seeds, options, mask))
             batch = self.recv()
             self._needs_reset = False
             return batch
-
-    def _drop_seeds(self, seat: Seat[Member], request: m.Reset) -> None:
-        if any(request.options or ()):
-            self._require("seed", [seat], "The reset has options")
-        if request.seeds and not self._warned_of_seeds:
-            self._warned_of_seeds = True
-            log.warning("Client %s seeds its own envs, so the seed is ignored.", seat.client)
-        request.seeds = request.options = None
 
     def step(self, actions: Any, mask: Any = None, autoreset: Autoreset = "same_step") -> Batch:
         """`send`, then `recv`."""
@@ -192,38 +164,8 @@ class BridgeServer:
     def send(self, actions: Any, mask: Any = None, autoreset: Autoreset = "same_step") -> None:
         """Start a step of all slots, or of those in `mask`."""
         with self._lock:
-            seats, count, depth = self._ready(True), self.num_envs, self._options.max_depth
-            if autoreset not in self._roster.required:
-                self._require_mode(autoreset)
-            columns = check_actions(self._actions, actions, (count,))
-            order = Order((count,), [], None, columns, autoreset == "same_step")
-            if mask is not None or self._episodes.over:
-                self._choose_ops(order, mask, autoreset)
-            for seat in seats:
-                packed = _orders.actions_of(order, seat, self._actions, depth)
-                ops = None if order.ops is None else _orders.ops_of(order, seat, m.STEP)
-                if ops and m.SKIP in ops:
-                    self._require("mask", [seat])
-                order.requests.append(m.Step(packed, order.autoreset, ops=ops))
-            self._send(order)
-
-    def _require_mode(self, autoreset: str) -> None:
-        if autoreset not in ("same_step", "next_step", "disabled"):
-            raise ValueError("autoreset must be 'same_step', 'next_step' or 'disabled'")
-        if autoreset == "next_step" and self._options.on_client_lost == "truncate":
-            self.require("mask", "Truncating under NEXT_STEP needs masks")
-        self.require(autoreset)
-
-    def _choose_ops(self, order: Order, mask: Any, autoreset: str) -> None:
-        chosen = np.ones(self.num_envs, bool)
-        if mask is not None:
-            chosen = _orders.check_mask("mask", mask, self.num_envs)
-        order.ops = chosen * np.uint8(m.STEP)
-        over = {slot for slot in self._episodes.over if chosen[slot]}
-        if autoreset == "next_step":
-            order.ops[list(over)] = m.RESET
-        elif over:
-            self._require("no_autoreset", [s for s in self._seats() if over & set(s.slots)])
+            self._ready(True)
+            self._send(self._planner.step(actions, mask, autoreset))
 
     def step_chunk(
         self,
@@ -239,38 +181,14 @@ class BridgeServer:
         An env whose episode ends runs on to the end of the chunk, and is reset there with its
         entry of `seeds`. The infos are those of the last sub-step.
         """
-        check_number("max_episode_steps", max_episode_steps, 1, whole=True, optional=True)
-        seeds = _orders.pack_seeds(seeds, self.num_envs)
         with self._lock:
-            seats = self._ready(True)
-            shape = np.shape(self._actions.split(actions)[0])[:2]
-            shape = self.num_envs, max(1, shape[1] if len(shape) == 2 else 1)
-            columns = check_actions(self._actions, actions, shape)
-            order = Order(shape, [], None, columns, autoreset)
-            order.limit, order.ignore_terminations = max_episode_steps, ignore_terminations
-            rules = _orders.reset_rules(order, self._episodes.elapsed)
-            for seat in seats:
-                order.requests.append(self._chunk(order, seat, rules, _orders.part(seeds, seat)))
-            self._send(order)
+            self._ready(True)
+            ending = autoreset, max_episode_steps, ignore_terminations
+            self._send(self._planner.chunk(actions, *ending, seeds))
             return self.recv()
 
-    def _chunk(self, order: Order, seat: Seat[Member], rules: bytes, seeds: Any) -> m.Advance:
-        features, length = seat.client.features, order.shape[1]
-        packed = _orders.actions_of(order, seat, self._actions, self._options.max_depth)
-        if "chunk" not in features:
-            if seeds or order.ignore_terminations or not order.autoreset:
-                self._require("chunk", [seat])
-            if length == 1:
-                self._require("same_step", [seat])
-                return m.Step(packed, True)
-            if "summed_chunk" not in features:
-                self._require("chunk", [seat])
-            if length != self._options.action_horizon:
-                raise ValueError(f"for PlugRL clients, set action_horizon to {length}")
-        return m.Chunk(packed, length, rules[seat.rows], seeds)
-
-    def _ready(self, needs_episodes: bool) -> list[Seat[Member]]:
-        """The seats, if a new request may be made. The lock must be held until it is sent."""
+    def _ready(self, needs_episodes: bool) -> None:
+        """Raise unless a new request may be made. The lock must be held until it is sent."""
         run, roster = self._run, self._roster
         if roster.ending or roster.fault:
             self._guard(self._hub.check)
@@ -278,11 +196,12 @@ class BridgeServer:
             raise BridgeError("A step has been sent and not yet received. Receive it first.")
         if needs_episodes and self._needs_reset:
             raise BridgeError("Reset all slots first, as at the start and after an env's error.")
-        return run.seats if run else self._seats()
+        if run is None:
+            self.wait()
 
     def _started(self) -> Run:
         if self._run is None:
-            self._run = Run(self._hub, self._episodes, self._observations, self._actions)
+            self._run = Run(self._hub, self._episodes, *self._layouts())
         return self._run
 
     def _send(self, order: Order) -> None:
@@ -312,32 +231,19 @@ class BridgeServer:
 
         "get" gives a stand-in for a method, which calls it remotely.
         """
-        _orders.check_call(op, name)
-        every, depth = range(self.num_envs), self._options.max_depth
+        every = range(self.num_envs)
         chosen = every if slots is None else [every[slot] for slot in slots]
-        if op in m.SETS and len(args) != len(chosen):
-            raise ValueError(f"{len(args)} values cannot be set in {len(chosen)} slots")
-        packed = [values.pack(value, depth) for value in args]
-        named = {key: values.pack(value, depth) for key, value in (kwargs or {}).items()}
         with self._lock:
-            places = _orders.places(chosen, self._ready(False))
-            self._require("call", list(places))
-            requests = [
-                m.Call(
-                    op,
-                    name,
-                    [chosen[at] - seat.start for at in mine],
-                    [packed[at] for at in mine] if op in m.SETS else packed,
-                    named,
-                )
-                for seat, mine in places.items()
-            ]
-            replies = self._guard(self._started().call, list(places), requests) if places else []
-        results: list[Any] = [None] * len(chosen)
-        for mine, reply in zip(places.values(), replies, strict=True):
-            for index, (at, value) in enumerate(zip(mine, reply.values, strict=True)):
-                results[at] = self._method(name, chosen[at]) if index in reply.methods else value
-        return results
+            self._ready(False)
+            calls = self._planner.calls(op, name, args, kwargs or {}, chosen)
+            replies = self._guard(self._started().call, calls) if calls else []
+        results: dict[int, list[Any]] = {}  # by slot, which may be named more than once
+        for (seat, call), reply in zip(calls.items(), replies, strict=True):
+            for index, value in enumerate(reply.values):
+                slot = seat.start + call.envs[index]
+                result = self._method(name, slot) if index in reply.methods else value
+                results.setdefault(slot, []).append(result)
+        return [results[slot].pop(0) for slot in chosen]
 
     def _method(self, name: str, slot: int) -> Callable[..., Any]:
         return lambda *args, **kwargs: self.call("call", name, args, kwargs, [slot])[0]

@@ -1,7 +1,11 @@
-"""What each feature lets a trainer do, for the message when a client lacks it."""
+"""Refuses what a client cannot do, and says why."""
+
+from collections.abc import Sequence
 
 from stepwire._errors import Unsupported
+from stepwire._lockstep import Seat
 from stepwire.server._member import Member
+from stepwire.server._roster import Roster
 
 _PURPOSES = {
     "same_step": "reset an env in the step that ends its episode (autoreset SAME_STEP)",
@@ -19,7 +23,26 @@ _PURPOSES = {
 }
 
 
-def refusal(member: Member, feature: str, why: str = "") -> Unsupported:
+def require(
+    roster: Roster, feature: str, seats: Sequence[Seat[Member]] | None = None, why: str = ""
+) -> None:
+    """Of all clients, unless `seats` names some."""
+    for seat in roster.core.seats if seats is None else seats:
+        if feature not in seat.client.features:
+            raise _refusal(seat.client, feature, why)
+    if seats is None:
+        roster.required.add(feature)  # of those who join later too
+
+
+def require_for_options(roster: Roster) -> None:
+    needed = ["digest", "any_dtype"] if roster.options.verify else []
+    if roster.options.on_client_lost == "replay":
+        needed += ["replay", "digest", "mask", "reset_mask"]
+    for feature in needed:
+        require(roster, feature)
+
+
+def _refusal(member: Member, feature: str, why: str) -> Unsupported:
     if not member.native:
         cause = "A PlugRL client drives and resets its own envs; `stepwire client` can do this."
     elif mode := member.metadata.get("vector_autoreset_mode"):

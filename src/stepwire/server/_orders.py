@@ -1,21 +1,30 @@
-"""What the trainer asks of the whole batch, and each client's part of it."""
+"""What the trainer asks of the whole batch, and each client's part of it.
 
+Every request is built before any is sent, so a mistake or a refusal leaves the run as it was.
+"""
+
+import logging
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from stepwire._errors import BridgeError
+from stepwire._errors import check_number
 from stepwire._lockstep import Seat
 from stepwire._wire import messages as m
 from stepwire._wire import values
 from stepwire._wire.arrays import Array
-from stepwire._wire.columns import pack_actions
+from stepwire._wire.columns import check_actions, pack_actions
 from stepwire._wire.layout import Layout
+from stepwire.server._arguments import check_call, check_mask, pack_options, pack_seeds
+from stepwire.server._episodes import Episodes
+from stepwire.server._features import require
 from stepwire.server._member import Member
+from stepwire.server._roster import Roster
+
+log = logging.getLogger("stepwire")
 
 
 @dataclass(slots=True)
@@ -31,85 +40,146 @@ class Order:
     ignore_terminations: bool = False
 
 
-def check_mask(name: str, mask: Any, num_envs: int) -> Array:
-    array: Array = np.asarray(mask)
-    if array.dtype != bool or array.shape != (num_envs,):
-        raise ValueError(
-            f"{name} must be a bool array of shape ({num_envs},), not {array.dtype} {array.shape}"
-        )
-    return array
+class Planner:
+    def __init__(self, roster: Roster, episodes: Episodes, actions: Layout) -> None:
+        self._roster, self._core, self._episodes = roster, roster.core, episodes
+        self._layout, self._count = actions, roster.core.num_envs
+        self._depth = roster.options.max_depth
+        self._warned_of_seeds = False
+
+    def reset(self, seeds: Any, options: Any, mask: Any) -> Order:
+        order = Order((self._count,), [])
+        if mask is not None:
+            order.ops = check_mask("the reset mask", mask, self._count) * np.uint8(m.RESET)
+        seeds = pack_seeds(seeds, self._count)
+        options = pack_options(options, self._count, self._depth)
+        for seat in self._core.seats:
+            request = m.Reset(_part(seeds, seat), _part(options, seat))
+            request.ops = _ops(order, seat, m.RESET)
+            if request.ops:
+                require(self._roster, "reset_mask", [seat])
+            if "seed" not in seat.client.features:
+                self._drop_seeds(seat, request)
+            order.requests.append(request)
+        return order
+
+    def _drop_seeds(self, seat: Seat[Member], request: m.Reset) -> None:
+        if any(request.options or ()):
+            require(self._roster, "seed", [seat], "The reset has options")
+        if request.seeds and not self._warned_of_seeds:
+            self._warned_of_seeds = True
+            log.warning("Client %s seeds its own envs, so the seed is ignored.", seat.client)
+        request.seeds = request.options = None
+
+    def check_mode(self, autoreset: str) -> None:
+        if autoreset not in ("same_step", "next_step", "disabled"):
+            raise ValueError("autoreset must be 'same_step', 'next_step' or 'disabled'")
+        if autoreset == "next_step" and self._roster.options.on_client_lost == "truncate":
+            require(self._roster, "mask", why="Truncating under NEXT_STEP needs masks")
+        require(self._roster, autoreset)
+
+    def step(self, actions: Any, mask: Any, autoreset: str) -> Order:
+        if autoreset not in self._roster.required:
+            self.check_mode(autoreset)
+        shape, same_step = (self._count,), autoreset == "same_step"
+        columns = check_actions(self._layout, actions, shape)
+        order = Order(shape, [], None, columns, same_step)
+        for seat in self._core.seats:
+            order.requests.append(m.Step(self._actions(columns, seat), same_step))
+        if mask is not None or self._episodes.over:
+            self._choose_ops(order, mask, autoreset)
+        return order
+
+    def _choose_ops(self, order: Order, mask: Any, autoreset: str) -> None:
+        count = self._count
+        chosen = np.ones(count, bool) if mask is None else check_mask("mask", mask, count)
+        order.ops = chosen * np.uint8(m.STEP)
+        over = [slot for slot in self._episodes.over if chosen[slot]]
+        if autoreset == "next_step":
+            order.ops[over] = m.RESET
+        elif over:
+            require(self._roster, "no_autoreset", list(self._places(over)))
+        for seat, request in zip(self._core.seats, order.requests, strict=True):
+            request.ops = _ops(order, seat, m.STEP)
+            if request.ops and m.SKIP in request.ops:
+                require(self._roster, "mask", [seat])
+
+    def _actions(self, columns: list[Any], seat: Seat[Member]) -> list[Any]:
+        cast = "any_dtype" not in seat.client.features and seat.client.native
+        return pack_actions(self._layout, columns, seat.rows, cast, self._depth)
+
+    def chunk(
+        self, actions: Any, autoreset: bool, limit: int | None, endless: bool, seeds: Any
+    ) -> Order:
+        """With `endless`, terminations are ignored."""
+        check_number("max_episode_steps", limit, 1, whole=True, optional=True)
+        seeds = pack_seeds(seeds, self._count)
+        given = np.shape(self._layout.split(actions)[0])
+        shape = self._count, max(1, given[1] if len(given) > 1 else 1)
+        columns = check_actions(self._layout, actions, shape)
+        order = Order(shape, [], None, columns, autoreset, limit, endless)
+        rule = m.IF_TRUNCATED | (0 if endless else m.IF_TERMINATED)
+        rules = np.full(self._count, rule if autoreset else 0, np.uint8)
+        if autoreset and limit is not None:
+            rules[self._episodes.elapsed + shape[1] >= limit] = m.ALWAYS
+        for seat in self._core.seats:
+            packed, reset_if = self._actions(columns, seat), rules[seat.rows].tobytes()
+            chunk = m.Chunk(packed, shape[1], reset_if, _part(seeds, seat))
+            able = "chunk" in seat.client.features
+            order.requests.append(chunk if able else self._plainer(order, seat, chunk))
+        return order
+
+    def _plainer(self, order: Order, seat: Seat[Member], chunk: m.Chunk) -> m.Advance:
+        """The chunk for a client that resets only at its episodes' own ends."""
+        summed = "summed_chunk" in seat.client.features
+        special = chunk.seeds or order.ignore_terminations or not order.autoreset
+        if special or (chunk.length > 1 and not summed):
+            require(self._roster, "chunk", [seat])
+        if chunk.length == 1:
+            require(self._roster, "same_step", [seat])
+            return m.Step(chunk.actions, True)
+        if chunk.length != self._roster.options.action_horizon:
+            raise ValueError(f"for PlugRL clients, set action_horizon to {chunk.length}")
+        return chunk
+
+    def calls(
+        self,
+        op: m.CallOp,
+        name: str,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        slots: Sequence[int],
+    ) -> dict[Seat[Member], m.Call]:
+        check_call(op, name)
+        if op in m.SETS and len(args) != len(slots):
+            raise ValueError(f"{len(args)} values cannot be set in {len(slots)} slots")
+        packed = [values.pack(value, self._depth) for value in args]
+        named = {key: values.pack(value, self._depth) for key, value in kwargs.items()}
+        calls = {}
+        for seat, mine in self._places(slots).items():
+            given = [packed[at] for at in mine] if op in m.SETS else packed
+            calls[seat] = m.Call(op, name, [slots[at] - seat.start for at in mine], given, named)
+        require(self._roster, "call", list(calls))
+        return calls
+
+    def _places(self, slots: Sequence[int]) -> dict[Seat[Member], list[int]]:
+        """For each client that has any of `slots`, where in that list its own are."""
+        seats = self._core.seats
+        starts = [seat.start for seat in seats]
+        found: dict[Seat[Member], list[int]] = {}
+        for at, slot in enumerate(slots):
+            found.setdefault(seats[bisect_right(starts, slot) - 1], []).append(at)
+        return found
 
 
-def pack_seeds(seeds: Any, num_envs: int) -> list[Any] | None:
-    """One number stands for itself and those after it, as in Gymnasium."""
-    if isinstance(seeds, Integral):
-        seeds = range(int(seeds), int(seeds) + num_envs)
-    if seeds is None:
-        return None
-    if not hasattr(seeds, "__len__") or len(seeds) != num_envs:
-        raise ValueError(
-            f"the seed must be an int, or a list with one for each of {num_envs} slots"
-        )
-    for seed in seeds:
-        if seed is not None and not (isinstance(seed, Integral) and int(seed) >= 0):
-            raise ValueError(f"a seed must be None or an int of at least 0, not {seed!r}")
-    return [None if seed is None else values.pack(int(seed)) for seed in seeds]
-
-
-def pack_options(options: Any, num_envs: int, depth: int) -> list[Any] | None:
-    if options is None or isinstance(options, dict):
-        return None if options is None else [values.pack(options, depth)] * num_envs
-    if not isinstance(options, Sequence) or len(options) != num_envs:
-        raise ValueError(f"options must be a dict, or a list with one for each of {num_envs} slots")
-    return [values.pack(each, depth) for each in options]
-
-
-def part(items: list[Any] | None, seat: Seat[Member]) -> list[Any] | None:
+def _part(items: list[Any] | None, seat: Seat[Member]) -> list[Any] | None:
     """A client's items, or None if they are all None."""
     mine = items[seat.rows] if items else []
     return mine if any(item is not None for item in mine) else None
 
 
-def ops_of(order: Order, seat: Seat[Member], usual: int) -> bytes | None:
+def _ops(order: Order, seat: Seat[Member], usual: int) -> bytes | None:
     if order.ops is None:
         return None
     ops = order.ops[seat.rows].tobytes()
     return None if ops.count(usual) == seat.size else ops
-
-
-def actions_of(order: Order, seat: Seat[Member], layout: Layout, depth: int) -> list[Any]:
-    assert order.columns is not None
-    cast = "any_dtype" not in seat.client.features and seat.client.native
-    return pack_actions(layout, order.columns, seat.rows, cast, depth)
-
-
-def reset_rules(order: Order, elapsed: Array) -> bytes:
-    """When each env is to be reset at the end of a chunk."""
-    if not order.autoreset:
-        return bytes(order.shape[0])
-    rule = m.IF_TRUNCATED | (0 if order.ignore_terminations else m.IF_TERMINATED)
-    rules = np.full(order.shape[0], rule, np.uint8)
-    if order.limit is not None:
-        rules[elapsed + order.shape[1] >= order.limit] = m.ALWAYS
-    return rules.tobytes()
-
-
-def check_call(op: str, name: str) -> None:
-    if op not in m.CALL_OPS:
-        raise ValueError(f"op must be one of {', '.join(m.CALL_OPS)}, not {op!r}")
-    if not isinstance(name, str):
-        raise TypeError(f"an attribute's name must be a str, not a {type(name).__name__}")
-    if name.startswith("_") and op != "wrapped":
-        raise BridgeError(
-            f"'{name}' begins with an underscore, so it is private and cannot be reached "
-            "through the bridge. Give the env a public method or property for it."
-        )
-
-
-def places(slots: Sequence[int], seats: Sequence[Seat[Member]]) -> dict[Seat[Member], list[int]]:
-    """For each client that has any of `slots`, where in that list its own are."""
-    starts = [seat.start for seat in seats]
-    found: dict[Seat[Member], list[int]] = {}
-    for at, slot in enumerate(slots):
-        found.setdefault(seats[bisect_right(starts, slot) - 1], []).append(at)
-    return found

@@ -1,7 +1,7 @@
 """A run under way: sends orders, and turns the replies into batches or errors."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -95,9 +95,9 @@ class Run:
                     recovery.record(seat, request, replies[index], step)
         return replies
 
-    def call(self, seats: Sequence[Seat[Member]], requests: Sequence[m.Call]) -> list[m.Returned]:
-        step = self._episodes.step
-        for seat, request in zip(seats, requests, strict=True):
+    def call(self, calls: Mapping[Seat[Member], m.Call]) -> list[m.Returned]:
+        seats, requests, step = list(calls), list(calls.values()), self._episodes.step
+        for seat, request in calls.items():
             self._roster.ask(seat, request)
         replies = self._gather(seats, requests, step)
         for seat, request, reply in zip(seats, requests, replies, strict=True):

@@ -1,0 +1,57 @@
+"""Checks the trainer's arguments, and puts them in their form on the wire."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from stepwire._errors import BridgeError
+from stepwire._wire import messages as m
+from stepwire._wire import values
+from stepwire._wire.arrays import Array
+
+
+def check_mask(name: str, mask: Any, num_envs: int) -> Array:
+    array: Array = np.asarray(mask)
+    if array.dtype != bool or array.shape != (num_envs,):
+        raise ValueError(
+            f"{name} must be a bool array of shape ({num_envs},), not {array.dtype} {array.shape}"
+        )
+    return array
+
+
+def pack_seeds(seeds: Any, num_envs: int) -> list[Any] | None:
+    """One number stands for itself and those after it, as in Gymnasium."""
+    if isinstance(seeds, Integral):
+        seeds = range(int(seeds), int(seeds) + num_envs)
+    if seeds is None:
+        return None
+    if not hasattr(seeds, "__len__") or len(seeds) != num_envs:
+        raise ValueError(
+            f"the seed must be an int, or a list with one for each of {num_envs} slots"
+        )
+    for seed in seeds:
+        if seed is not None and not (isinstance(seed, Integral) and int(seed) >= 0):
+            raise ValueError(f"a seed must be None or an int of at least 0, not {seed!r}")
+    return [None if seed is None else values.pack(int(seed)) for seed in seeds]
+
+
+def pack_options(options: Any, num_envs: int, depth: int) -> list[Any] | None:
+    if options is None or isinstance(options, dict):
+        return None if options is None else [values.pack(options, depth)] * num_envs
+    if not isinstance(options, Sequence) or len(options) != num_envs:
+        raise ValueError(f"options must be a dict, or a list with one for each of {num_envs} slots")
+    return [values.pack(each, depth) for each in options]
+
+
+def check_call(op: str, name: str) -> None:
+    if op not in m.CALL_OPS:
+        raise ValueError(f"op must be one of {', '.join(m.CALL_OPS)}, not {op!r}")
+    if not isinstance(name, str):
+        raise TypeError(f"an attribute's name must be a str, not a {type(name).__name__}")
+    if name.startswith("_") and op != "wrapped":
+        raise BridgeError(
+            f"'{name}' begins with an underscore, so it is private and cannot be reached "
+            "through the bridge. Give the env a public method or property for it."
+        )
