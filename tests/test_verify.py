@@ -117,16 +117,16 @@ def test_a_fault_in_the_adapter(adapter, name, verifying, monkeypatch):
 
 
 def test_a_changed_action(link, verifying, monkeypatch):
-    server, real = verifying(link), _orders.actions_of
+    server, real = verifying(link), _orders.pack_actions
     server.reset(0)
 
-    def actions_of(*arguments):
+    def pack_actions(*arguments):
         (column,) = real(*arguments)
         column.data = column.data[:8] + bytes([column.data[8] ^ 1]) + column.data[9:]
         return [column]
 
     def plant(_):
-        monkeypatch.setattr(_orders, "actions_of", actions_of)
+        monkeypatch.setattr(_orders, "pack_actions", pack_actions)
 
     caught_at_the_third_step(server.step, plant, 1, "action")
 
