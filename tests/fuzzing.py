@@ -101,7 +101,7 @@ def _websocket(before, data):
 
     sock = SimpleNamespace(recv=lambda _: pieces.pop(0), recv_into=recv_into, send=len)
     sock.getpeername = lambda: ("127.0.0.1", 1)
-    sock.setsockopt = sock.setblocking = sock.close = ignore
+    sock.setsockopt = sock.setblocking = sock.fileno = sock.close = ignore
     poller = SimpleNamespace(add=ignore, remove=ignore, lingering={})
     link = _ServerSide(sock, poller, door.options.link_settings)
     link._shut = ignore

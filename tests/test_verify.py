@@ -8,10 +8,10 @@ import pytest
 from gymnasium import spaces
 
 from stepwire import BridgeServer, ClientLost, Diverged
+from stepwire._client import worker
 from stepwire._client.sheet import Sheet
 from stepwire.gym import BridgeVectorEnv
 from stepwire.sb3 import BridgeVecEnv
-from stepwire.server import _orders
 from tests.envs import Sampler
 from tests.faults import LARGE, Client, Walk
 from tests.proxy import Proxy
@@ -117,16 +117,16 @@ def test_a_fault_in_the_adapter(adapter, name, verifying, monkeypatch):
 
 
 def test_a_changed_action(link, verifying, monkeypatch):
-    server, real = verifying(link), _orders.pack_actions
+    server, real = verifying(link), worker.run
     server.reset(0)
 
-    def pack_actions(*arguments):
-        (column,) = real(*arguments)
+    def run(envs, request, *rest):
+        (column,) = request.actions
         column.data = column.data[:8] + bytes([column.data[8] ^ 1]) + column.data[9:]
-        return [column]
+        return real(envs, request, *rest)
 
     def plant(_):
-        monkeypatch.setattr(_orders, "pack_actions", pack_actions)
+        monkeypatch.setattr(worker, "run", run)
 
     caught_at_the_third_step(server.step, plant, 1, "action")
 

@@ -125,7 +125,7 @@ class _Router:
         self._poller, self._accept, self._limit = poller, accept, settings.max_message_bytes
         self._sending = False
         self._probed_at = 0.0
-        self._fd = sock.fd
+        self._fd = sock.fileno()
         poller.add(self._fd, lambda events: self._receive())
         poller.eager.append(self._receive)
         poller.chores.append(self._probe)
@@ -193,7 +193,7 @@ class _Dealer(Link):
             sock.curve_publickey, sock.curve_secretkey = zmq.curve_keypair()
         self._monitor = sock.get_monitor_socket(_DOWN | zmq.EVENT_HANDSHAKE_SUCCEEDED)
         self._poller, self._open, self._greeted = poller, True, False
-        self._fds = sock.fd, self._monitor.fd
+        self._fds = sock.fileno(), self._monitor.fileno()
         poller.add(self._fds[0], lambda events: self._receive())
         poller.add(self._fds[1], lambda events: self._check())
         poller.eager.append(self._receive)
