@@ -84,7 +84,7 @@ def test_a_given_workdir_is_made_and_never_cleared(runtime, tmp_path):
 
 
 def test_a_command_of_a_megabyte_runs(runtime):
-    text = "é'\n" * 250_000
+    text = "it's " + "é line\n" * 125_000
     assert runtime().run(f"printf %s {shlex.quote(text)}") == (text, "0")
 
 

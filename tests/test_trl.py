@@ -39,7 +39,7 @@ class Trainer:
     processing_class = Characters()
     num_generations, num_generations_eval, max_completion_length = 3, 2, 4
     use_vllm = is_fsdp_enabled = is_deepspeed_enabled = False
-    chat_template = None
+    chat_template = tools = None
 
     def __init__(self, seed=0, rank=0, processes=1, context=10**5, **overrides):
         config = SimpleNamespace(max_position_embeddings=context)
@@ -243,8 +243,15 @@ def test_a_client_that_dies_in_mid_episode(closing, tmp_path, policy):
 
 def test_what_cannot_work_is_refused_and_the_bridge_goes_on(bridge):
     rollout = bridge()
-    with pytest.raises(ValueError, match="list of messages"):
-        rollout(["plain text"] * 3, Trainer())
+    for prompt in ("plain text", [], ["text"], [{"role": "user", "content": [{"type": "image"}]}]):
+        with pytest.raises(ValueError, match="list of text messages"):
+            rollout([prompt] * 3, Trainer())
+    with pytest.raises(Unsupported, match="no tools"):
+        rollout([PROMPT] * 3, Trainer(tools=[print]))
+    forgetful = Characters()
+    forgetful.apply_chat_template = lambda messages, **_: messages[-1]["content"]
+    with pytest.raises(Unsupported, match="must show earlier replies"):
+        rollout([PROMPT] * 3, Trainer(processing_class=forgetful))
     with pytest.raises(ValueError, match="no room for a reply within 20"):
         rollout([PROMPT] * 3, Trainer(context=20))
     for backend in ("use_vllm", "is_fsdp_enabled", "is_deepspeed_enabled"):

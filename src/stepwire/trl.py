@@ -90,9 +90,9 @@ class BridgeRollout:
         self.server.close()
 
     def __call__(self, prompts: list[list[Message]], trainer: Any) -> dict[str, Any]:
-        if not all(isinstance(prompt, list) and prompt for prompt in prompts):
+        if not all(map(_is_conversation, prompts)):
             raise ValueError(
-                "Each of the dataset's prompts must be a list of messages, such as "
+                "Each of the dataset's prompts must be a list of text messages, such as "
                 "[{'role': 'system', 'content': 'Play the game.'}]."
             )
         chat = _Chat(trainer, self._max_tokens)
@@ -102,7 +102,7 @@ class BridgeRollout:
         while waiting or playing:
             free = [slot for slot in range(self.server.num_envs) if slot not in playing]
             if starting := {slot: waiting.popleft() for slot in free[: len(waiting)]}:
-                self._start(starting, chat, everywhere=not episodes[0].prompt_ids)
+                self._start(starting, chat, everywhere=not playing)
             playing = dict(sorted((playing | starting).items()))
             self._turn(playing, chat)
             playing = {slot: episode for slot, episode in playing.items() if not episode.end}
@@ -180,6 +180,12 @@ class BridgeRollout:
             )
 
 
+def _is_conversation(prompt: Any) -> bool:
+    messages = prompt if isinstance(prompt, list) else []
+    texts = [isinstance(each, dict) and isinstance(each.get("content"), str) for each in messages]
+    return bool(texts) and all(texts)
+
+
 class _Chat:
     """Grows conversations as token ids, so that the loss sees the very ids that were sampled."""
 
@@ -190,6 +196,8 @@ class _Chat:
                 "Under vLLM, FSDP or DeepSpeed all processes must generate together, but their "
                 "episodes end at different turns. Use one process, or plain data parallelism."
             )
+        if trainer.tools:  # its own loop would take over, and put the env's tokens in the loss
+            raise Unsupported("GRPOTrainer must have no tools. Let the env run them.")
         self._trainer = trainer
         self._tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         config = trainer.model.config.get_text_config()
@@ -198,7 +206,9 @@ class _Chat:
         self._room = self._max_tokens - trainer.max_completion_length
         turns = [("user", "?"), ("assistant", _REPLY), ("user", _OBSERVATION)]
         before, self._after = self._frame([{"role": r, "content": c} for r, c in turns])
-        self._between = before.rpartition(_REPLY)[2]
+        _, found, self._between = before.rpartition(_REPLY)
+        if not found:
+            raise Unsupported("The chat template must show earlier replies and user messages.")
 
     def opening(self, prompt: list[Message], observation: str) -> list[int]:
         *messages, last = prompt
@@ -252,6 +262,7 @@ class _Chat:
             options = {"add_special_tokens": False, "split_special_tokens": literal}
             return list(self._tokenizer.encode(text, **options))
 
+        observation = observation.encode(errors="replace").decode()  # tokenizers take no surrogates
         # An env that prints "<|im_end|>" must not close a turn. Otherwise the text is encoded
         # whole, since tokens can span the joints.
         literal = encode(observation, literal=True)

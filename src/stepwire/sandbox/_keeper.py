@@ -15,8 +15,10 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def _children() -> list[int]:
+    if os.path.realpath("/proc/self") != f"/proc/{os.getpid()}":
+        return []  # there is no /proc, or its ids are another namespace's
     found = []
-    for name in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else []):
+    for name in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
             if int(stat.read().rpartition(b") ")[2].split()[1]) == os.getpid():
                 found.append(int(name))
