@@ -146,6 +146,17 @@ def test_a_client_with_another_key_or_none_does_not_join(scheme, complaint, keys
     assert server.status()["filled"] == 0
 
 
+def test_a_client_may_trust_a_signed_certificate_or_its_ca(keys, closing, tmp_path):
+    ca, (cert, key) = keys[0] / "cert.pem", (tmp_path / "cert.pem", tmp_path / "key.pem")
+    command = ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=signed"]
+    command += ["-addext", "subjectAltName=DNS:localhost", "-out", cert, "-keyout", key]
+    subprocess.run([*command, "-CA", ca, "-CAkey", keys[0] / "key.pem"], check=True)
+    server = closing(BridgeServer(2, timeout=30, **protection("wss", tmp_path)[0]))
+    for trusted in (ca, cert):
+        Client(Counter, server.addresses[0], tls_ca=str(trusted))
+    assert server.reset().observations.tolist() == [[0], [0]]
+
+
 def test_a_certificate_for_another_name_is_refused(keys, closing):
     ours, theirs = protection("wss", keys[0])
     url = closing(BridgeServer(1, **ours)).addresses[0].replace("localhost", "127.0.0.1")
