@@ -45,7 +45,9 @@ _ragged = st.one_of(
 
 def _containers(parts):
     pairs = st.lists(st.tuples(_keys, parts), min_size=1, max_size=3, unique_by=lambda p: p[0])
-    return st.builds(spaces.Dict, pairs, sort_keys=st.booleans()) | st.lists(parts, min_size=1, max_size=3).map(spaces.Tuple)
+    return st.builds(spaces.Dict, pairs, sort_keys=st.booleans()) | st.lists(
+        parts, min_size=1, max_size=3
+    ).map(spaces.Tuple)
 
 
 any_space = st.recursive(fixed | _ragged, _containers, max_leaves=5)

@@ -31,10 +31,11 @@ def record_type(length: int) -> np.dtype[Any]:
 def digest(layout: Layout, value: Any, seed: int = 0, *, cast: bool = True) -> int:
     """An observation is digested in its space's dtype, an action (`cast=False`) in its own."""
     plain = layout.plain
+    data: Any
     if plain and type(value) is np.ndarray and value.dtype is plain.dtype:
-        return xxh3_64_intdigest(value.tobytes() if plain.nbytes < _SMALL else value.ravel(), seed)
+        data = value.tobytes() if plain.nbytes < _SMALL else value.ravel()
+        return xxh3_64_intdigest(data, seed)
     for leaf, part in zip(layout.leaves, layout.split(value), strict=True):
-        data: Any
         if not leaf.fixed:
             data = to_msgpack(values.pack(part, _ANY_DEPTH))
         else:
