@@ -7,7 +7,10 @@ TORCH := torch==2.13.0
 # PyPI's torch for Linux is a CUDA build of several GB, so try the CPU builds first.
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
-.PHONY: test test-heavy lint format demo clean
+# Heavy suites install without compiling, and must not compile again in every process.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: test test-heavy lint format demo clean network-tools
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
@@ -25,7 +28,7 @@ demo: $(VENV)/.demo
 	$(BIN)/stepwire demo
 
 clean:
-	rm -rf .venv .venv-* build dist
+	rm -rf .venv .venv-* build dist clients/js/node_modules
 
 # $(call install_torch,VENV): a local wheel, else the CPU index, else PyPI.
 define install_torch
@@ -41,6 +44,13 @@ $(BIN)/python -m venv $(1)
 $(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
 	> "$$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
 endef
+
+# $(call apt_install,PACKAGES): one at a time, since suites run side by side.
+apt_install = flock /tmp/stepwire-apt.lock sh -c \
+	'apt-get -qq update && apt-get -qq install -y --no-install-recommends $(1)'
+
+network-tools:
+	@PATH="$$PATH:/usr/sbin:/sbin"; command -v ip >/dev/null || $(call apt_install,iproute2)
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)

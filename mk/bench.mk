@@ -3,11 +3,11 @@ BENCH := .venv-bench
 PUFFERLIB := pufferlib-3.0.0
 RUN_BENCH := PYTHONPATH=$(BENCH)/$(PUFFERLIB) $(BENCH)/bin/python -m benchmarks
 
-.PHONY: bench bench-real bench-scale bench-compression test-bench
+.PHONY: bench bench-breakdown bench-real bench-scale bench-compression test-bench
 bench: $(BENCH)/.installed
 	$(RUN_BENCH).steps $(ARGS)
 
-bench-real bench-scale bench-compression: bench-%: $(BENCH)/.installed
+bench-breakdown bench-real bench-scale bench-compression: bench-%: $(BENCH)/.installed
 	$(RUN_BENCH).$* $(ARGS)
 
 # Shows that every contender still runs. It judges no time.

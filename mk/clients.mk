@@ -9,12 +9,10 @@ test-clients: $(VENV)/.dev client-cpp clients/js/node_modules/.package-lock.json
 client-cpp:
 	@$(CXX) -E -x c++ /dev/null -o /dev/null -std=c++17 -include Poco/Net/Net.h \
 		-include nlohmann/json_fwd.hpp -include openssl/hmac.h 2>/dev/null \
-		|| flock /tmp/stepwire-apt.lock sh -c \
-		'apt-get -qq update && apt-get -qq install -y --no-install-recommends $(CLIENT_DEBS)'
+		|| $(call apt_install,$(CLIENT_DEBS))
 	$(MAKE) -C clients/cpp
 
 clients/js/node_modules/.package-lock.json: clients/js/package-lock.json
-	@command -v npm >/dev/null || flock /tmp/stepwire-apt.lock sh -c \
-		'apt-get -qq update && apt-get -qq install -y --no-install-recommends nodejs npm'
+	@command -v npm >/dev/null || $(call apt_install,nodejs npm)
 	cd clients/js && npm ci --ignore-scripts
 	touch $@

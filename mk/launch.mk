@@ -3,9 +3,7 @@ LAUNCH := .venv-launch
 SUITES += test-launch
 
 .PHONY: test-launch
-test-launch: $(LAUNCH)/.installed
-	command -v ip >/dev/null || [ -x /usr/sbin/ip ] \
-		|| flock /tmp/stepwire-apt.lock sh -c 'apt-get update -qq && apt-get install -y -qq iproute2'
+test-launch: $(LAUNCH)/.installed network-tools
 	ISOLATED_TIMEOUT=1500 tests/heavy/isolated.sh \
 		$(LAUNCH)/bin/python -m pytest -q --timeout 400 tests/heavy/test_launchers.py
 

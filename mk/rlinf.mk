@@ -8,9 +8,8 @@ test-rlinf: rlinf-env
 	$(BIN)/python -c "import runpy; runpy.run_path('examples/cleanrl/run.py')['fetch']()"
 	ISOLATED_TIMEOUT=2400 tests/heavy/isolated.sh $(RLINF)/bin/python -m pytest -q tests/heavy/test_rlinf.py
 
-rlinf-env: $(RLINF)/.installed
-	@PATH="$$PATH:/usr/sbin:/sbin"; command -v ip >/dev/null && command -v patch >/dev/null \
-		|| flock /tmp/stepwire-apt.lock sh -c 'apt-get -qq update && apt-get -qq install -y iproute2 patch'
+rlinf-env: $(RLINF)/.installed network-tools
+	@command -v patch >/dev/null || $(call apt_install,patch)
 
 # RLinf's own requirements name a CUDA build of torch, so only what PPO with an MLP imports is listed.
 $(RLINF)/.installed: examples/rlinf/requirements.txt | $(VENV)/.dev

@@ -4,7 +4,7 @@ FUZZ_SECONDS ?= 600
 SOAK := $(BIN)/pytest -q -s tests/heavy/test_soak.py
 SUITES += test-network
 
-.PHONY: soak soak-cuts soak-kills soak-flat soak-network soak-fuzz test-network network-tools
+.PHONY: soak soak-cuts soak-kills soak-flat soak-network soak-fuzz test-network
 soak: soak-cuts soak-kills soak-flat soak-network soak-fuzz
 
 soak-cuts soak-kills soak-flat: soak-%: $(VENV)/.dev
@@ -21,10 +21,6 @@ soak-fuzz: soak-fuzz-native soak-fuzz-plugrl
 # An input that crashes or hangs is saved in $(FUZZ).
 soak-fuzz-%: $(FUZZ)/.installed
 	$(FUZZ)/bin/python -m tests.heavy.fuzz $* -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=$(FUZZ)/
-
-network-tools:
-	@PATH="$$PATH:/usr/sbin:/sbin"; command -v ip >/dev/null \
-		|| flock /tmp/stepwire-apt.lock sh -c 'apt-get -qq update && apt-get -qq install -y iproute2'
 
 $(FUZZ)/.installed: | $(VENV)/.dev
 	$(call layered_venv,$(FUZZ))

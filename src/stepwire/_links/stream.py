@@ -77,7 +77,9 @@ class Stream(Link):
             self.fail("the connection closed")
         elif self.state == "open":
             try:
-                if frame is None:
+                if frame is None and not self._head and self.measure(data) == count:
+                    self.deliver(data)
+                elif frame is None:
                     self._split(self._head + data)
                 else:
                     self._filled += count

@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from websockets import frames, http11
 from websockets.client import ClientProtocol
 from websockets.protocol import Protocol, State
@@ -31,6 +32,7 @@ from stepwire._wire.arrays import Buffer
 _MAX_HANDSHAKE = 32 << 10
 _WHOLE_BINARY = 0x82
 _GOING_AWAY = 1001
+_MASK_ROW = 8192
 _apply_mask: Callable[[Buffer, Buffer], bytes] = vars(frames)["apply_mask"]
 # The library would log handshakes, which may hold the token.
 _SILENT = logging.Logger("stepwire.websocket", logging.CRITICAL + 1)
@@ -81,7 +83,7 @@ class _WebSocket(Stream):
             start = self._payload_at
             payload = frame[start:]
             if not self.masks and (mask := frame[start - 4 : start]) != b"\0\0\0\0":
-                payload = _apply_mask(payload, mask)
+                payload = _unmask(payload, mask)
             self.receiver.received([payload])
             return
         self.protocol.receive_data(bytes(frame))
@@ -229,6 +231,19 @@ class _ClientSide(_WebSocket):
             else:
                 self.protocol.send_ping(b"")
                 self.drain()
+
+
+def _unmask(payload: Buffer, mask: Buffer) -> Buffer:
+    """A large frame has a buffer to itself, and unmasking it there saves fresh pages."""
+    if not isinstance(payload, memoryview) or len(payload) < 64 * _MASK_ROW:
+        return _apply_mask(payload, mask)
+    data = np.frombuffer(payload, np.uint8)
+    key = np.frombuffer(bytes(mask) * (_MASK_ROW // 4), np.uint8)
+    tail = len(data) % _MASK_ROW
+    rows = data[: len(data) - tail].reshape(-1, _MASK_ROW)
+    rows ^= key
+    data[len(data) - tail :] ^= key[:tail]
+    return payload
 
 
 def _keep_alive(sock: socket.socket, silence: float) -> None:

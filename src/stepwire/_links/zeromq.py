@@ -27,7 +27,11 @@ from stepwire._wire.arrays import Buffer
 _NOW = int(zmq.NOBLOCK)
 _MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
 _send: Any = _Backend.send
+_get: Any = _Backend.get
+_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 _COPY_BYTES = 16 << 10
+# Lending a buffer to ZeroMQ wakes a Python thread to take it back, which costs more than a copy.
+_LEND_BYTES = 1 << 20
 _MAX_FRAMES = 8192
 _CURVE_OVERHEAD = 64
 _PROBE_EVERY = 0.5
@@ -38,14 +42,14 @@ _DOWN = zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
 
 def _send_message(sock: Any, message: Buffer, buffers: Sequence[Buffer]) -> None:
     for buffer in buffers:
-        _send(sock, message, _MORE, False)
+        _send(sock, message, _MORE, len(message) < _LEND_BYTES)
         message = buffer
-    _send(sock, message, _NOW, not buffers)
+    _send(sock, message, _NOW, not buffers or len(message) < _LEND_BYTES)
 
 
-def _receive_message(sock: Any, flags: int, link: Link) -> list[Buffer] | int:
+def _receive_message(sock: Any, link: Link) -> list[Buffer] | int:
     """A message's frames, or only its size if it is too large."""
-    frame = sock.recv(flags, False)
+    frame = sock.recv(_NOW, False)
     size = len(frame)
     parts = [frame.bytes if size < _COPY_BYTES else frame.buffer]
     while frame.more:
@@ -131,17 +135,16 @@ class _Router:
         poller.chores.append(self._probe)
 
     def _receive(self) -> bool:
-        try:
-            identity = self._sock.recv(_NOW)
-        except zmq.Again:
+        if not _get(self._sock, _EVENTS) & _READABLE:
             return False
+        identity = self._sock.recv(_NOW)
         link = self.peers.get(identity)
         if link is None:
             # It may have come to replace one that has gone.
             self._probe(time.monotonic(), _PROBE_AT_MOST_EVERY)
             link = self.peers[identity] = _Peer(self, identity, self._limit)
             link.receiver = self._accept(link)
-        _deliver(link, _receive_message(self._sock, 0, link))
+        _deliver(link, _receive_message(self._sock, link))
         return True
 
     def send(self, identity: bytes, message: Buffer, buffers: Sequence[Buffer] = ()) -> bool:
@@ -201,13 +204,9 @@ class _Dealer(Link):
         sock.connect(str(replace(address, host=host, path="")))
 
     def _receive(self) -> bool:
-        if not self._open:
+        if not self._open or not _get(self._sock, _EVENTS) & _READABLE:
             return False
-        try:
-            message = _receive_message(self._sock, _NOW, self)
-        except zmq.Again:
-            return False
-        _deliver(self, message)
+        _deliver(self, _receive_message(self._sock, self))
         return True
 
     def _check(self) -> None:

@@ -95,8 +95,10 @@ def unpack_observations(
     if len(entries) != len(layout.leaves):
         raise ProtocolError(f"it sent {len(entries)} observation leaves, not {len(layout.leaves)}")
     plain = layout.plain
-    if plain and not rest and type(entries[0]) is bytes and len(entries[0]) == plain.nbytes * count:
-        return
+    if plain and not rest:
+        entry = entries[0]
+        if placed if entry is None else type(entry) is bytes and len(entry) == plain.nbytes * count:
+            return
     rest = list(rest)
     for index, leaf in enumerate(layout.leaves):
         entry, size = entries[index], leaf.nbytes * count

@@ -45,7 +45,12 @@ class NativeDialect:
         """The client's message, with its values unpacked, if it fits the request."""
         reply, rest = m.unframe(m.FROM_CLIENT, parts)
         kind = type(reply)
-        if kind is m.Leave or request is None or reply.seq != request.seq:
+        if kind is m.Result and type(request) is m.Step and self._uneventful(reply, request):
+            placed, size = request.into is not None, self.size
+            columns.unpack_observations(
+                self.layout, reply.observations, rest, size, placed, self.depth
+            )
+        elif kind is m.Leave or request is None or reply.seq != request.seq:
             pass  # whether it may speak now is for the lockstep core to say
         elif kind is m.Result and isinstance(request, m.Advance):
             self._open_result(reply, rest, request)
@@ -62,6 +67,16 @@ class NativeDialect:
             raise ProtocolError(f"a {kind.__name__.lower()} does not answer its request")
         message: m.Reply | m.Leave = reply
         return message
+
+    def _uneventful(self, result: m.Result, request: m.Step) -> bool:
+        """Most results hold nothing to check but their observations."""
+        return (
+            result.terminated == result.truncated == self.quiet_flags
+            and len(result.rewards) == 8 * self.size
+            and result.infos is result.finals is None
+            and result.seq == request.seq
+            and not self.digested
+        )
 
     def _open_result(self, result: m.Result, rest: Sequence[Buffer], request: m.Advance) -> None:
         size, depth = self.size, self.depth

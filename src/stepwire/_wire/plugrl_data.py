@@ -15,6 +15,7 @@ from stepwire._wire.layout import Layout, Leaf
 from stepwire._wire.values import deeper
 
 TEXT = "text"
+_USUAL = {typestr: np.dtype(typestr) for typestr in ("<i8", "<f4", "<f8", "|b1")}
 
 
 class WrongKeys(BridgeError):
@@ -42,6 +43,13 @@ def unpack_array(data: Any, name: str, kinds: str = "biufUS") -> Array:
 
 
 def unpack_vector(data: Any, name: str, kinds: str, size: int) -> Array:
+    # A step holds six of these, so one that is plainly right skips the general checks.
+    if type(data) is dict and data.get(b"shape") == [size] and b"__ndarray__" in data:
+        typestr, raw = data.get(b"dtype"), data.get(b"data")
+        if type(typestr) is str and type(raw) is bytes and typestr in _USUAL:
+            dtype = _USUAL[typestr]
+            if dtype.kind in kinds and len(raw) == size * dtype.itemsize:
+                return np.frombuffer(raw, dtype)
     array = unpack_array(data, name, kinds)
     if array.shape != (size,):
         raise ProtocolError(f"`{name}` has shape {array.shape}, but the client has {size} envs")
@@ -72,6 +80,8 @@ class Selection:
 
     def pick(self, observation: Observation, count: int) -> dict[tuple[str, ...], Any]:
         """The chosen columns, by their paths in the trainer's observation."""
+        if not self.by_name and len(self.states) == 1:
+            return {(): _state(observation, self.states[0], count)}
         states = self.states + [key for key in self.either if key not in observation.images]
         images = self.images + [key for key in self.either if key in observation.images]
         parts = {key: _image(observation, key, count) for key in images}
@@ -118,7 +128,7 @@ def _fits(leaf: Leaf, shape: tuple[int, ...], fixed: bool) -> bool:
 
 
 def _fit(leaf: Leaf, column: Any, count: int) -> Any:
-    if not leaf.fixed:
+    if not leaf.fixed or (column.dtype is leaf.dtype and column.shape[1:] == leaf.shape):
         return column
     if _fits(leaf, column.shape[1:], True):
         column = column.reshape(count, *leaf.shape)

@@ -30,6 +30,7 @@ _clock = time.monotonic
 _GRACE = 2.0
 _FAREWELL = 1.0
 _KEEPER_TURN = 0.02
+_TEND_PER_CLIENT = 0.001
 
 
 class Hub:
@@ -89,11 +90,12 @@ class Hub:
 
     def _tend(self, now: float) -> None:
         if now >= self._next_tend:
-            self._next_tend = now + TICK / 2
             self._poller.tend(now)
             self._door.tend(now)
             self.roster.tend(now)
             self._meter.tend(self.roster, now)
+            # Each look at hundreds of clients takes longer, so it is taken less often.
+            self._next_tend = now + TICK / 2 + len(self.core.seats) * _TEND_PER_CLIENT
 
     def check(self) -> None:
         if self.roster.ending:

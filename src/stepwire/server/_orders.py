@@ -138,6 +138,8 @@ class Planner:
         if chunk.length == 1:
             require(self._roster, "same_step", [seat])
             return m.Step(chunk.actions, True)
+        if (order.limit or 0) % chunk.length:  # its one summed reward could not be divided
+            raise ValueError("for PlugRL clients, max_episode_steps must be whole chunks")
         if chunk.length != self._roster.options.action_horizon:
             raise ValueError(f"for PlugRL clients, set action_horizon to {chunk.length}")
         return chunk

@@ -10,6 +10,7 @@ from stepwire._links.address import Address
 from stepwire.server._options import Options
 
 _LAUNCHER_PATIENCE = 10.0
+_PAUSE = 2.0
 
 
 class Notice:
@@ -31,9 +32,12 @@ class Notice:
 
     def show(self, filled: int) -> None:
         total = self._options.num_envs
-        if filled == self._shown or time.monotonic() < self._quiet_until:
+        if filled == self._shown:
             return
         if filled < total:
+            if time.monotonic() < self._quiet_until:
+                return
+            self._quiet_until = time.monotonic() + _PAUSE
             where = ", ".join(map(str, self._addresses))
             text = f"Waiting for clients at {where}: {filled} of {total} slots are filled."
             if not self._options.launcher:
