@@ -141,6 +141,20 @@ def test_an_env_s_error_comes_with_its_traceback_and_loses_no_episode(link, clos
     assert server.step(zeros(server)).observations.tolist() == [[1]] * 5
 
 
+def test_an_episode_is_logged_even_if_the_reset_after_it_fails(closing, tmp_path):
+    class Brittle(Counter):
+        def reset(self, **arguments):
+            assert not self.resets, "it cannot start again"
+            return super().reset(**arguments)
+
+    launcher = Threads(partial(Brittle, 1))
+    server = closing(BridgeServer(2, launcher=launcher, episode_log=tmp_path / "log"))
+    server.reset()
+    with pytest.raises(RemoteError, match="cannot start again"):
+        server.step(zeros(server))
+    assert log_rows(tmp_path / "log") == [(1, 0, 1, 1.0, 1)]
+
+
 def test_a_client_that_dies_in_a_step_is_named_and_no_episode_is_lost(
     link, closing, client, tmp_path
 ):

@@ -191,9 +191,10 @@ class Run:
             reply = reply or self._roster.salvage.get(seat)
             whole = reply is not None and len(reply.terminated) == seat.size * length
             parts.append(reply if whole else m.Outcome(seq=0, **blank(seat.size * length)))
-            if whole:  # after a failure, the envs from that one on did not take the step
-                count = (reply.env or 0) if type(reply) is m.Failure else seat.size
-                heard[seat.start : seat.start + count] = True
+            heard[seat.rows] = whole
+            if whole and order.limit and type(reply) is m.Failure:
+                # Envs that did not step have no flags set, but would seem to reach the limit.
+                heard[seat.rows][reply.env or 0 :] = False
         if order.ops is not None:
             heard &= order.ops == m.STEP
         self._tally(order, *outcomes(parts, order.shape), heard)
