@@ -11,7 +11,7 @@ class BridgeError(RuntimeError):
 
 
 class Unsupported(BridgeError):
-    """A client cannot do what the trainer asked for. Nothing was sent, and the run can go on."""
+    """A client cannot do what the trainer, or one of its options, asks for."""
 
 
 class StepError(BridgeError):

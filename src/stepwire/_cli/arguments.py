@@ -2,11 +2,12 @@
 
 import argparse
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
 from stepwire._errors import check_number
-from stepwire._links.address import Address
+from stepwire._links.address import DEFAULT, Address
 
 
 def number(least: float, most: float = math.inf, *, whole: bool = False) -> Callable[[str], Any]:
@@ -23,6 +24,10 @@ def number(least: float, most: float = math.inf, *, whole: bool = False) -> Call
 
 def address(text: str) -> Any:
     return _checked(lambda: Address.parse(text), text)
+
+
+def default_address() -> str:
+    return os.environ.get("STEPWIRE_CONNECT") or DEFAULT
 
 
 def _checked(check: Callable[[], object], value: Any) -> Any:

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--connect",
         type=arguments.address,
-        default=os.environ.get("STEPWIRE_CONNECT") or address.DEFAULT,
+        default=arguments.default_address(),
         metavar="ADDRESS",
         help=f"where the trainer listens (default: STEPWIRE_CONNECT, else {address.DEFAULT})",
     )

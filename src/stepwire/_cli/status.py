@@ -10,7 +10,6 @@ from typing import Any
 from stepwire._cli import arguments
 from stepwire._client.line import Line
 from stepwire._errors import BridgeError, name_slots, printable
-from stepwire._links import address
 from stepwire._wire import messages as m
 
 _CLEAR = "\x1b[H\x1b[2J"
@@ -21,7 +20,8 @@ _STRAGGLES = 1.5  # times the others' median
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("address", nargs="?", type=arguments.address, default=address.DEFAULT, metavar="ADDRESS")
+    default = arguments.default_address()
+    add("address", nargs="?", type=arguments.address, default=default, metavar="ADDRESS")
     add("--json", action="store_true", help="print the figures once, as JSON")
     add("--once", action="store_true", help="print the table once, as when output is piped")
     add("--interval", type=arguments.number(0.1), default=1.0, metavar="S", help="default: 1")
