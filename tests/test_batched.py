@@ -176,12 +176,12 @@ SHARED = Counter()
         ([Counter, Sampler], None, "All envs must agree"),
         (lambda: DummyVecEnv([Counter]), 1, "DummyVecEnv, not a Gymnasium env"),
         (lambda: None, 1, "NoneType, not a Gymnasium env"),
-        (SHARED, 1, "a factory.*not a Counter"),
+        (SHARED, 1, "such callables, not <tests.envs.Counter"),
         ([Counter], 2, "1 factories, but num_envs is 2"),
     ],
 )
 def test_a_wrong_factory_is_refused_before_connecting(env, count, complaint):
-    with pytest.raises((BridgeError, ValueError), match=complaint):
+    with pytest.raises((BridgeError, TypeError, ValueError), match=complaint):
         run_client(env, count, address("shm" if sys.platform == "linux" else "tcp"))
 
 

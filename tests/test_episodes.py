@@ -157,3 +157,13 @@ def test_each_slot_can_have_its_own_options(closing):
     env.reset(seed=[np.int64(3), None, 1 << 70], options=[{"task": "a"}, None, {"task": "c"}])
     assert_same(env.get_attr("last_seed"), (3, None, 1 << 70))
     assert env.get_attr("last_options") == ({"task": "a"}, None, {"task": "c"})
+
+
+def test_a_reset_made_through_a_call_starts_the_episode_again(closing, log):
+    env = closing(BridgeVecEnv(1, launcher=Threads(Counter), episode_log=log))
+    env.reset()
+    for step in range(5):
+        if step == 2:
+            env.env_method("reset")
+        env.step(ONE)
+    assert log_rows(log) == [(5, 0, 1, 3.0, 3)]

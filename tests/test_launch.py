@@ -133,7 +133,7 @@ def test_a_process_that_cannot_start_ends_the_clients_before_it(monkeypatch):
 @pytest.mark.parametrize(
     ("make", "error", "said"),
     [
-        (lambda: Local(Counter()), TypeError, "not a Counter"),
+        (lambda: Local(Counter()), TypeError, "not <tests.envs.Counter"),
         (lambda: Local([]), TypeError, "a list of such callables"),
         (lambda: Local(Counter, 0), ValueError, "clients must be"),
         (lambda: BridgeServer(2, launcher=Local(Counter, 3)), ValueError, "3 clients cannot"),

@@ -114,7 +114,7 @@ def test_a_call_is_not_replayed_so_what_it_changed_diverges_or_is_warned_of(repl
     server.call("call", "nudge")
     fuse.append(Crash)
     server.step(STILL)
-    assert "whatever these changed is lost: nudge" in caplog.text
+    assert "that is lost: nudge" in caplog.text
     server.call("call", "nudge")
     server.step(STILL)
     fuse.append(Crash)

@@ -332,7 +332,7 @@ def test_close_from_another_thread_ends_a_step_and_its_processes(link, closing, 
     assert not psutil.pid_exists(pid)
 
 
-def test_a_fork_that_exits_leaves_the_run_alone(spawn):
+def test_a_fork_can_neither_step_the_run_nor_end_it(spawn):
     script = """if True:
         import os, sys
         from stepwire import BridgeServer
@@ -340,11 +340,15 @@ def test_a_fork_that_exits_leaves_the_run_alone(spawn):
         server = BridgeServer(1, launcher=Local("tests.envs:Counter"))
         server.reset()
         if not os.fork():
-            sys.exit()
+            try:
+                server.step([[0.0]])
+            except RuntimeError as error:
+                sys.exit(str(error)[:38])
         os.wait()
         print(server.step([[0.0]]).observations)
     """
-    assert spawn(sys.executable, "-W", "ignore", "-c", script).stdout.read() == "[[1.]]\n"
+    output = spawn(sys.executable, "-W", "ignore", "-c", script).stdout.read()
+    assert output == "This bridge belongs to another process\n[[1.]]\n"
 
 
 def test_an_address_in_use_is_a_clear_error_and_frees_the_others(link, closing, tmp_path):
@@ -380,3 +384,35 @@ def test_a_wrong_option_says_what_to_do(options, error, complaint):
 
 def test_the_default_address_is_loopback(closing):
     assert closing(BridgeServer(1, port=0)).addresses[0].startswith("ws://127.0.0.1:")
+
+
+def test_mistakes_in_using_a_server_are_named_and_harmless(closing):
+    server = closing(BridgeServer(2, launcher=Threads(Counter)))
+    server.reset()
+    with pytest.raises(ValueError, match="a slot must be a whole number from -2 to 1"):
+        server.call("get", "t", slots=[2])
+    with pytest.raises(ValueError, match="True or False"):
+        server.step_chunk(np.zeros((2, 1, 1)), autoreset="disabled")
+    with pytest.raises(TypeError, match="cannot be copied"):
+        pickle.dumps(server)
+    assert server.step(zeros(server)).observations.tolist() == [[1], [1]]
+
+
+def test_an_env_with_the_old_reset_is_told_so(closing):
+    class Old(Counter):
+        def reset(self, **arguments):
+            return super().reset(**arguments)[0]
+
+    with pytest.raises(RemoteError, match=r"must return \(observation, info\)"):
+        closing(BridgeServer(1, launcher=Threads(Old))).reset()
+
+
+def test_a_loss_after_an_env_s_error_is_not_replayed(closing):
+    server = closing(BridgeServer(1, launcher=Local(Troubled), on_client_lost="replay"))
+    server.reset()
+    server.call("set", "trouble", ["raise"])
+    with pytest.raises(RemoteError):
+        server.step(zeros(server))
+    os.kill(pids(server)[0], signal.SIGKILL)
+    with pytest.raises(ClientLost, match="an env raised cannot be replayed"):
+        server.reset()

@@ -4,6 +4,7 @@ import logging
 import pickle
 import threading
 from collections import OrderedDict
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -19,7 +20,7 @@ from stepwire._wire import messages, values
 from stepwire.gym import BridgeVectorEnv
 from stepwire.gym._infos import batch_infos
 from stepwire.sb3 import BridgeVecEnv
-from tests.envs import Counter
+from tests.envs import Counter, Sampler
 from tests.support import Threads, address, assert_same
 
 ONE = np.zeros((1, 1), np.float32)
@@ -197,3 +198,27 @@ def test_a_dict_action_reaches_the_env_in_its_space_s_order(closing):
     env.reset()
     env.step({"a": [7], "z": [1]})
     assert list(env.get_attr("last_action")[0].items()) == [("z", 1), ("a", 7)]
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Box(-np.inf, np.inf, (3,), np.int64),
+        spaces.Dict({"a": spaces.Discrete(1000), "b": spaces.Box(0, 1)}),
+    ],
+)
+def test_a_space_that_the_factory_seeds_samples_as_it_would_in_process(closing, space):
+    def make(seed):
+        env = Sampler(action_space=space)
+        env.action_space.seed(seed)
+        return env
+
+    makers = [partial(make, seed) for seed in (4, 5)]
+    bridge = closing(BridgeVectorEnv(launcher=Threads(makers, 2)))
+    local = gymnasium.vector.SyncVectorEnv(makers)
+    for name in ("single_action_space", "action_space"):
+        assert_same(getattr(bridge, name).sample(), getattr(local, name).sample())
+
+
+def test_a_masked_array_arrives_as_its_data():
+    assert_same(travel(np.ma.array([1.0, 2.0], mask=[0, 1])), np.array([1.0, 2.0]))

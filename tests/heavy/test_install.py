@@ -46,7 +46,7 @@ def test_an_empty_environment_runs_the_client_and_with_one_extra_the_demo(tmp_pa
     assert "Mean return of the last" in run(stepwire, "demo", "--steps", 1, cwd=tmp_path)
 
     run(venv / "bin/pip", "uninstall", "-qy", "stepwire")
-    run(*install, f"stepwire[sb3] @ git+{ROOT.as_uri()}")
+    run(*install, f"stepwire[sb3] @ git+file://localhost{ROOT}")
     run(stepwire, "demo", cwd=tmp_path)
     returns = [row[3] for row in log_rows(tmp_path / "runs/demo-2/episodes.csv")]
     assert (sum(returns[-16:]) - sum(returns[:16])) / 16 >= 700

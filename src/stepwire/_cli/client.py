@@ -13,7 +13,7 @@ from stepwire._cli import arguments
 from stepwire._client.run import run_client
 from stepwire._errors import BridgeError
 from stepwire._links import address
-from stepwire._links.base import KEEPALIVE, RECONNECT_TIMEOUT
+from stepwire._links.base import KEEPALIVE, KEEPALIVE_RANGE, RECONNECT_TIMEOUT
 
 _TERMINATED = 143
 
@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--keepalive",
-        type=arguments.number(0.02, 3600),
+        type=arguments.number(*KEEPALIVE_RANGE),
         default=KEEPALIVE,
         metavar="S",
         help="the time between signs of life (default: %(default)g)",

@@ -149,7 +149,10 @@ class EnvList(Envs):
             if generators[index] is not None:
                 _restore(self.envs[index].unwrapped, generators[index])
             given = {} if options[index] is None else {"options": options[index]}
-            self._show(index, *self._runners[index].reset(seed=seeds[index], **given))
+            result = self._runners[index].reset(seed=seeds[index], **given)
+            if not isinstance(result, (tuple, list)) or len(result) != 2:
+                raise TypeError("the env's reset must return (observation, info)")
+            self._show(index, *result)
 
     def _chosen(self, request: m.Advance) -> Iterator[int]:
         for index, op in enumerate(request.ops or self._step_all):

@@ -8,22 +8,27 @@ from typing import Any, TypeAlias
 
 import gymnasium
 
-from stepwire._errors import BridgeError
+from stepwire._errors import BridgeError, printable
 
 Factory: TypeAlias = Callable[..., Any]
 EnvSource: TypeAlias = str | Factory | Sequence[Factory]
+
+
+def check_source(env: Any) -> None:
+    listed = isinstance(env, Sequence) and env and all(map(callable, env))
+    if not (isinstance(env, str) or callable(env) or listed):
+        raise TypeError(
+            "env must be a Gymnasium id, 'module:factory', a callable that makes an env, "
+            f"or a list of such callables, not {printable(repr(env), 100)}"
+        )
 
 
 def make_envs(source: EnvSource, count: int | None, kwargs: Mapping[str, Any]) -> Any:
     """A list of envs, or one vector env."""
     if isinstance(source, str):
         source = _find_factory(source)
+    check_source(source)
     factories = [source] * (count or 1) if callable(source) else source
-    if not isinstance(factories, Sequence) or not factories or not all(map(callable, factories)):
-        raise ValueError(
-            "env must be an id, a factory, or a list with one factory for each env, "
-            f"not a {type(source).__name__}"
-        )
     if count not in (None, len(factories)):
         raise ValueError(f"env has {len(factories)} factories, but num_envs is {count}")
     envs: list[Any] = []

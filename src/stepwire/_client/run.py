@@ -12,7 +12,7 @@ from stepwire._client.making import EnvSource, make_envs
 from stepwire._client.session import ServerGone, Session
 from stepwire._errors import BridgeError, check_number, printable
 from stepwire._links import address
-from stepwire._links.base import KEEPALIVE, RECONNECT_TIMEOUT
+from stepwire._links.base import KEEPALIVE, KEEPALIVE_RANGE, RECONNECT_TIMEOUT
 
 log = logging.getLogger("stepwire")
 
@@ -43,7 +43,7 @@ def run_client(
     check_number("first_slot", first_slot, 0, whole=True, optional=True)
     check_number("connect_timeout", connect_timeout, 0, optional=True)
     check_number("reconnect_timeout", reconnect_timeout, 0)
-    check_number("keepalive", keepalive, 0.02, 3600)
+    check_number("keepalive", keepalive, *KEEPALIVE_RANGE)
     line = Line(connect, token, keepalive, tls_ca, curve_key)
     try:
         made = make_envs(env, num_envs, env_kwargs or {})

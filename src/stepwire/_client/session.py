@@ -22,7 +22,6 @@ log = logging.getLogger("stepwire")
 
 _FEATURES = {"seed", "call", "resume", "digest", "any_dtype", "lz4"}
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
-_ANY_DEPTH = 256  # the server enforces its own max_depth
 
 
 def introduction(envs: Envs, first_slot: int | None) -> m.Join:
@@ -31,7 +30,7 @@ def introduction(envs: Envs, first_slot: int | None) -> m.Join:
 
     try:
         layouts = envs.observations, envs.actions
-        described = [raw(spaces.describe(layout.space, _ANY_DEPTH)) for layout in layouts]
+        described = [raw(spaces.describe(layout.space, values.ANY_DEPTH)) for layout in layouts]
     except TypeError as error:
         raise BridgeError(f"The env cannot be served: {error}.") from None
     return m.Join(

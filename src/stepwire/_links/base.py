@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from stepwire._links.region import Region
 
 KEEPALIVE = 4.0
+KEEPALIVE_RANGE = 0.02, 3600
 RECONNECT_TIMEOUT = 120.0
 # A link that is silent for this many keepalive periods counts as down.
 SILENT_PERIODS = 5

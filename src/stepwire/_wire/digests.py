@@ -17,7 +17,6 @@ HASHES = struct.Struct("<QQQ")
 SUB_STEP = struct.Struct("<d??")
 OUTCOMES = ("reward", "terminated", "truncated")
 _SMALL = 4096  # bytes, below which a copy is quicker than a view
-_ANY_DEPTH = 256  # the limit on nesting is enforced where values are packed
 
 
 @lru_cache(maxsize=16)
@@ -37,7 +36,7 @@ def digest(layout: Layout, value: Any, seed: int = 0, *, cast: bool = True) -> i
         return xxh3_64_intdigest(data, seed)
     for leaf, part in zip(layout.leaves, layout.split(value), strict=True):
         if not leaf.fixed:
-            data = to_msgpack(values.pack(part, _ANY_DEPTH))
+            data = to_msgpack(values.pack(part, values.ANY_DEPTH))
         else:
             data = np.ascontiguousarray(leaf.conform(part) if cast else part)
         seed = xxh3_64_intdigest(data, seed)
@@ -51,7 +50,7 @@ def digest_rows(layout: Layout, columns: Sequence[Any], seeds: list[int]) -> lis
         if leaf.fixed:
             rows: Any = np.ascontiguousarray(column).reshape(count, -1 if leaf.nbytes else 0)
         else:
-            rows = [to_msgpack(values.pack(part, _ANY_DEPTH)) for part in column]
+            rows = [to_msgpack(values.pack(part, values.ANY_DEPTH)) for part in column]
         seeds = list(map(xxh3_64_intdigest, rows, seeds))
     return seeds
 

@@ -92,11 +92,11 @@ class Layout:
         parts = [self.split(value) for value in values]
         return self.join([[row[index] for row in parts] for index in range(len(self.leaves))])
 
-    def check(self, value: Any) -> None:
-        """Raise ValueError unless one value has this layout."""
+    def check(self, value: Any, cast: bool = True) -> None:
+        """Raise ValueError unless one value has this layout, and with `cast` fits its dtypes."""
         for leaf, part in zip(self.leaves, self.split(value), strict=True):
             if leaf.fixed:
-                leaf.conform(part)
+                (leaf.conform if cast else leaf.numbers)(part, ())
 
 
 def _walk(space: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:

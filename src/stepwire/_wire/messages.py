@@ -206,3 +206,8 @@ def unframe(
 def class_name(kind: type) -> str:
     """For a "wrapped" call. Only the top package, since libraries move their classes about."""
     return f"{kind.__module__.partition('.')[0]}.{kind.__qualname__}"
+
+
+def blank(count: int) -> dict[str, Any]:
+    """The rewards and flags of envs that did nothing."""
+    return {"rewards": bytes(8 * count), "terminated": bytes(count), "truncated": bytes(count)}

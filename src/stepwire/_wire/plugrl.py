@@ -115,9 +115,7 @@ class PlugRLDialect:
             assert isinstance(request, m.Reset)
             ops = request.ops
             self._terminal = {e: row for e, row in self._terminal.items() if ops and not ops[e]}
-            flags = bytes(size)
-            result = m.Result(seq=request.seq, rewards=flags * 8, terminated=flags, truncated=flags)
-            return self._with_observations(result)
+            return self._with_observations(m.Result(seq=request.seq, **m.blank(size)))
         (action,) = unpack_actions(self.actions, request.actions, (size, length_of(request)), 0)
         if action.dtype == np.float16:
             action = action.astype(np.float32)

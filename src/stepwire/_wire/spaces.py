@@ -1,5 +1,6 @@
 """Gymnasium spaces as plain msgpack data."""
 
+import json
 import math
 import warnings
 from typing import Any
@@ -17,6 +18,14 @@ MAX_BYTES = 256 << 20
 
 def describe(space: Any, depth: int) -> dict[str, Any]:
     """Raises TypeError for a space that is not one of Gymnasium's own kinds."""
+    described = _describe(space, depth)
+    bits = getattr(space._np_random, "bit_generator", None)
+    if type(bits) is np.random.PCG64:  # a factory may seed a space that the trainer samples
+        described["generator"] = json.dumps(bits.state)
+    return described
+
+
+def _describe(space: Any, depth: int) -> dict[str, Any]:
     if depth <= 0:
         raise TypeError("the space is nested deeper than max_depth")
 
@@ -24,7 +33,10 @@ def describe(space: Any, depth: int) -> dict[str, Any]:
         return None if part is None else describe(part, depth - 1)
 
     if isinstance(space, spaces.Box):
-        return _numeric("box", space, low=_numbers(space.low), high=_numbers(space.high))
+        box = _numeric("box", space, low=_numbers(space.low), high=_numbers(space.high))
+        if space.dtype.kind == "i" and not space.is_bounded():  # an int cannot hold infinity
+            box["bounded"] = [space.bounded_below.tobytes(), space.bounded_above.tobytes()]
+        return box
     if isinstance(space, spaces.Discrete):
         return _numeric("discrete", space, n=int(space.n), start=int(space.start))
     if isinstance(space, spaces.MultiDiscrete):
@@ -82,6 +94,13 @@ class _Builder:
         self.bytes_left = max_bytes
 
     def build(self, data: Any, depth: int, copies: int) -> Space[Any]:
+        space = self._build(data, depth, copies)
+        if "generator" in data:
+            space._np_random = np.random.default_rng(0)  # `np_random` would seed its parts anew
+            space._np_random.bit_generator.state = json.loads(data["generator"])
+        return space
+
+    def _build(self, data: Any, depth: int, copies: int) -> Space[Any]:
         self.parts_left -= copies
         if self.parts_left < 0:
             raise ProtocolError(f"a space has more than {MAX_PARTS} parts")
@@ -143,7 +162,12 @@ class _Builder:
             return np.full(shape, dtype.type(value), dtype)
 
         if kind == "box":
-            return spaces.Box(numbers(data["low"]), numbers(data["high"]), shape, dtype)
+            box = spaces.Box(numbers(data["low"]), numbers(data["high"]), shape, dtype)
+            if "bounded" in data:
+                box.bounded_below, box.bounded_above = (
+                    parse_array("|b1", list(shape), raw).copy() for raw in data["bounded"]
+                )
+            return box
         return spaces.MultiDiscrete(numbers(data["n"]), dtype, start=numbers(data.get("start", 0)))
 
     def spend(self, size: int) -> None:

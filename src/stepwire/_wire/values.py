@@ -20,6 +20,7 @@ from stepwire._wire import spaces
 from stepwire._wire.arrays import parse_array, parse_shape
 
 MAX_DEPTH = 64
+ANY_DEPTH = 256  # for values on which max_depth is enforced elsewhere
 
 _PLAIN = frozenset({type(None), bool, float, bytes})
 _SCALARS = _PLAIN | {int, str}
@@ -91,7 +92,8 @@ def _pack_numpy(value: Any) -> Any:
     if isinstance(value, np.generic):
         array = np.array(value)  # gives an empty string a size
         return {"$": "scalar", "dtype": array.dtype.str, "data": array.tobytes()}
-    return {"$": "array", "dtype": dtype.str, "shape": list(value.shape), "data": value.tobytes()}
+    data = np.asarray(value).tobytes()  # a masked array's own would invent values
+    return {"$": "array", "dtype": dtype.str, "shape": list(value.shape), "data": data}
 
 
 def _pack_mapping(original: Any, packed: dict[Any, Any], depth: int) -> Any:

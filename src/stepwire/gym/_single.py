@@ -36,6 +36,7 @@ class BridgeEnv(gymnasium.Env[Any, Any]):
         return self._observation(batch), batch.infos.get(0, {})
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._actions.check(action, cast=False)  # so that an error speaks of one env's shapes
         batch = self.server.step(self._actions.batch([action]), autoreset="disabled")
         observation = self._observation(batch)
         outcome = batch.rewards.item(), batch.terminated.item(), batch.truncated.item()

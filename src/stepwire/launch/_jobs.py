@@ -7,7 +7,7 @@ import sys
 import tempfile
 import traceback
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
@@ -16,7 +16,7 @@ from typing import Any
 import cloudpickle
 import gymnasium
 
-from stepwire._client.making import EnvSource
+from stepwire._client.making import EnvSource, check_source
 from stepwire._client.run import run_client
 from stepwire._client.session import ServerGone
 from stepwire._errors import BridgeError, check_number
@@ -123,12 +123,8 @@ def _by_value(name: Any) -> Any:
 class EnvLauncher(Launcher):
     def __init__(self, env: EnvSource, clients: int | None, env_kwargs: Mapping[str, Any] | None):
         check_number("clients", clients, 1, whole=True, optional=True)
+        check_source(env)
         if not isinstance(env, str) and not callable(env):
-            if not isinstance(env, Sequence) or not env or not all(map(callable, env)):
-                raise TypeError(
-                    "env must be a Gymnasium id, 'module:factory', a callable that makes an env, "
-                    f"or a list of such callables, not a {type(env).__name__}"
-                )
             self.num_envs = len(env)
         self._env, self._clients, self._env_kwargs = env, clients, dict(env_kwargs or {})
 

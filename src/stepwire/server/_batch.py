@@ -98,8 +98,3 @@ def outcomes(replies: Sequence[m.Outcome], shape: tuple[int, ...]) -> tuple[Arra
         array(shape, _BOOL, terminated),
         array(shape, _BOOL, truncated),
     )
-
-
-def blank(count: int) -> dict[str, Any]:
-    """The rewards and flags of envs that did nothing."""
-    return {"rewards": bytes(8 * count), "terminated": bytes(count), "truncated": bytes(count)}

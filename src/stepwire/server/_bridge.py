@@ -3,12 +3,12 @@
 import atexit
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
 import numpy as np
 from gymnasium import Space
 
-from stepwire._errors import BridgeError, RemoteError, printable
+from stepwire._errors import BridgeError, RemoteError, check_number, printable
 from stepwire._lockstep import Seat
 from stepwire._log.writer import EpisodeLog
 from stepwire._wire import messages as m
@@ -53,6 +53,9 @@ class BridgeServer:
         atexit.register(self.close)
         self._episodes.log = self._guard(EpisodeLog, path) if path else None
         self._guard(self._hub.open)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A bridge holds live links, so it cannot be copied. Make another.")
 
     def __enter__(self) -> "BridgeServer":
         return self
@@ -189,6 +192,8 @@ class BridgeServer:
 
     def _ready(self, needs_episodes: bool) -> None:
         """Raise unless a new request may be made. The lock must be held until it is sent."""
+        if os.getpid() != self._pid:
+            raise BridgeError("This bridge belongs to another process. Make it after the fork.")
         run, roster = self._run, self._roster
         if roster.ending or roster.fault:
             self._guard(self._hub.check)
@@ -232,11 +237,15 @@ class BridgeServer:
         "get" gives a stand-in for a method, which calls it remotely.
         """
         every = range(self.num_envs)
+        for slot in () if slots is None else slots:
+            check_number("a slot", slot, -self.num_envs, self.num_envs - 1, whole=True)
         chosen = every if slots is None else [every[slot] for slot in slots]
         with self._lock:
             self._ready(False)
             calls = self._planner.calls(op, name, args, kwargs or {}, chosen)
             replies = self._guard(self._started().call, calls) if calls else []
+            if name == "reset" and op in ("call", "get_or_call"):  # it cuts the episodes short
+                self._episodes.restart([s for s in chosen if s not in self._episodes.over])
         results: dict[int, list[Any]] = {}  # by slot, which may be named more than once
         for (seat, call), reply in zip(calls.items(), replies, strict=True):
             for index, value in enumerate(reply.values):

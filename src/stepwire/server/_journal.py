@@ -41,9 +41,7 @@ class Journal:
 
     def record(self, request: m.Request, reply: m.Reply, step: int) -> None:
         if isinstance(request, m.Call) and request.op not in m.SETS:
-            # Without arguments, "get_or_call" is how Gymnasium reads an attribute.
-            called = request.op == "call" or request.args or request.kwargs
-            if called and request.name != "render":
+            if request.op in ("call", "get_or_call") and request.name != "render":
                 self.methods.add(request.name)
             return
         self._count += 1

@@ -13,7 +13,7 @@ from stepwire._errors import BridgeError, check_number
 from stepwire._launcher import Launcher
 from stepwire._links import address
 from stepwire._links.address import Address
-from stepwire._links.base import KEEPALIVE, RECONNECT_TIMEOUT, Settings
+from stepwire._links.base import KEEPALIVE, KEEPALIVE_RANGE, RECONNECT_TIMEOUT, Settings
 from stepwire._wire import auth, messages, values
 
 _MIB = 1 << 20
@@ -118,12 +118,12 @@ class Options:
         check_number("num_envs", self.num_envs, 1, _MOST_ENVS, whole=True)
         check_number("port", self.port, 0, 65535, whole=True, optional=True)
         check_number("timeout", self.timeout, 0, optional=True)
-        check_number("keepalive", self.keepalive, 0.02, 3600)
+        check_number("keepalive", self.keepalive, *KEEPALIVE_RANGE)
         check_number("max_message_bytes", self.max_message_bytes, 1024, (1 << 32) - 1, whole=True)
         check_number("max_depth", self.max_depth, 4, 128, whole=True)
         check_number("max_restarts", self.max_restarts, 0, whole=True)
-        for name in ("reconnect_timeout", "join_timeout"):
-            check_number(name, getattr(self, name), 0)
+        check_number("reconnect_timeout", self.reconnect_timeout, 0)
+        check_number("join_timeout", self.join_timeout, 0, 86400)
         for name in ("action_horizon", "max_replay_bytes", "max_envs_per_client", "max_pending"):
             check_number(name, getattr(self, name), 1, whole=True)
 

@@ -112,6 +112,8 @@ class Planner:
         self, actions: Any, autoreset: bool, limit: int | None, endless: bool, seeds: Any
     ) -> Order:
         """With `endless`, terminations are ignored."""
+        if autoreset not in (False, True):
+            raise ValueError(f"a chunk's autoreset must be True or False, not {autoreset!r}")
         check_number("max_episode_steps", limit, 1, whole=True, optional=True)
         seeds = pack_seeds(seeds, self._count)
         given = np.shape(self._layout.split(actions)[0])

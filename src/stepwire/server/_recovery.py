@@ -39,6 +39,7 @@ class Settings:
 class Recovery(ABC):
     def __init__(self, hub: Hub) -> None:
         self.hub = hub
+        self.failed: set[Seat[Member]] = set()  # an env raised, and no reset has followed
 
     @abstractmethod
     def record(self, seat: Seat[Member], request: m.Request, reply: m.Reply, step: int) -> None:

@@ -27,6 +27,8 @@ class Replay(Recovery):
     def record(self, seat: Seat[Member], request: m.Request, reply: m.Reply, step: int) -> None:
         journal = self._journals[seat]
         journal.record(request, reply, step)
+        if isinstance(request, m.Reset):
+            self.failed.discard(seat)
         if journal.forgotten and not self._warned:
             self._warned = True
             log.warning(
@@ -36,6 +38,10 @@ class Replay(Recovery):
             )
 
     def check_possible(self, seat: Seat[Member], step: int) -> None:
+        if seat in self.failed:
+            raise self.hub.loss(
+                seat.client, step, "A step in which an env raised cannot be replayed."
+            )
         if forgotten := sorted(seat.start + env for env in self._journals[seat].forgotten):
             advice = f"The episodes in {name_slots(forgotten)} are too long for max_replay_bytes."
             raise self.hub.loss(seat.client, step, advice)
@@ -49,7 +55,7 @@ class Replay(Recovery):
         log.warning("Client %s has replayed its episodes, and they match.", seat.client)
         if journal.methods:
             names = printable(", ".join(sorted(journal.methods)))
-            log.warning("Calls are not replayed, so whatever these changed is lost: %s.", names)
+            log.warning("Calls are not replayed. If these changed an env, that is lost: %s.", names)
 
     def _compare(
         self, seat: Seat[Member], request: m.Request, reply: m.Result, entry: Entry, envs: list[int]

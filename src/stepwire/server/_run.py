@@ -11,7 +11,7 @@ from stepwire._lockstep import Seat
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
 from stepwire._wire.layout import Layout
-from stepwire.server._batch import Batch, Episode, assemble, blank, outcomes
+from stepwire.server._batch import Batch, Episode, assemble, outcomes
 from stepwire.server._episodes import Episodes
 from stepwire.server._hub import Hub
 from stepwire.server._member import Member
@@ -93,6 +93,8 @@ class Run:
                     hub.roster.tries.pop(seat.start, None)
                 if type(replies[index]) is not m.Failure:
                     recovery.record(seat, request, replies[index], step)
+                elif isinstance(request, m.Advance):
+                    recovery.failed.add(seat)
         return replies
 
     def call(self, calls: Mapping[Seat[Member], m.Call]) -> list[m.Returned]:
@@ -190,7 +192,7 @@ class Run:
             reply: Any = seat.reply or (self._replies[index] if self._replies else None)
             reply = reply or self._roster.salvage.get(seat)
             whole = reply is not None and len(reply.terminated) == seat.size * length
-            parts.append(reply if whole else m.Outcome(seq=0, **blank(seat.size * length)))
+            parts.append(reply if whole else m.Outcome(seq=0, **m.blank(seat.size * length)))
             heard[seat.rows] = whole
             if whole and order.limit and type(reply) is m.Failure:
                 # Envs that did not step have no flags set, but would seem to reach the limit.

@@ -12,7 +12,7 @@ from stepwire._wire import digests
 from stepwire._wire import messages as m
 from stepwire._wire.layout import Layout
 from stepwire._wire.native import length_of
-from stepwire.server._batch import Batch, assemble, blank
+from stepwire.server._batch import Batch, assemble
 from stepwire.server._episodes import Episodes
 from stepwire.server._hub import Hub
 from stepwire.server._member import Member
@@ -44,7 +44,7 @@ class Truncate(Recovery):
         self.insist(seat, [*self._settings[seat].calls(), m.Reset()], step)
 
     def _hold(self, seat: Seat[Member]) -> None:
-        last = m.Result(seq=0, observations=self._last[seat].observations, **blank(seat.size))
+        last = m.Result(seq=0, observations=self._last[seat].observations, **m.blank(seat.size))
         seen = assemble(self._layout, [seat], [last], (seat.size,), None).observations
         rows = self._layout.rows(self._layout.split(seen), seat.size)
         for slot, row in zip(seat.slots, rows, strict=True):
@@ -80,7 +80,7 @@ class Truncate(Recovery):
             return reply
         length = length_of(request)
         records = bytes(seat.size * digests.record_type(length).itemsize)
-        return msgspec.structs.replace(reply, digests=records, **blank(seat.size * length))
+        return msgspec.structs.replace(reply, digests=records, **m.blank(seat.size * length))
 
     def patch(self, batch: Batch, order: Order) -> None:
         # Before a reset, any cuts are left over from a step that ended in an env's error.
