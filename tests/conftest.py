@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import subprocess
 
 import pytest
@@ -7,6 +8,8 @@ from hypothesis import HealthCheck, settings
 
 from tests.support import LINKS, STEPWIRE, client_environment
 
+# A shell's background job ignores Ctrl-C, and the processes that tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # Networks this small are quicker on one thread, and tests run side by side.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")

@@ -389,7 +389,7 @@ def test_the_default_address_is_loopback(closing):
 def test_mistakes_in_using_a_server_are_named_and_harmless(closing):
     server = closing(BridgeServer(2, launcher=Threads(Counter)))
     server.reset()
-    with pytest.raises(ValueError, match="a slot must be a whole number from -2 to 1"):
+    with pytest.raises(IndexError, match="the slots are 0 to 1"):
         server.call("get", "t", slots=[2])
     with pytest.raises(ValueError, match="True or False"):
         server.step_chunk(np.zeros((2, 1, 1)), autoreset="disabled")

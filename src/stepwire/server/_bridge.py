@@ -8,7 +8,7 @@ from typing import Any, Literal, NoReturn, TypeVar
 import numpy as np
 from gymnasium import Space
 
-from stepwire._errors import BridgeError, RemoteError, check_number, printable
+from stepwire._errors import BridgeError, RemoteError, printable
 from stepwire._lockstep import Seat
 from stepwire._log.writer import EpisodeLog
 from stepwire._wire import messages as m
@@ -237,9 +237,10 @@ class BridgeServer:
         "get" gives a stand-in for a method, which calls it remotely.
         """
         every = range(self.num_envs)
-        for slot in () if slots is None else slots:
-            check_number("a slot", slot, -self.num_envs, self.num_envs - 1, whole=True)
-        chosen = every if slots is None else [every[slot] for slot in slots]
+        try:
+            chosen = every if slots is None else [every[slot] for slot in slots]
+        except IndexError:
+            raise IndexError(f"the slots are 0 to {every[-1]}, and {slots} names another") from None
         with self._lock:
             self._ready(False)
             calls = self._planner.calls(op, name, args, kwargs or {}, chosen)
