@@ -6,6 +6,7 @@ import signal
 import socket
 import struct
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -13,6 +14,7 @@ import msgpack
 import numpy as np
 import psutil
 import pytest
+import zmq
 from gymnasium import spaces
 
 from stepwire import BridgeError, BridgeServer, BridgeTimeout, ClientLost, RemoteError
@@ -330,6 +332,25 @@ def test_close_from_another_thread_ends_a_step_and_its_processes(link, closing, 
         server.close()
         assert "closed" in str(resetting.exception())
     assert not psutil.pid_exists(pid)
+
+
+def test_closing_never_waits_for_zeromq_peers_that_have_only_just_gone():
+    hello = frame({"type": "hello", "versions": [1], "nonce": bytes(16)})
+    with zmq.Context() as context:
+        for _ in range(30):
+            server = BridgeServer(1, listen=address("tcp"))
+            peers = [context.socket(zmq.DEALER) for _ in range(8)]
+            for peer in peers:
+                peer.connect(server.addresses[0])
+                peer.send(hello)
+            for peer in peers:
+                peer.recv()
+            for peer in peers:
+                peer.close(0)
+            closer = threading.Thread(target=server.close, daemon=True)
+            closer.start()
+            closer.join(30)
+            assert not closer.is_alive()
 
 
 def test_a_fork_can_neither_step_the_run_nor_end_it(spawn):

@@ -105,6 +105,9 @@ class _Router:
         self._context: zmq.Context[Any] = zmq.Context()
         self._sock = sock = self._context.socket(zmq.ROUTER)
         try:
+            # Before the bind, which copies it for each connection. Otherwise closing can wait for
+            # ever to deliver to a peer that has only just gone.
+            sock.linger = _LINGER_MS
             sock.router_mandatory = True
             sock.maxmsgsize = settings.max_message_bytes + _CURVE_OVERHEAD
             sock.handshake_ivl = int(settings.handshake_timeout * 1000)
@@ -186,6 +189,7 @@ class _Dealer(Link):
         self._sock = sock = self._context.socket(zmq.DEALER)
         sock.routing_id = secrets.token_hex(16).encode()  # so that nobody can guess and take it
         sock.reconnect_ivl = 3_600_000
+        sock.linger = 0
         sock.rcvhwm = 0  # probes pile up while an env holds the GIL, and must not block heartbeats
         sock.ipv6 = ":" in host
         sock.connect_timeout = sock.heartbeat_ivl = int(settings.keepalive * 1000)
