@@ -28,8 +28,7 @@ _NOW = int(zmq.NOBLOCK)
 _MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
 _send: Any = _Backend.send
 _get: Any = _Backend.get
-_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
-_COPY_BYTES = 16 << 10
+_EVENTS, _READABLE, _HAS_MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.RCVMORE)
 # Lending a buffer to ZeroMQ wakes a Python thread to take it back, which costs more than a copy.
 _LEND_BYTES = 1 << 20
 _MAX_FRAMES = 8192
@@ -49,10 +48,10 @@ def _send_message(sock: Any, message: Buffer, buffers: Sequence[Buffer]) -> None
 
 def _receive_message(sock: Any, link: Link) -> list[Buffer] | int:
     """A message's frames, or only its size if it is too large."""
-    frame = sock.recv(_NOW, False)
-    size = len(frame)
-    parts = [frame.bytes if size < _COPY_BYTES else frame.buffer]
-    while frame.more:
+    # The header is copied: pyzmq swallows a Ctrl-C that comes while it frees a frame.
+    parts = [sock.recv(_NOW)]
+    size = len(parts[0])
+    while _get(sock, _HAS_MORE):
         frame = sock.recv(0, False)
         size += len(frame) if len(parts) < _MAX_FRAMES else link.limit
         if size <= link.limit:
