@@ -26,7 +26,7 @@ except ModuleNotFoundError as error:
 
 from stepwire._wire.messages import class_name
 from stepwire.server._batch import Batch
-from stepwire.server._bridge import BridgeServer, open_server
+from stepwire.server._bridge import BridgeServer, closed_on_failure, open_server
 
 __all__ = ["BridgeVecEnv", "PlugRLVecEnv"]
 
@@ -39,15 +39,11 @@ class BridgeVecEnv(VecEnv):
 
     def __init__(self, server: BridgeServer | int | None = None, **options: Any) -> None:
         self.server = opened = open_server(server, options, "same_step")
-        try:
+        with closed_on_failure(opened, server):
             # VecNormalize changes a Dict space in place.
             spaces = copy.deepcopy((opened.observation_space, opened.action_space))
             super().__init__(opened.num_envs, *spaces)
             self._monitored = self.env_is_wrapped(Monitor)
-        except BaseException:
-            if opened is not server:  # nobody else can close it
-                opened.close()
-            raise
         self.metadata = {**self.metadata, **opened.metadata}
         self._began = time.time()
 

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import Text
 
 from stepwire._errors import Unsupported, check_number
-from stepwire.server._bridge import BridgeServer, open_server
+from stepwire.server._bridge import BridgeServer, closed_on_failure, open_server
 
 __all__ = ["BridgeRollout", "env_reward"]
 
@@ -69,16 +69,12 @@ class BridgeRollout:
         self._calls = 0
         self._warned = False
         self.server = open_server(server, options, "disabled")
-        try:
+        with closed_on_failure(self.server, server):
             for space in (self.server.observation_space, self.server.action_space):
                 if not isinstance(space, Text):
                     raise Unsupported(f"TRL needs envs that give and take Text, not {space}.")
             for feature in ("seed", "mask", "reset_mask"):
                 self.server.require(feature, "GRPO's groups share a seed and end at any turn")
-        except BaseException:
-            if self.server is not server:
-                self.close()
-            raise
 
     def __enter__(self) -> "BridgeRollout":
         return self

@@ -45,11 +45,7 @@ class Command:
             data = os.read(self._pipe, 1 << 20)
             self._tail = (self._tail + data)[-_TAIL_BYTES:]
             if not data:
-                self._stop_reading()
-
-    def _stop_reading(self) -> None:
-        with contextlib.suppress(KeyError):
-            self._poller.remove(self._pipe)
+                self._poller.remove(self._pipe)
 
     @property
     def status(self) -> int | None:
@@ -70,7 +66,7 @@ class Command:
 
     def end(self) -> None:
         """End it, and whatever it has started. It may tidy up first, as `docker run` does."""
-        self._stop_reading()
+        self._poller.remove(self._pipe)
         with self._process:
             try:
                 self._signal(signal.SIGTERM)

@@ -10,6 +10,7 @@ from stepwire._errors import BridgeError
 from stepwire._wire import messages as m
 from stepwire._wire import values
 from stepwire._wire.arrays import Buffer
+from stepwire._wire.native import length_of
 
 Framed: TypeAlias = tuple[bytes, Sequence[Buffer]]
 
@@ -21,8 +22,7 @@ def run(envs: Envs, request: m.Request, memory: Any, limit: int) -> Framed:
     envs.at = None
     try:
         if isinstance(request, m.Advance):
-            length = request.length if type(request) is m.Chunk else 1
-            envs.sheet.begin(length, request.into, memory)
+            envs.sheet.begin(length_of(request), request.into, memory)
             envs.advance(request)
             reply, buffers = envs.sheet.result(request)
             if envs.digested:

@@ -6,7 +6,7 @@ from typing import Any
 from stepwire._errors import Unsupported, check_number
 from stepwire.gym import BridgeEnv
 from stepwire.sandbox._env import NOT_RUN, CommandEnv
-from stepwire.server import BridgeServer
+from stepwire.server._bridge import BridgeServer, closed_on_failure
 
 
 class BridgeRuntime:
@@ -20,17 +20,13 @@ class BridgeRuntime:
             raise ValueError("A BridgeRuntime has one slot. Make one runtime for each agent.")
         self._env = env = BridgeEnv(server, **options)
         self.server = env.server
-        try:
+        with closed_on_failure(self.server, server):
             spaces = env.action_space, env.observation_space
             if spaces != (CommandEnv.action_space, CommandEnv.observation_space):
                 raise Unsupported(
                     "The client's env runs no commands. Name stepwire.sandbox:CommandEnv to it."
                 )
             self.reset()
-        except BaseException:
-            if server is None:
-                self.close()
-            raise
 
     def __enter__(self) -> "BridgeRuntime":
         return self

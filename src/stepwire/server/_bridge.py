@@ -1,8 +1,9 @@
 """`BridgeServer`: the life of a run, from listening to closing on any fatal fault."""
 
 import atexit
+import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NoReturn, TypeVar
 
 import numpy as np
@@ -210,7 +211,7 @@ class BridgeServer:
         return self._run
 
     def _send(self, order: Order) -> None:
-        self._guard((self._run or self._started()).send, order)
+        self._guard(self._started().send, order)
 
     def recv(self) -> Batch:
         """Finish the step that `send` started."""
@@ -317,3 +318,14 @@ def open_server(
     made = BridgeServer(**options) if server is None else BridgeServer(server, **options)
     made._guard(made._require_mode, mode)
     return made
+
+
+@contextlib.contextmanager
+def closed_on_failure(opened: BridgeServer, given: object) -> Iterator[None]:
+    """For the rest of an adapter's constructor: nobody else can close a server that it made."""
+    try:
+        yield
+    except BaseException:
+        if opened is not given:
+            opened.close()
+        raise
