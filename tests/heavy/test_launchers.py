@@ -408,7 +408,7 @@ def test_a_trainer_that_is_stopped_leaves_no_actor(cluster, spawn, tmp_path, num
     until(lambda: gone(processes), PATIENCE)
 
 
-def test_a_node_is_killed_under_replay(cluster, in_process):
+def test_a_node_is_killed_under_replay(cluster, in_process, caplog):
     """Last, since it leaves the cluster with one node."""
     (doomed,) = cluster.worker_nodes
 
@@ -420,4 +420,6 @@ def test_a_node_is_killed_under_replay(cluster, in_process):
     launcher = Ray("Pendulum-v1", 4, resources={"CPU": 0.5})
     env = BridgeVecEnv(4, launcher=launcher, on_client_lost="replay")
     assert train(env, kill_the_node) == in_process
-    assert sum(node["Alive"] for node in ray.nodes()) == 1
+    assert "has replayed its episodes, and they match" in caplog.text
+    # The run can be over before Ray's health checks have given the node up.
+    until(lambda: sum(node["Alive"] for node in ray.nodes()) == 1, PATIENCE)
