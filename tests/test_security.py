@@ -10,15 +10,17 @@ import subprocess
 import sys
 import threading
 
+import msgpack
 import pytest
 import zmq
-from websockets.exceptions import InvalidStatus
+from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 from websockets.sync.server import serve
 
 from stepwire import BridgeError, BridgeServer
+from stepwire._wire import auth
 from stepwire.launch import Local
-from tests.envs import Counter
+from tests.envs import Counter, Troubled
 from tests.faults import LARGE, Client, Crash, Mirror, Walk, each_client
 from tests.proxy import Proxy, dial
 from tests.raw import RawClient, frame
@@ -86,6 +88,39 @@ def test_a_client_serves_no_server_that_lacks_the_token(proof):
         url = f"ws://127.0.0.1:{server.socket.getsockname()[1]}"
         assert "may not be yours" in str(Client(lambda: env, url, token=TOKEN).outcome())
     assert env.resets == 0
+
+
+def test_a_client_that_resumes_in_a_slow_step_tells_an_impostor_nothing(tmp_path):
+    connections, heard, done = [], [], threading.Event()
+    env, frozen = Troubled(), tmp_path / "frozen"
+    env.trouble = frozen
+
+    def trainer_then_impostor(peer):
+        connections.append(peer)
+        nonces = msgpack.unpackb(peer.recv()[4:])["nonce"] + bytes(16)
+        peer.send(frame({"type": "challenge", "version": 1, "nonce": bytes(16)}))
+        peer.recv()
+        proof = auth.prove(TOKEN if len(connections) == 1 else "a guess", b"server", nonces)
+        limits = {"max_message_bytes": 1 << 20, "max_depth": 64, "features": ["resume"]}
+        peer.send(frame({"type": "welcome", "run": b"run", **limits, "proof": proof}))
+        with contextlib.suppress(ConnectionClosed):
+            peer.send(frame({"type": "reset", "seq": len(connections)}))
+            if len(connections) == 1:
+                until(frozen.exists)
+                return
+            peer.ping(ack_on_close=True).wait(30)  # the client has read all of that, or has hung up
+        frozen.unlink()
+        with contextlib.suppress(ConnectionClosed):
+            heard.extend(peer)
+        done.set()
+
+    with serve(trainer_then_impostor, "127.0.0.1", 0, subprotocols=["stepwire.v1"]) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"ws://127.0.0.1:{server.socket.getsockname()[1]}"
+        error = Client(lambda: env, url, token=TOKEN, keepalive=0.2).outcome()
+        assert done.wait(30)
+    assert "may not be yours" in str(error)
+    assert (env.resets, heard) == (1, [])
 
 
 @pytest.mark.parametrize("scheme", ["ws", "tcp"])

@@ -42,13 +42,23 @@ class Line:
 
         Returns the server's answer, or None if the server cannot be reached.
         """
-        self.hang_up()
-        self.inbox.clear()
+        self._forget()
         try:
             self.link = _links.dial(self.address, self.poller, self.settings, self)
         except OSError as error:
             self.why_down = error.strerror or str(error)
             return None
+        try:
+            return self._shake_hands(introduce)
+        except BaseException:
+            self._forget()  # so that an unproven server is neither obeyed nor told anything
+            raise
+
+    def _forget(self) -> None:
+        self.hang_up()
+        self.inbox.clear()
+
+    def _shake_hands(self, introduce: Callable[[bytes], m.Message]) -> Any:
         nonces = auth.nonce()
         answer = self._ask(m.Hello([m.VERSION], nonces))
         if type(answer) is m.Challenge:
@@ -91,7 +101,7 @@ class Line:
 
     def received(self, parts: Sequence[Buffer]) -> None:
         try:
-            self.inbox.append(m.unframe(m.FROM_SERVER, parts)[0])
+            self.inbox.append(m.unframe(m.FROM_SERVER, parts))
         except ProtocolError as error:
             self.broke(error)
 
