@@ -21,11 +21,13 @@ from stepwire._client.envs import EnvList
 from stepwire._client.session import introduction
 from stepwire._errors import ProtocolError
 from stepwire._links.base import Link
+from stepwire._links.readiness import READ
 from stepwire._links.websocket import _ServerSide
 from stepwire._wire import digests
 from stepwire._wire import messages as m
 from stepwire._wire.columns import pack_actions
 from stepwire._wire.native import NativeDialect, length_of
+from stepwire._wire.uneventful import is_uneventful
 from stepwire.server._admission import Admission
 from stepwire.server._batch import assemble
 from stepwire.server._door import Door
@@ -35,6 +37,7 @@ from stepwire.server._roster import Roster
 from stepwire.server._status import Meter
 from tests import plugrl_client
 from tests.envs import Sampler
+from tests.faults import LARGE, Walk
 
 BOX = spaces.Box(-1, 1, (2,), np.float32)
 NESTED = spaces.Dict(
@@ -107,15 +110,27 @@ def _websocket(before, data):
     link._shut = ignore
     link.receiver = door.accept("ws", link)
     while pieces and link.state == "open":
-        link._read()
+        link._ready(READ)
+
+
+def _decoded(layout, request, digested, message, calm):
+    dialect = NativeDialect(2, layout, 64, digested)
+    dialect._calm = calm
+    try:
+        reply = dialect.decode([message], request)
+    except ProtocolError:
+        return None
+    return reply if getattr(reply, "seq", None) == request.seq else None
 
 
 def _replying(layout, request, digested, message):
-    try:
-        reply = NativeDialect(2, layout, 64, digested).decode([message], request)
-    except ProtocolError:
-        return
-    if type(reply) is m.Result and reply.seq == request.seq:
+    reply = _decoded(layout, request, digested, message, calm=False)
+    if layout.fixed and not digested:
+        quick = _decoded(layout, request, digested, message, calm=True)
+        if is_uneventful(quick):  # the short cut takes only what the full checks take, unchanged
+            fields = {name: getattr(quick, name) for name in m.Result.__struct_fields__}
+            assert m.to_msgpack(m.Result(**fields)) == m.to_msgpack(reply)
+    if type(reply) is m.Result:
         batch = assemble(layout, [SimpleNamespace(start=0)], [reply], (2, length_of(request)), None)
         if digested:
             ends = {slot: digests.digest(layout, end[0]) for slot, end in batch.finals.items()}
@@ -151,6 +166,12 @@ def native_cases():
             cases.append((case, header + b"".join(buffers)))
         join = m.frame(introduction(envs, 0))
         cases += [(_joining, join), (_from_server, m.frame(requests[1]))]
+    for size in (3, LARGE):  # results with no info or flag
+        envs = EnvList([Walk(index, size, ends=0) for index in (0, 1)])
+        step = m.Step(actions[0], True)
+        header, buffers = [worker.run(envs, each, None, 1 << 20) for each in (m.Reset(), step)][1]
+        case = partial(_replying, envs.observations, step, False)
+        cases.append((case, header + b"".join(buffers)))
     upgrade = UPGRADE + b"Sec-WebSocket-Protocol: stepwire.v1\r\n\r\n"
     frames = _frames(
         (Opcode.BINARY, HELLO),
@@ -177,7 +198,7 @@ def _conversing(options, messages, at, autoreset, message):
         return
     (seat,), agreement = roster.core.seats, door.host.agreement
     actions = pack_actions(agreement.actions, [np.zeros((2, 2))], slice(2), False, 64)
-    roster.ask(seat, m.Step(actions, autoreset))
+    roster.ask_all([seat], [m.Step(actions, autoreset)])
     for data in later:
         if seat.presence == "here":
             link.receiver.received([data])

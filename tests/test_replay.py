@@ -176,6 +176,25 @@ def test_a_launched_replacement_that_cannot_start_is_a_try_and_its_error_is_show
         server.step(STILL)
 
 
+def test_a_launched_replacement_that_finds_its_place_taken_costs_nobody_theirs(replaying, tmp_path):
+    def slow_the_second_time():
+        if (tmp_path / "started").exists():
+            until((tmp_path / "go").exists)
+        (tmp_path / "started").touch()
+        return Walk()
+
+    server = replaying(1, launcher=Local(slow_the_second_time))
+    server.reset()
+    kill(*pids(server))
+    until(lambda: each_client(server, "state") == ["lost"])
+    Client(Walk, server.addresses[0])
+    server.step(STILL)
+    (tmp_path / "go").touch()
+    until(lambda: not server._roster.fleet._running)
+    server.step(STILL)
+    assert each_client(server, "restarts") == [1]
+
+
 def test_a_client_that_cannot_be_replayed_is_refused_at_the_start(replaying, closing):
     server = replaying(1, "ws")
     closing(RawClient(server.addresses[0]))

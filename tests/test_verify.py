@@ -77,15 +77,15 @@ def caught_at_the_third_step(step, plant, slot, field):
 
 
 def plant_in_the_client(monkeypatch, fault, earlier):
-    real = Sheet.result
+    real = Sheet.finish
 
-    def result(sheet, request):
+    def finish(sheet, request):
         flags = {name: np.frombuffer(getattr(sheet, name), bool) for name in FLAGS}
         data = {"observations": sheet.columns[0], "rewards": np.frombuffer(sheet.rewards)}
-        fault(SimpleNamespace(**data, **flags, finals=sheet.finals, earlier=earlier))
+        fault(SimpleNamespace(**data, **flags, finals=sheet.reply.finals, earlier=earlier))
         return real(sheet, request)
 
-    monkeypatch.setattr(Sheet, "result", result)
+    monkeypatch.setattr(Sheet, "finish", finish)
 
 
 @pytest.mark.parametrize("name", FAULTS)

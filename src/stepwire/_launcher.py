@@ -24,7 +24,7 @@ class Fleet(Protocol):
     """The clients of one run. No method but `stop` may block: steps wait while they run."""
 
     def exits(self) -> dict[int, str]:
-        """By first slot, why each client has ended that had not at the last call."""
+        """By first slot, why each client has ended since the last call; "" if without a fault."""
 
     def restart(self, first_slot: int) -> None:
         """End that client if it lives, without reporting its exit, and start another."""

@@ -27,7 +27,7 @@ def blame(error: ProtocolError, native: tuple[Sequence[Buffer], Layout, int] | N
 
 def _other_width(parts: Sequence[Buffer], layout: Layout, size: int) -> bool:
     """Whether some bytes would be the right count of numbers, in a dtype of another width."""
-    result = m.unframe(m.FROM_CLIENT, parts)[0]
+    result = m.unframe(m.FROM_CLIENT, parts)
     if type(result) is not m.Result:
         return False
     fields = [(len(result.rewards), size, 8)]

@@ -230,7 +230,7 @@ def resume(exam: Exam) -> str:
 
 
 def _plain(field: Any) -> Any:
-    if isinstance(field, list):
+    if isinstance(field, (list, tuple)):
         return [
             bytes(part) if isinstance(part, (bytes, memoryview)) else repr(part) for part in field
         ]

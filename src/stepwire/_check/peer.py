@@ -113,7 +113,7 @@ class Peer:
 
     def _expect(self, kind: type[m.Message]) -> Any:
         due = f"a `{kind.__name__.lower()}`"
-        message = m.unframe(m.FROM_STRANGER, self.next(due))[0]
+        message = m.unframe(m.FROM_STRANGER, self.next(due))
         if type(message) is not kind:
             raise Fault(f"it sent a `{type(message).__name__.lower()}` while {due} was due")
         return message
@@ -165,7 +165,7 @@ class Peer:
         if not isinstance(message, bytes):
             return message
         if self.unknown_key:
-            header = {**m.unframe(m.ANYTHING, [message])[0], "from_a_later_version": [1]}
+            header = {**m.unframe(m.ANYTHING, [message]), "from_a_later_version": [1]}
             message, self.unknown_key = m.frame(cast(m.Message, header)), False
         self.link.send(message)
         return None
@@ -192,5 +192,5 @@ class Peer:
         if not self.native:
             self.reused = self.reused or decode(m.ANYTHING, parts[0]).get("reuse") is not None
         elif "lz4" in self.granted and not self.compressed:
-            columns = getattr(m.unframe(m.FROM_CLIENT, parts)[0], "observations", ())
+            columns = getattr(m.unframe(m.FROM_CLIENT, parts), "observations", ())
             self.compressed = any(type(column) is m.Compressed for column in columns)

@@ -11,7 +11,7 @@ from stepwire._client.sheet import Sheet
 from stepwire._client.witness import Witness
 from stepwire._wire import messages as m
 from stepwire._wire import values
-from stepwire._wire.columns import unpack_actions
+from stepwire._wire.columns import unpack_actions, unpack_rows
 from stepwire._wire.layout import Layout
 from stepwire._wire.native import length_of, must_reset
 
@@ -36,8 +36,7 @@ class Envs(ABC):
         """Begin a run, with the features that its server chose."""
         self.depth = depth
         self.digested = "digest" in features
-        self.sheet = Sheet(self.observations, self.size)
-        self.sheet.depth, self.sheet.compress = depth, "lz4" in features
+        self.sheet = Sheet(self.observations, self.size, depth, "lz4" in features)
 
     def per_env(self, packed: list[Any] | None) -> list[Any]:
         return [values.unpack(value, self.depth) for value in packed or [None] * self.size]
@@ -82,8 +81,9 @@ class EnvList(Envs):
         self._last = [_NEVER_RESET] * self.size
 
     def advance(self, request: m.Advance) -> None:
-        for witness in self._witnesses:
-            witness.begin()
+        if self.digested:
+            for witness in self._witnesses:
+                witness.begin()
         if type(request) is m.Step:
             self._step(request)
         elif type(request) is m.Chunk:
@@ -92,9 +92,8 @@ class EnvList(Envs):
             self._reset(request)
 
     def _step(self, request: m.Step) -> None:
-        sheet, last, autoreset = self.sheet, self._last, request.autoreset
-        columns = unpack_actions(self.actions, request.actions, (self.size,), self.depth)
-        actions = self.actions.rows(columns, self.size)
+        sheet, last = self.sheet, self._last
+        actions = unpack_rows(self.actions, request.actions, self.size, self.depth)
         rewards, ndarray = sheet.rewards, np.ndarray
         dtype, shape = self._usual
         column: Any = dtype is not None and sheet.columns[0]
@@ -107,7 +106,7 @@ class EnvList(Envs):
                     if terminated or truncated:
                         sheet.terminated[index] = bool(terminated)
                         sheet.truncated[index] = bool(truncated)
-                        if autoreset:
+                        if request.autoreset:
                             sheet.put_final(index, seen, info)
                             seen, info = env.reset()
                 elif ops[index] == m.RESET:

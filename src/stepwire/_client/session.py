@@ -67,7 +67,7 @@ class Session:
         self._replied_on: object = None  # the link that the reply went out on
         self._ending: m.Stop | BridgeError | None = None
         self._down_since: float | None = time.monotonic()
-        self._spin = False
+        self._limit = 0  # on the size of a reply
         self._next_chores = 0.0
 
     def run(self) -> m.Stop:
@@ -85,31 +85,36 @@ class Session:
             self._line.hang_up()
 
     def _serve(self) -> m.Stop:
-        line = self._line
+        line, inbox, poller = self._line, self._line.inbox, self._line.poller
+        period, wait = line.settings.keepalive / 2, poller.poll
         while True:
             with self._lock:
-                if self.served:
-                    self._send_reply()
-                request = self._next_request()
-                if type(request) is m.Stop:
+                self._send_reply()
+                if line.link and not inbox:
+                    wait(period)
+                request = inbox[0] if inbox and line.link else None
+                if type(request) is m.Step and request.seq == self.served + 1:
+                    inbox.popleft()
+                elif type(request := self._next_request(period)) is m.Stop:
                     return request
-                self._spin = getattr(request, "spin", False)
-                link, self._replied_on = line.link, None
-                region = link and getattr(request, "into", None) and link.region
-                memory = region and region.memory
-                self.served = request.seq
-            assert self._welcome is not None
-            self._reply = worker.run(self._envs, request, memory, self._welcome.max_message_bytes)
+                self.served, self._replied_on = request.seq, None
+                memory = None
+                if type(request) is not m.Call:
+                    wait = poller.spin if request.spin else poller.poll
+                    if request.into and line.link and line.link.region:
+                        memory = line.link.region.memory
+            self._reply = worker.run(self._envs, request, memory, self._limit)
 
     def _send_reply(self) -> None:
         """At most once on each link: a second copy would be a result that nobody asked for."""
         link = self._line.link
-        if link and link is not self._replied_on:
-            link.send(*self._reply)
+        if link is not self._replied_on and link and self.served:
+            header, buffers = self._reply
+            link.send(header, buffers)
             self._replied_on = link
 
-    def _next_request(self) -> Any:
-        line, poller = self._line, self._line.poller
+    def _next_request(self, period: float) -> Any:
+        line = self._line
         while True:
             if line.inbox:
                 message = line.inbox.popleft()
@@ -127,9 +132,9 @@ class Session:
             elif line.link is None:
                 self._connect()
             else:
-                (poller.spin if self._spin else poller.poll)(line.settings.keepalive / 2)
-                if not line.inbox:
-                    self._chores()
+                self._chores()
+                if line.link and not line.inbox:
+                    line.poller.poll(period)
 
     def _chores(self) -> None:
         now = time.monotonic()
@@ -164,7 +169,7 @@ class Session:
                 self._envs.prepare(answer.features, answer.max_depth)
             log.info("%s the run at %s.", "Resumed" if run else "Joined", line.address)
             self._welcome, self._down_since = answer, None
-            self._patience = self._reconnect_timeout
+            self._patience, self._limit = self._reconnect_timeout, answer.max_message_bytes
         elif type(answer) is m.Stop and answer.code != "wait":
             self._ending = answer
         elif answer is not None and type(answer) is not m.Stop:

@@ -12,34 +12,50 @@ from stepwire._wire.arrays import Buffer
 from stepwire._wire.layout import Layout
 
 _MAX_DROPPED = 100
-_NO_REWARD = array("d", [0.0])
 
 
 class Sheet:
-    """Everything is copied as it is given, since envs reuse their arrays and dicts."""
+    """Everything is copied as it is given, since envs reuse their arrays and dicts.
 
-    def __init__(self, layout: Layout, size: int) -> None:
-        self.layout, self.size = layout, size
-        self.depth = values.MAX_DEPTH
-        self.compress = False
+    The reply is made of views of what the envs write to, so that a usual step has nothing to pack.
+    """
+
+    def __init__(self, layout: Layout, size: int, depth: int, compress: bool) -> None:
+        self.layout, self.size, self.depth = layout, size, depth
+        self._compress = compress
         self._own: list[Any] = [
             np.zeros((size, *leaf.shape), leaf.dtype) if leaf.fixed else [None] * size
             for leaf in layout.leaves
         ]
+        self._packed = columns.pack_observations(self._own, compress=False)
         self._placed: list[Any] = [own if type(own) is list else None for own in self._own]
         self._dropped: list[str] = []
-        self._reported = 0
         self._memory: Any = None
         self._shared: dict[tuple[int, ...], list[Any]] = {}
-        self.begin(1, None, None)
+        self._reported = 0
+        self._resize(1)
 
     def begin(self, length: int, into: list[int] | None, memory: Any) -> None:
-        count = self.size * length
-        self.rewards = _NO_REWARD * count
-        self.terminated, self.truncated = bytearray(count), bytearray(count)
-        self.infos: list[Any] | None = None
-        self.finals: list[m.Final] | None = None
+        if length != self._length:
+            self._resize(length)
+        self.rewards[:] = self._no_rewards
+        self.terminated[:] = self.truncated[:] = self._no_flags
+        reply = self.reply
+        reply.infos = reply.finals = reply.dropped = None
         self.columns = self._own if into is None else self._columns_in(memory, tuple(into))
+
+    def _resize(self, length: int) -> None:
+        count = self.size * length
+        self._no_rewards, self._no_flags = array("d", bytes(8 * count)), bytes(count)
+        self.rewards = self._no_rewards[:]
+        self.terminated, self.truncated = bytearray(count), bytearray(count)
+        self.outcome: dict[str, Any] = {
+            "rewards": memoryview(self.rewards).cast("B"),
+            "terminated": self.terminated,
+            "truncated": self.truncated,
+        }
+        self.reply = m.Result(seq=0, **self.outcome)
+        self._length = length
 
     def _columns_in(self, memory: Any, offsets: tuple[int, ...]) -> list[Any]:
         if memory is not self._memory:
@@ -65,16 +81,18 @@ class Sheet:
                 column[:] = [values.pack(value, self.depth) for value in part]
 
     def put_info(self, env: int, info: Any) -> None:
-        if self.infos is None:
-            self.infos = [None] * self.size
-        self.infos[env] = self._pack_info(info)
+        reply = self.reply
+        if reply.infos is None:
+            reply.infos = [None] * self.size
+        reply.infos[env] = self._pack_info(info)
 
     def put_final(self, env: int, observation: Any, info: Any) -> None:
         self.layout.check(observation)
-        if self.finals is None:
-            self.finals = []
+        reply = self.reply
+        if reply.finals is None:
+            reply.finals = []
         packed = values.pack(observation, self.depth)
-        self.finals.append(m.Final(env, packed, self._pack_info(info or {})))
+        reply.finals.append(m.Final(env, packed, self._pack_info(info or {})))
 
     def _pack_info(self, info: Any) -> Any:
         if not isinstance(info, dict):
@@ -85,20 +103,20 @@ class Sheet:
         if key not in self._dropped and len(self._dropped) < _MAX_DROPPED:
             self._dropped.append(key)
 
-    def result(self, request: m.Advance) -> tuple[m.Result, Sequence[Buffer]]:
-        result = m.Result(seq=request.seq, infos=self.infos, finals=self.finals)
-        if type(request) is not m.Reset:
-            self.fill(result)
-        if len(self._dropped) > self._reported:
-            result.dropped, self._reported = self._dropped[self._reported :], len(self._dropped)
+    def finish(self, request: m.Advance) -> Sequence[Buffer]:
+        """Complete the reply. Returns the raw buffers that follow it."""
+        reply = self.reply
+        reply.seq = request.seq
+        if self._dropped:
+            reply.dropped = self._dropped[self._reported :] or None
+            self._reported = len(self._dropped)
+        buffers: Sequence[Buffer] = ()
         if request.quiet:
-            return result, ()
-        if self.columns is not self._own:
-            result.observations = self._placed
-            return result, ()
-        result.observations, buffers = columns.pack_observations(self._own, self.compress)
-        return result, buffers
-
-    def fill(self, outcome: m.Outcome) -> None:
-        outcome.rewards = self.rewards.tobytes()
-        outcome.terminated, outcome.truncated = bytes(self.terminated), bytes(self.truncated)
+            reply.observations = []
+        elif request.into is not None:
+            reply.observations = self._placed
+        elif self._compress:
+            reply.observations, buffers = columns.pack_observations(self._own, compress=True)
+        else:
+            reply.observations, buffers = self._packed
+        return buffers

@@ -12,26 +12,28 @@ from stepwire._wire import values
 from stepwire._wire.arrays import Buffer
 from stepwire._wire.native import length_of
 
+_clock = time.perf_counter
+
 Framed: TypeAlias = tuple[bytes, Sequence[Buffer]]
 
 
-def run(envs: Envs, request: m.Request, memory: Any, limit: int) -> Framed:
-    started = time.perf_counter()
+def run(envs: Envs, request: Any, memory: Any, limit: int) -> Framed:
+    started = _clock()
     reply: m.Reply
-    buffers: Sequence[Buffer] = ()
+    buffers: Sequence[Buffer]
     envs.at = None
     try:
-        if isinstance(request, m.Advance):
-            envs.sheet.begin(length_of(request), request.into, memory)
+        if type(request) is m.Call:
+            reply, buffers = _call(envs, request), ()
+        else:
+            sheet = envs.sheet
+            sheet.begin(length_of(request), request.into, memory)
             envs.advance(request)
-            reply, buffers = envs.sheet.result(request)
+            reply, buffers = sheet.reply, sheet.finish(request)
             if envs.digested:
                 envs.attest(request, reply)
-        else:
-            assert isinstance(request, m.Call)
-            reply = _call(envs, request)
         envs.at = None
-        reply.seconds = time.perf_counter() - started
+        reply.seconds = _clock() - started
         header = m.frame(reply)
         size = len(header) + sum(map(len, buffers)) if buffers else len(header)
         if size > limit:
@@ -60,13 +62,13 @@ def _failure(envs: Envs, request: m.Request, error: Exception, limit: int) -> m.
         return whole[-min(limit // 16, 1 << 16) :].encode(errors="backslashreplace").decode()
 
     ours = isinstance(error, BridgeError)
-    failure = m.Failure(
+    # Envs before the one that raised may have finished episodes.
+    outcome = envs.sheet.outcome if isinstance(request, (m.Step, m.Chunk)) else {}
+    return m.Failure(
         seq=request.seq,
         env=envs.at,
         message=text(str(error) if ours else f"{type(error).__name__}: {error}"),
         traceback="" if ours else text(traceback.format_exc()),
         missing_attribute=isinstance(request, m.Call) and isinstance(error, AttributeError),
+        **outcome,
     )
-    if isinstance(request, (m.Step, m.Chunk)):
-        envs.sheet.fill(failure)  # envs before the one that raised may have finished episodes
-    return failure

@@ -10,7 +10,8 @@ from stepwire._links.readiness import READ, Readiness
 TICK = 0.05
 # About ten times what it costs to put a process to sleep and wake it again.
 SPIN = 300e-6
-_MOST_EVENTS = 64
+_MOST_EVENTS = 32
+_clock = time.perf_counter
 
 
 class Poller:
@@ -18,6 +19,7 @@ class Poller:
 
     def __init__(self) -> None:
         self._ready = Readiness()
+        self._look = self._ready.poll
         self._callbacks: dict[int, Callable[[int], object]] = {}
         # ZeroMQ's descriptors signal only changes, so its sockets are asked before every wait.
         self.eager: list[Callable[[], bool]] = []
@@ -48,13 +50,11 @@ class Poller:
                 if self._streak & 31:  # now and then the other links get a turn regardless
                     return True
                 timeout = 0
-        return self._serve(self._ready.poll(timeout, _MOST_EVENTS)) or served
-
-    def _serve(self, ready: list[tuple[int, int]]) -> bool:
-        for fd, events in ready:
-            if callback := self._callbacks.get(fd):  # an earlier one may have closed it
-                callback(events)
-        return bool(ready)
+        for fd, events in self._look(timeout, _MOST_EVENTS):
+            served = True
+            if fd in self._callbacks:  # an earlier one may have closed it
+                self._callbacks[fd](events)
+        return served
 
     def spin(self, timeout: float) -> bool:
         """`poll`, but stay awake for a moment first, if the last wait was that short.
@@ -62,13 +62,12 @@ class Poller:
         It spins on the sockets rather than on shared memory, so the kernel orders the two
         processes' writes and it is as safe on ARM as on x86.
         """
-        clock, look = time.perf_counter, self._ready.poll
-        until = clock() + SPIN
-        while self._spin_pays and clock() < until:
-            if ready := look(0, _MOST_EVENTS):
-                return self._serve(ready)
+        until = _clock() + SPIN
+        while self._spin_pays and _clock() < until:
+            if self.poll(0):
+                return True
         served = self.poll(timeout)
-        self._spin_pays = clock() < until
+        self._spin_pays = _clock() < until
         return served
 
     def tend(self, now: float) -> None:

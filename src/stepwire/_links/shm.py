@@ -14,11 +14,13 @@ from stepwire._errors import BridgeError
 from stepwire._links.address import Address
 from stepwire._links.base import Link, Receiver, Settings
 from stepwire._links.poller import Poller
+from stepwire._links.readiness import READ
 from stepwire._links.region import Region
 from stepwire._links.stream import Acceptor, Stream
 from stepwire._wire.arrays import Buffer
 
 _SIZE = struct.Struct("<I")
+_pack_size, _unpack_size = _SIZE.pack, _SIZE.unpack_from
 _CREDENTIALS = struct.Struct("iII")
 
 
@@ -26,7 +28,7 @@ class _Doorbell(Stream):
     def measure(self, data: bytes) -> int:
         if len(data) < 4:
             return 0
-        size: int = _SIZE.unpack_from(data)[0]
+        size: int = _unpack_size(data)[0]
         if size > self.limit:
             raise self.too_large(size)
         return 4 + size
@@ -35,8 +37,10 @@ class _Doorbell(Stream):
         self.receiver.received([frame[4:]])
 
     def send(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:
-        size = len(message) + sum(map(len, buffers)) if buffers else len(message)
-        self.write(_SIZE.pack(size) + message)
+        if not buffers:
+            self.write(_pack_size(len(message)) + message)
+            return
+        self.write(_pack_size(len(message) + sum(map(len, buffers))) + message)
         for buffer in buffers:
             self.write(buffer)
 
@@ -50,7 +54,7 @@ class _ClientSide(_Doorbell):
     def _look(self, now: float) -> None:
         """A fork of the trainer keeps the socket open after the trainer's death."""
         if self._pid and _process.has_ended(_process.machine(), self._pid):
-            self._read()  # its last words
+            self._ready(READ)  # its last words
             self.fail("the trainer's process has ended")
 
     def abort(self) -> None:

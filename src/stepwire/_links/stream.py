@@ -8,6 +8,7 @@ import time
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -38,7 +39,7 @@ class Stream(Link):
         self._frame: memoryview | None = None  # a frame being filled
         self._filled = 0
         self._backlog: deque[Buffer] = deque()
-        poller.add(sock.fileno(), self._ready)
+        poller.add(sock.fileno(), self._ready_with_tls if self._tls else self._ready)
 
     @abstractmethod
     def measure(self, data: bytes) -> int:
@@ -48,48 +49,45 @@ class Stream(Link):
     def deliver(self, frame: Buffer) -> None:
         """Act on one whole frame."""
 
+    def _ready_with_tls(self, events: int) -> None:
+        self._ready(events)
+        while self.state != "closed" and self._tls and self._tls.pending():
+            self._ready(READ)
+
     def _ready(self, events: int) -> None:
-        if self.state == "closed":
-            return
         self.alive = True
         if events & WRITE:
             self._flush()
-        if events != WRITE:
-            self._read()
-            while self._tls and self.state != "closed" and self._tls.pending():
-                self._read()
-
-    def _read(self) -> None:
+            if events == WRITE:
+                return
         frame = self._frame
-        data = b""
+        got: Any  # bytes, or how many went into the frame
         try:
             if frame is None:
-                data = self.sock.recv(_READ_BYTES)
-                count = len(data)
+                got = self.sock.recv(_READ_BYTES)
             else:
-                count = self.sock.recv_into(frame[self._filled :])
+                got = self.sock.recv_into(frame[self._filled :])
         except _WOULD_BLOCK:
             return
         except OSError as error:
             self.fail(error.strerror or str(error))
             return
-        if not count:
-            self.fail("the connection closed")
-        elif self.state == "open":
-            try:
-                if frame is None and not self._head and self.measure(data) == count:
-                    self.deliver(data)
-                elif frame is None:
-                    self._split(self._head + data)
-                else:
-                    self._filled += count
-                    if self._filled == len(frame):
-                        self._frame = None
-                        self.deliver(frame)
-            except ProtocolError as error:
-                self.receiver.broke(error)
-            except MemoryError:
-                self.receiver.broke(TooLarge("there is not enough memory for its message"))
+        try:
+            if not got:
+                self.fail("the connection closed")
+            elif frame is not None:
+                self._filled += got
+                if self._filled == len(frame):
+                    self._frame = None
+                    self.deliver(frame)
+            elif self.state == "open" and not self._head and self.measure(got) == len(got):
+                self.deliver(got)
+            else:
+                self._split(self._head + got)
+        except ProtocolError as error:
+            self.receiver.broke(error)
+        except MemoryError:
+            self.receiver.broke(TooLarge("there is not enough memory for its message"))
 
     def _split(self, data: bytes) -> None:
         while data and self.state == "open":
@@ -105,7 +103,7 @@ class Stream(Link):
             else:
                 frame, data = data[:size], data[size:]
                 self.deliver(frame)
-        self._head = data
+        self._head = data if self.state == "open" else b""
 
     def write(self, data: Buffer) -> None:
         if self.state != "open":

@@ -4,7 +4,6 @@ ZeroMQ reconnects silently and may drop messages when it does. So a client uses 
 connection only, and a link here means what it means elsewhere: in order, or down.
 """
 
-import contextlib
 import os
 import secrets
 import time
@@ -29,8 +28,6 @@ _MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
 _send: Any = _Backend.send
 _get: Any = _Backend.get
 _EVENTS, _READABLE, _HAS_MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.RCVMORE)
-# Lending a buffer to ZeroMQ wakes a Python thread to take it back, which costs more than a copy.
-_LEND_BYTES = 1 << 20
 _MAX_FRAMES = 8192
 _CURVE_OVERHEAD = 64
 _PROBE_EVERY = 0.5
@@ -39,11 +36,12 @@ _LINGER_MS = 1000
 _DOWN = zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
 
 
-def _send_message(sock: Any, message: Buffer, buffers: Sequence[Buffer]) -> None:
+def _send_message(sock: Any, message: Any, buffers: Sequence[Any]) -> None:
+    """A `zmq.Frame` is lent to ZeroMQ, and anything else is copied."""
     for buffer in buffers:
-        _send(sock, message, _MORE, len(message) < _LEND_BYTES)
+        _send(sock, message, _MORE)
         message = buffer
-    _send(sock, message, _NOW, not buffers or len(message) < _LEND_BYTES)
+    _send(sock, message, _NOW)
 
 
 def _receive_message(sock: Any, link: Link) -> list[Buffer] | int:
@@ -110,7 +108,8 @@ class _Router:
             sock.router_mandatory = True
             sock.maxmsgsize = settings.max_message_bytes + _CURVE_OVERHEAD
             sock.handshake_ivl = int(settings.handshake_timeout * 1000)
-            sock.rcvhwm = 4  # lockstep needs one, and a flood then waits in its sender
+            # A flood waits in its sender. Not less, since each half of it wakes ZeroMQ's thread.
+            sock.rcvhwm = 16
             sock.backlog = 1024
             sock.ipv6 = ":" in host
             # No heartbeats from this side: libzmq can abort if one fires on a full queue. The
@@ -199,6 +198,8 @@ class _Dealer(Link):
             sock.curve_publickey, sock.curve_secretkey = zmq.curve_keypair()
         self._monitor = sock.get_monitor_socket(_DOWN | zmq.EVENT_HANDSHAKE_SUCCEEDED)
         self._poller, self._open, self._greeted = poller, True, False
+        self._repeated: Sequence[Buffer] = ()
+        self._lent: list[Any] = []
         self._fds = sock.fileno(), self._monitor.fileno()
         poller.add(self._fds[0], lambda events: self._receive())
         poller.add(self._fds[1], lambda events: self._check())
@@ -229,9 +230,18 @@ class _Dealer(Link):
                 self.receiver.closed(reason)
 
     def send(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:
+        if buffers and buffers is self._repeated:
+            # Ending a loan wakes a Python thread, which costs more than a copy. So only buffers
+            # that are sent again and again are lent, once and for all.
+            self._lent = self._lent or [zmq.Frame(buffer, copy=False) for buffer in buffers]
+            buffers = self._lent
+        elif buffers:
+            self._repeated, self._lent = buffers, []
         if self._open:
-            with contextlib.suppress(zmq.Again):
+            try:  # noqa: SIM105
                 _send_message(self._sock, message, buffers)
+            except zmq.Again:
+                pass
 
     def close(self, reason: str = "") -> None:
         if self._open:

@@ -58,6 +58,11 @@ def parse_array(typestr: Any, shape: Any, data: Any) -> Array:
     return array
 
 
+def raw_bytes(array: Array) -> memoryview:
+    """In C order. Only an array that is laid out otherwise is copied."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
 def decode(decoder: msgspec.msgpack.Decoder[T], data: Buffer | msgspec.Raw) -> T:
     try:
         # The first pass allocates nothing, so a length that lies is caught before it is believed.

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from stepwire._errors import ProtocolError
 from stepwire._wire import values
-from stepwire._wire.arrays import Buffer, parse_dtype
+from stepwire._wire.arrays import Buffer, parse_dtype, raw_bytes
 from stepwire._wire.layout import Layout
 from stepwire._wire.messages import Column, Compressed
 
@@ -18,10 +18,6 @@ INLINE_BYTES = 16 << 10
 
 def check_actions(layout: Layout, actions: Any, batch: tuple[int, ...]) -> list[Any]:
     """The trainer's actions as columns. Arrays keep their dtype, as they would in-process."""
-    plain = layout.plain
-    usual = plain and type(actions) is np.ndarray and actions.dtype is plain.dtype
-    if plain and usual and actions.shape == batch + plain.shape:
-        return [actions]
     columns = []
     for leaf, column in zip(layout.leaves, layout.split(actions), strict=True):
         if leaf.fixed:
@@ -40,9 +36,6 @@ def pack_actions(
     layout: Layout, columns: Sequence[Any], rows: slice, cast: bool, depth: int
 ) -> list[Column | list[Any]]:
     """One client's rows. With `cast`, arrays are put in their space's dtype."""
-    plain = layout.plain
-    if plain and columns[0].dtype is plain.dtype:
-        return [Column(plain.typestr, columns[0][rows].tobytes())]
     packed: list[Column | list[Any]] = []
     for leaf, column in zip(layout.leaves, columns, strict=True):
         part = column[rows]
@@ -59,28 +52,38 @@ def unpack_actions(
     layout: Layout, packed: Sequence[Column | list[Any]], batch: tuple[int, ...], depth: int
 ) -> list[Any]:
     """Fresh, writable columns: an env may keep or change its action."""
-    columns: list[Any] = []
-    for index, leaf in enumerate(layout.leaves):
-        part = packed[index]
-        if isinstance(part, Column):
-            data = bytearray(part.data)
-            columns.append(np.ndarray(batch + leaf.shape, parse_dtype(part.dtype), data))
-        else:
-            columns.append([values.unpack(value, depth) for value in part])
-    return columns
+    pairs = zip(layout.leaves, packed, strict=True)
+    return [_unpack_column(part, batch + leaf.shape, depth) for leaf, part in pairs]
+
+
+def unpack_rows(
+    layout: Layout, packed: Sequence[Column | list[Any]], count: int, depth: int
+) -> Any:
+    """Each env's action in a step."""
+    if layout.plain:
+        return _unpack_column(packed[0], (count, *layout.plain.shape), depth)
+    return layout.rows(unpack_actions(layout, packed, (count,), depth), count)
+
+
+def _unpack_column(part: Column | list[Any], shape: tuple[int, ...], depth: int) -> Any:
+    if isinstance(part, list):
+        return [values.unpack(value, depth) for value in part]
+    return np.ndarray(shape, parse_dtype(part.dtype), bytearray(part.data))
 
 
 def pack_observations(columns: Sequence[Any], compress: bool) -> tuple[list[Any], list[Buffer]]:
-    """The header's entries, and the raw buffers that follow it."""
+    """The header's entries, and the raw buffers that follow it.
+
+    Unless they are compressed they are views, which show whatever the columns come to hold.
+    """
     entries: list[Any] = []
     buffers: list[Buffer] = []
     for column in columns:
         if not isinstance(column, np.ndarray):
             entries.append(column)
-        elif column.nbytes < INLINE_BYTES:
-            entries.append(column.tobytes())
+        elif len(raw := raw_bytes(column)) < INLINE_BYTES:
+            entries.append(raw)
         else:
-            raw = np.ascontiguousarray(column).reshape(-1).view(np.uint8).data
             small = _lz4().compress(raw, store_size=False) if compress else raw
             shrank = len(small) < len(raw)
             entries.append(Compressed(len(small)) if shrank else len(raw))
@@ -94,11 +97,6 @@ def unpack_observations(
     """Replace each entry by its bytes or values. One that is in shared memory stays None."""
     if len(entries) != len(layout.leaves):
         raise ProtocolError(f"it sent {len(entries)} observation leaves, not {len(layout.leaves)}")
-    plain = layout.plain
-    if plain and not rest:
-        entry = entries[0]
-        if placed if entry is None else type(entry) is bytes and len(entry) == plain.nbytes * count:
-            return
     rest = list(rest)
     for index, leaf in enumerate(layout.leaves):
         entry, size = entries[index], leaf.nbytes * count

@@ -58,6 +58,7 @@ class Layout:
         self.space = space
         self.leaves = [Leaf(part, path, root) for path, part in _walk(space, ())]
         self.bare = not isinstance(space, (spaces.Dict, spaces.Tuple))
+        self.fixed = all(leaf.fixed for leaf in self.leaves)
         self.nbytes = sum(leaf.nbytes for leaf in self.leaves)
         # Most spaces are one array, and a step's code takes short cuts for them.
         self.plain = self.leaves[0] if self.bare and self.leaves[0].fixed else None

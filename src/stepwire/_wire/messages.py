@@ -180,27 +180,33 @@ ANYTHING = msgspec.msgpack.Decoder()
 
 to_msgpack = msgspec.msgpack.Encoder().encode
 _LENGTH = struct.Struct("<I")
+_pack_length, _unpack_length = _LENGTH.pack, _LENGTH.unpack_from
 
 
 def frame(message: Message) -> bytes:
     """The header with its length before it. Any raw buffers follow."""
     header = to_msgpack(message)
-    return _LENGTH.pack(len(header)) + header
+    return _pack_length(len(header)) + header
 
 
-def unframe(
-    decoder: msgspec.msgpack.Decoder[Any], parts: Sequence[Buffer]
-) -> tuple[Any, Sequence[Buffer]]:
+def split(parts: Sequence[Buffer]) -> tuple[Buffer, Sequence[Buffer]]:
     """A message's header, and the pieces of what follows it."""
     first = parts[0]
-    size = len(first)
-    end = 4 + _LENGTH.unpack_from(first)[0] if size >= 4 else 5
-    if end > size:
+    try:
+        end = 4 + _unpack_length(first)[0]
+    except struct.error:
+        end = 5
+    if end == len(first):
+        return first[4:], parts[1:]
+    if end > len(first):
         raise ProtocolError("malformed message: it must begin with its header's length")
-    if end == size:
-        return decode(decoder, first[4:]), parts[1:]
     view = memoryview(first)
-    return decode(decoder, view[4:end]), [view[end:], *parts[1:]]
+    return view[4:end], [view[end:], *parts[1:]]
+
+
+def unframe(decoder: msgspec.msgpack.Decoder[Any], parts: Sequence[Buffer]) -> Any:
+    """A message's header, decoded."""
+    return decode(decoder, split(parts)[0])
 
 
 def class_name(kind: type) -> str:

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import DecodeError
+
 from stepwire._errors import ProtocolError
-from stepwire._wire import columns, digests, values
+from stepwire._wire import columns, digests, uneventful, values
 from stepwire._wire import messages as m
-from stepwire._wire.arrays import Buffer
+from stepwire._wire.arrays import Buffer, decode
 from stepwire._wire.layout import Layout
 
 
@@ -22,6 +24,7 @@ def check_flags(flags: bytes) -> None:
 
 class NativeDialect:
     name = "native"
+    encode = staticmethod(m.frame)
 
     def __init__(
         self, size: int, layout: Layout, depth: int, digested: bool, verified: bool = False
@@ -31,9 +34,8 @@ class NativeDialect:
         self.depth = depth
         self.digested, self.verified = digested, verified
         self.quiet_flags = bytes(size)
-
-    def encode(self, request: m.Request) -> bytes | m.Reply:
-        return m.frame(request)
+        self._inline, self._placed, self._raw = uneventful.decoders(size, layout)
+        self._calm = False  # whether the last result was uneventful, as the next will likely be
 
     def unfinished(self) -> m.Outcome | None:
         """A native answer arrives whole or not at all."""
@@ -43,16 +45,29 @@ class NativeDialect:
         self, parts: Sequence[Buffer], request: m.Request | None
     ) -> m.Reply | m.Leave | None:
         """The client's message, with its values unpacked, if it fits the request."""
-        reply, rest = m.unframe(m.FROM_CLIENT, parts)
+        header, rest = m.split(parts)
+        if self._calm and type(request) is m.Step:
+            usual = self._raw if rest else self._inline if request.into is None else self._placed
+            try:
+                result = usual(header)
+            except (DecodeError, ValueError):
+                pass
+            else:
+                if result.terminated == result.truncated == self.quiet_flags:
+                    if rest:
+                        result.observations = list(result.observations)
+                        self._unpack_observations(result, rest, request)
+                    return result
+        return self._open(decode(m.FROM_CLIENT, header), rest, request)
+
+    def _open(
+        self, reply: Any, rest: Sequence[Buffer], request: m.Request | None
+    ) -> m.Reply | m.Leave:
         kind = type(reply)
-        if kind is m.Result and type(request) is m.Step and self._uneventful(reply, request):
-            placed, size = request.into is not None, self.size
-            columns.unpack_observations(
-                self.layout, reply.observations, rest, size, placed, self.depth
-            )
-        elif kind is m.Leave or request is None or reply.seq != request.seq:
+        if kind is m.Leave or request is None or reply.seq != request.seq:
             pass  # whether it may speak now is for the lockstep core to say
         elif kind is m.Result and isinstance(request, m.Advance):
+            self._calm = self.layout.fixed and not (reply.infos or self.digested)
             self._open_result(reply, rest, request)
         elif kind is m.Returned and type(request) is m.Call:
             if len(reply.values) != len(request.envs):
@@ -68,25 +83,14 @@ class NativeDialect:
         message: m.Reply | m.Leave = reply
         return message
 
-    def _uneventful(self, result: m.Result, request: m.Step) -> bool:
-        """Most results hold nothing to check but their observations."""
-        return (
-            result.terminated == result.truncated == self.quiet_flags
-            and len(result.rewards) == 8 * self.size
-            and result.infos is result.finals is None
-            and result.seq == request.seq
-            and not self.digested
-        )
-
     def _open_result(self, result: m.Result, rest: Sequence[Buffer], request: m.Advance) -> None:
-        size, depth = self.size, self.depth
+        size = self.size
         if type(request) is m.Reset:
             result.rewards = bytes(8 * size)
             result.terminated = result.truncated = self.quiet_flags
         ended = self._check_outcome(result, request)
         if not request.quiet:
-            placed = request.into is not None
-            columns.unpack_observations(self.layout, result.observations, rest, size, placed, depth)
+            self._unpack_observations(result, rest, request)
         if result.infos is not None:
             if len(result.infos) != size:
                 raise ProtocolError(f"it sent {len(result.infos)} infos for {size} envs")
@@ -101,6 +105,12 @@ class NativeDialect:
         # Verification names the slot and field instead.
         if (ended or result.finals or type(request) is m.Chunk) and not self.verified:
             self._check_finals(result, request)
+
+    def _unpack_observations(
+        self, result: m.Result, rest: Sequence[Buffer], request: m.Advance
+    ) -> None:
+        entries, placed = result.observations, request.into is not None
+        columns.unpack_observations(self.layout, entries, rest, self.size, placed, self.depth)
 
     def _check_outcome(self, outcome: m.Outcome, request: m.Request) -> bool:
         """Whether any flag is set."""

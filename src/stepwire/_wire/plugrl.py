@@ -14,7 +14,7 @@ import numpy as np
 from stepwire._errors import ProtocolError
 from stepwire._version import __version__
 from stepwire._wire import messages as m
-from stepwire._wire.arrays import Array, Buffer, decode
+from stepwire._wire.arrays import Array, Buffer, decode, raw_bytes
 from stepwire._wire.columns import unpack_actions
 from stepwire._wire.layout import Layout
 from stepwire._wire.native import check_flags, length_of
@@ -209,10 +209,7 @@ class PlugRLDialect:
 
     def _with_observations(self, result: m.Result) -> m.Result:
         shown = _replace_rows(self._current, self._terminal) if self._terminal else self._current
-        entries: list[Any] = [
-            np.ascontiguousarray(c).reshape(-1).view(np.uint8).data if type(c) is not list else c
-            for c in shown
-        ]
+        entries: list[Any] = [c if type(c) is list else raw_bytes(c) for c in shown]
         result.observations = entries
         return result
 

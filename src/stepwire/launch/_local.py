@@ -78,7 +78,7 @@ class _Child:
         code = self.process.returncode
         if code < 0 and not said:
             return f"its process was killed by signal {-code} ({signal.strsignal(-code)})"
-        return said or f"its process exited with status {code}"
+        return said or (f"its process exited with status {code}" if code else "")
 
     def end(self, force: bool) -> None:
         """Signal it, and whatever it has started."""

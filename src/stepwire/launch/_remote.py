@@ -176,7 +176,7 @@ class AttendedFleet:
             self._mention(attendant)
         ended = [slot for slot, each in self._current.items() if not each.is_alive()]
         self._reported |= bool(ended)
-        return {slot: self._current.pop(slot).trouble or "it has stopped" for slot in ended}
+        return {slot: self._current.pop(slot).trouble for slot in ended}
 
     def _mention(self, attendant: _Attendant) -> None:
         """The server may miss a client before its attendant has learned why it went."""

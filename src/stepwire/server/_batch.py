@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +11,13 @@ from stepwire._lockstep import Seat
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
 from stepwire._wire.layout import Layout
+from stepwire.server._pool import Pool
 
 _FLOAT, _BOOL = np.dtype("<f8"), np.dtype(bool)
+_array, _zeros, _join = np.ndarray, np.zeros, bytearray().join  # what it joins is writable
+# With these, no Python runs for each client.
+_FIRST, _OBSERVATIONS, _REWARDS = itemgetter(0), attrgetter("observations"), attrgetter("rewards")
+_TERMINATED, _TRUNCATED = attrgetter("terminated"), attrgetter("truncated")
 
 
 class Episode(NamedTuple):
@@ -41,18 +47,10 @@ def assemble(
     seats: Sequence[Seat[Any]],
     replies: Sequence[m.Result],
     shape: tuple[int, ...],
-    slab: Sequence[Any] | None,
+    pool: Pool | None,
 ) -> Batch:
-    """With a `slab`, its arrays become the batch's, and hold some clients' rows already."""
-    if slab is None and layout.plain:
-        data = bytearray()
-        for reply in replies:
-            data += reply.observations[0]  # type: ignore[arg-type]
-        observations = np.ndarray(shape[:1] + layout.plain.shape, layout.plain.dtype, data)
-    else:
-        observations = layout.join(_columns(layout, seats, replies, shape[0], slab))
-    rewards, terminated, truncated = outcomes(replies, shape)
-    batch = Batch(observations, rewards, terminated, truncated, {}, {}, {})
+    observations = join_observations(layout, seats, replies, shape[0], pool)
+    batch = Batch(observations, *outcomes(replies, shape), {}, {}, {})
     for index, reply in enumerate(replies):
         if reply.infos:
             numbered = enumerate(reply.infos, seats[index].start)
@@ -63,38 +61,50 @@ def assemble(
     return batch
 
 
-def _columns(
+def assemble_uneventful(
+    layout: Layout,
+    seats: Sequence[Seat[Any]],
+    replies: Sequence[m.Result],
+    shape: tuple[int, ...],
+    pool: Pool | None,
+) -> Batch:
+    """A step whose results have no flag, info or final."""
+    observations = join_observations(layout, seats, replies, shape[0], pool)
+    rewards = _array(shape, _FLOAT, _join(map(_REWARDS, replies)))
+    return Batch(observations, rewards, _zeros(shape, _BOOL), _zeros(shape, _BOOL), {}, {}, {})
+
+
+def join_observations(
     layout: Layout,
     seats: Sequence[Seat[Any]],
     replies: Sequence[m.Result],
     count: int,
-    slab: Sequence[Any] | None,
-) -> list[Any]:
+    pool: Pool | None,
+) -> Any:
+    """With a `pool`, its chosen slab becomes the batch, and may hold some clients' rows already."""
+    if pool is None and (leaf := layout.plain):
+        data = _join(map(_FIRST, map(_OBSERVATIONS, replies)))
+        return _array((count, *leaf.shape), leaf.dtype, data)
+    slab = pool.take() if pool else None
     columns: list[Any] = []
     for index, leaf in enumerate(layout.leaves):
         parts: list[Any] = [reply.observations[index] for reply in replies]
         if not leaf.fixed:
             columns.append(tuple(value for part in parts for value in part))
         elif slab is None:
-            columns.append(np.ndarray((count, *leaf.shape), leaf.dtype, bytearray().join(parts)))
+            columns.append(_array((count, *leaf.shape), leaf.dtype, _join(parts)))
         else:
             columns.append(slab[index])
             for at, part in enumerate(parts):
                 if part is not None:
                     rows = slab[index][seats[at].rows]
-                    rows[:] = np.ndarray(rows.shape, leaf.dtype, part)
-    return columns
+                    rows[:] = _array(rows.shape, leaf.dtype, part)
+    return layout.join(columns)
 
 
 def outcomes(replies: Sequence[m.Outcome], shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
-    rewards, terminated, truncated = bytearray(), bytearray(), bytearray()
-    for reply in replies:
-        rewards += reply.rewards
-        terminated += reply.terminated
-        truncated += reply.truncated
-    array = np.ndarray
     return (
-        array(shape, _FLOAT, rewards),
-        array(shape, _BOOL, terminated),
-        array(shape, _BOOL, truncated),
+        _array(shape, _FLOAT, _join(map(_REWARDS, replies))),
+        _array(shape, _BOOL, _join(map(_TERMINATED, replies))),
+        _array(shape, _BOOL, _join(map(_TRUNCATED, replies))),
     )

@@ -99,7 +99,7 @@ class _Visitor:
     def received(self, parts: Sequence[Buffer]) -> None:
         try:
             if self._native:
-                self._shake_hands(m.unframe(m.FROM_STRANGER, parts)[0])
+                self._shake_hands(m.unframe(m.FROM_STRANGER, parts))
             else:
                 self._door.host.admit_plugrl(self._link, self._scheme, parts[0])
                 del self._door.visitors[self]

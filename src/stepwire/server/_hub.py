@@ -41,7 +41,6 @@ class Hub:
         self.core = self.roster.core
         self.admission = Admission(self.roster)
         self.addresses: list[Address] = []
-        self.spin = False
         self._meter = meter
         self._door = Door(options, self.admission, self.status)
         self._poller = Poller()
@@ -131,7 +130,7 @@ class Hub:
                 slots=free,
             )
         local = all(member.scheme == "shm" for member in self.roster.members)
-        self.spin = local and len(core.seats) < _process.usable_cores()
+        self.roster.spin = local and len(core.seats) < _process.usable_cores()
 
     def _last_refusal(self) -> str:
         reason = self._door.last_refusal
@@ -140,13 +139,11 @@ class Hub:
     def wait_for_answers(self, step: int) -> None:
         """Serve until every client that was asked has answered or is lost."""
         core, poller = self.core, self._poller
-        poll = poller.spin if self.spin else poller.poll
-        now = started = _clock()
-        lost_at = None
+        poll = poller.spin if self.roster.spin else poller.poll
+        started, lost_at = _clock(), None
         while core.unanswered:
             poll(TICK)
-            now = _clock()
-            if now < self._next_tend:
+            if (now := _clock()) < self._next_tend:
                 continue
             self._tend(now)
             self.check()

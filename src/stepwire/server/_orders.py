@@ -7,7 +7,7 @@ import logging
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -38,6 +38,13 @@ class Order:
     autoreset: bool = False
     limit: int | None = None
     ignore_terminations: bool = False
+    plain: bool = False  # whether it is one step of every slot
+    step: int = 0  # of the run, once it is sent
+
+
+# Nearly every step is the last one again, with other actions. So its order is used again: here
+# are its mode, dtype and shape, the order, and which bytes of the actions each request takes.
+_Usual: TypeAlias = tuple[tuple[Any, ...], Order, list[tuple[m.Column, slice]]]
 
 
 class Planner:
@@ -46,6 +53,7 @@ class Planner:
         self._layout, self._count = actions, roster.core.num_envs
         self._depth = roster.options.max_depth
         self._warned_of_seeds = False
+        self._usual: _Usual | None = None
 
     def reset(self, seeds: Any, options: Any, mask: Any) -> Order:
         order = Order((self._count,), [])
@@ -79,15 +87,41 @@ class Planner:
         require(self._roster, autoreset)
 
     def step(self, actions: Any, mask: Any, autoreset: str) -> Order:
+        plain = type(actions) is np.ndarray and mask is None and not self._episodes.over
+        if plain and self._usual:
+            form, order, shares = self._usual
+            if form == (autoreset, actions.dtype, actions.shape):
+                order.columns, data = [actions], actions.tobytes()
+                for column, share in shares:
+                    column.data = data[share]
+                return order
+        order = self._new_step(actions, mask, autoreset)
+        # Recovery keeps requests, and a replacement may need its actions in another dtype.
+        if plain and not self._core.replaceable:
+            self._keep(order, actions, autoreset)
+        return order
+
+    def _keep(self, order: Order, actions: Array, autoreset: str) -> None:
+        leaf = self._layout.plain
+        if leaf and actions.dtype == leaf.dtype:
+            shares = []
+            for seat, request in zip(self._core.seats, order.requests, strict=True):
+                assert isinstance(request, m.Step) and isinstance(request.actions[0], m.Column)
+                share = slice(seat.start * leaf.nbytes, seat.slots.stop * leaf.nbytes)
+                shares.append((request.actions[0], share))
+            self._usual = (autoreset, actions.dtype, actions.shape), order, shares
+
+    def _new_step(self, actions: Any, mask: Any, autoreset: str) -> Order:
         if autoreset not in self._roster.required:
             self.check_mode(autoreset)
-        shape, same_step = (self._count,), autoreset == "same_step"
+        shape, same_step, spin = (self._count,), autoreset == "same_step", self._roster.spin
         columns = check_actions(self._layout, actions, shape)
         order = Order(shape, [], None, columns, same_step)
         for seat in self._core.seats:
-            order.requests.append(m.Step(self._actions(columns, seat), same_step))
+            order.requests.append(m.Step(self._actions(columns, seat), same_step, spin=spin))
         if mask is not None or self._episodes.over:
             self._choose_ops(order, mask, autoreset)
+        order.plain = order.ops is None
         return order
 
     def _choose_ops(self, order: Order, mask: Any, autoreset: str) -> None:
@@ -126,7 +160,7 @@ class Planner:
             rules[self._episodes.elapsed + shape[1] >= limit] = m.ALWAYS
         for seat in self._core.seats:
             packed, reset_if = self._actions(columns, seat), rules[seat.rows].tobytes()
-            chunk = m.Chunk(packed, shape[1], reset_if, _part(seeds, seat))
+            chunk = m.Chunk(packed, shape[1], reset_if, _part(seeds, seat), spin=self._roster.spin)
             able = "chunk" in seat.client.features
             order.requests.append(chunk if able else self._plainer(order, seat, chunk))
         return order

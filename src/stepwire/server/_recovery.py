@@ -70,7 +70,7 @@ class Recovery(ABC):
                 continue
 
     def exchange(self, seat: Seat[Member], request: m.Request, step: int) -> Any:
-        self.hub.roster.ask(seat, request)
+        self.hub.roster.ask_all([seat], [request])
         self.hub.wait_for_answers(step)
         reply = self.hub.core.collect(seat)
         if reply is None:

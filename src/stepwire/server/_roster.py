@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from stepwire._errors import BridgeError, ProtocolError, TooLarge, name_slots, printable
 from stepwire._launcher import Fleet
@@ -27,6 +28,7 @@ class Roster:
         self.fleet: Fleet | None = None
         self.fault: BridgeError | None = None  # for the trainer's thread to raise
         self.ending = ""  # why the run is over
+        self.spin = False  # whether every process has a core to wait on
         self.required: set[str] = set()  # features that the run has come to depend on
         self.vacant: set[Seat[Member]] = set()  # lost, and not yet rebuilt
         self.tries: dict[int, int] = {}  # by first slot, losses since the last step that it ran
@@ -49,21 +51,23 @@ class Roster:
             elif request is not None:
                 link.send(m.frame(request))
 
-    def ask(self, seat: Seat[Member], request: m.Request) -> None:
-        member = seat.client
-        member.asked_at = _clock()
-        if self.core.ask(seat, request):
-            message = member.dialect.encode(request)
-            if isinstance(message, bytes):
-                member.link.send(message)  # type: ignore[union-attr]
-            else:
-                self.core.answer(seat, message)
+    def ask_all(self, seats: Sequence[Seat[Member]], requests: Sequence[m.Request]) -> None:
+        core = self.core
+        for index, seat in enumerate(seats):
+            member, request = seat.client, requests[index]
+            member.asked_at = _clock()
+            if core.ask(seat, request):
+                message = member.dialect.encode(request)
+                if isinstance(message, bytes):
+                    member.link.send(message)  # type: ignore[union-attr]
+                else:
+                    core.answer(seat, message)
 
     def heard(self, member: Member, parts: Sequence[Buffer]) -> None:
         seat = member.seat
         try:
-            reply = member.dialect.decode(parts, seat.request)
-            if isinstance(reply, m.Leave):
+            reply: Any = member.dialect.decode(parts, seat.request)
+            if type(reply) is m.Leave:
                 self.lose(member, f"it left ({printable(reply.reason, 200)})", "done")
             elif reply is not None:
                 self.core.answer(seat, reply)
@@ -141,6 +145,9 @@ class Roster:
 
     def _exited(self, first_slot: int, reason: str) -> None:
         seat = next((seat for seat in self.core.seats if seat.start == first_slot), None)
+        if not reason and seat and seat.presence == "here":
+            return  # it was told to stop, since a client that was started by hand has its slots
+        reason = reason or "it has stopped"
         if seat is None or not self.core.started:
             self.fault = self.fault or BridgeError(
                 f"The client from {name_slots([first_slot])} could not start: {reason}"

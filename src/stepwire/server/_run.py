@@ -11,7 +11,8 @@ from stepwire._lockstep import Seat
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
 from stepwire._wire.layout import Layout
-from stepwire.server._batch import Batch, Episode, assemble, outcomes
+from stepwire._wire.uneventful import is_uneventful
+from stepwire.server._batch import Batch, Episode, assemble, assemble_uneventful, outcomes
 from stepwire.server._episodes import Episodes
 from stepwire.server._hub import Hub
 from stepwire.server._member import Member
@@ -50,26 +51,31 @@ class Run:
         self._pool = Pool.if_large(observations, options.num_envs, region)
 
     def send(self, order: Order) -> None:
-        roster, pool, spin = self._roster, self._pool, self._hub.spin
+        roster, truncate = self._roster, self._truncate
+        order.step = self._episodes.step + (order.columns is not None)
         if roster.vacant:
-            self._raise_if_lost(self._step_of(order))
+            self._raise_if_lost(order.step)
         if self.verifier:
             self.verifier.gave(order)
-        if pool:
-            pool.choose()
+        if self._pool:
+            self._place(order, self._pool)
         self.order, self._replies = order, []
-        for index, seat in enumerate(self.seats):
-            request = order.requests[index]
-            request.spin = spin
-            if pool and pool.region and (link := seat.client.link) and link.region is pool.region:
-                request.into = pool.offsets(seat.start)
-            if self._truncate and self._truncate.held and seat.phase != "void":
-                roster.ask(seat, self._truncate.divert(seat, request))
-            else:
-                roster.ask(seat, request)
+        requests: Sequence[m.Request] = order.requests
+        if truncate and truncate.held:
+            requests = [
+                request if seat.phase == "void" else truncate.divert(seat, request)
+                for seat, request in zip(self.seats, requests, strict=True)
+            ]
+        roster.ask_all(self.seats, requests)
 
-    def _step_of(self, order: Order) -> int:
-        return self._episodes.step + (order.columns is not None)
+    def _place(self, order: Order, pool: Pool) -> None:
+        """Choose the batch's memory, and tell the clients that share it where to write."""
+        pool.choose()
+        if pool.region:
+            for index, seat in enumerate(self.seats):
+                link = seat.client.link
+                shared = link is not None and link.region is pool.region
+                order.requests[index].into = pool.offsets(seat.start) if shared else None
 
     def _raise_if_lost(self, step: int) -> None:
         if not self._recovery:
@@ -99,8 +105,7 @@ class Run:
 
     def call(self, calls: Mapping[Seat[Member], m.Call]) -> list[m.Returned]:
         seats, requests, step = list(calls), list(calls.values()), self._episodes.step
-        for seat, request in calls.items():
-            self._roster.ask(seat, request)
+        self._roster.ask_all(seats, requests)
         replies = self._gather(seats, requests, step)
         for seat, request, reply in zip(seats, requests, replies, strict=True):
             if type(reply) is m.Failure:
@@ -110,8 +115,13 @@ class Run:
     def receive(self) -> Batch:
         order, seats, truncate = self.order, self.seats, self._truncate
         assert order is not None
-        step = self._step_of(order)
+        step = order.step
         replies = self._gather(seats, order.requests, step)
+        if order.plain and not truncate and all(map(is_uneventful, replies)):
+            self.order = None
+            batch = assemble_uneventful(self._layout, seats, replies, order.shape, self._pool)
+            self._episodes.count(batch.rewards, None, None)
+            return batch
         for index, reply in enumerate(replies):
             if type(reply) is m.Failure:
                 self.abandon()
@@ -122,8 +132,7 @@ class Run:
         self.order = None
         if truncate and truncate.held:
             replies = list(map(truncate.fit, seats, order.requests, replies))
-        slab = self._pool.take() if self._pool else None
-        batch = assemble(self._layout, seats, replies, order.shape, slab)
+        batch = assemble(self._layout, seats, replies, order.shape, self._pool)
         if self.verifier:
             length = order.shape[1] if len(order.shape) > 1 else 1
             self.verifier.attested(replies, length, step, list(truncate.held) if truncate else [])

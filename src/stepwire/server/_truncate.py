@@ -12,7 +12,7 @@ from stepwire._wire import digests
 from stepwire._wire import messages as m
 from stepwire._wire.layout import Layout
 from stepwire._wire.native import length_of
-from stepwire.server._batch import Batch, assemble
+from stepwire.server._batch import Batch, join_observations
 from stepwire.server._episodes import Episodes
 from stepwire.server._hub import Hub
 from stepwire.server._member import Member
@@ -44,8 +44,7 @@ class Truncate(Recovery):
         self.insist(seat, [*self._settings[seat].calls(), m.Reset()], step)
 
     def _hold(self, seat: Seat[Member]) -> None:
-        last = m.Result(seq=0, observations=self._last[seat].observations, **m.blank(seat.size))
-        seen = assemble(self._layout, [seat], [last], (seat.size,), None).observations
+        seen = join_observations(self._layout, [seat], [self._last[seat]], seat.size, None)
         rows = self._layout.rows(self._layout.split(seen), seat.size)
         for slot, row in zip(seat.slots, rows, strict=True):
             self.held.setdefault(slot, row)
