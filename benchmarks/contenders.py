@@ -12,6 +12,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+import zmq
 
 from benchmarks import plugrl_client
 from benchmarks.timing import Contender
@@ -69,22 +70,37 @@ def plugrl(make: Make, clients: int) -> Contender:
     return _stepping(env, sample.action_space)
 
 
+def _bare_envs(make: Make, count: int) -> Callable[[Any], Any]:
+    """From actions to a batch of observations, and nothing else."""
+    envs = [make() for _ in range(count)]
+    batch = np.array([env.reset()[0] for env in envs])
+
+    def step(actions: Any) -> Any:
+        for index, env in enumerate(envs):
+            batch[index] = env.step(actions[index])[0]
+        return batch
+
+    return step
+
+
+def _bare_share(make: Make, clients: int) -> tuple[Any, Callable[[], Any]]:
+    """One client's actions, and what makes a fresh batch with a row for each client."""
+    sample, share = make(), NUM_ENVS // clients
+    actions = np.zeros((share, *sample.action_space.shape), sample.action_space.dtype)
+    space = sample.observation_space
+    return actions, partial(np.empty, (clients, share, *space.shape), space.dtype)
+
+
 def floor(make: Make, clients: int) -> Contender:
     """Bare TCP: actions out, observations straight into a fresh batch, and nothing else."""
-    sample, share = make(), NUM_ENVS // clients
-    space = sample.observation_space
-    actions = np.zeros((share, *sample.action_space.shape), sample.action_space.dtype)
+    actions, fresh_batch = _bare_share(make, clients)
 
     def serve(address: Any) -> None:
-        envs, batch = [make() for _ in range(share)], np.zeros((share, *space.shape), space.dtype)
-        for env in envs:
-            env.reset()
+        step_envs = _bare_envs(make, len(actions))
         sock = socket.create_connection(address)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while sock.recv_into(actions, 0, socket.MSG_WAITALL):
-            for index, env in enumerate(envs):
-                batch[index] = env.step(actions[index])[0]
-            sock.sendall(batch)
+            sock.sendall(step_envs(actions))
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         for _ in range(clients):
@@ -96,12 +112,47 @@ def floor(make: Make, clients: int) -> Contender:
     def step() -> Any:
         for sock in socks:
             sock.sendall(actions)
-        batch = np.empty((clients, share, *space.shape), space.dtype)
+        batch = fresh_batch()
         for sock, rows in zip(socks, batch, strict=True):
             sock.recv_into(rows, 0, socket.MSG_WAITALL)
         return batch
 
     return Contender(step, lambda: [sock.shutdown(socket.SHUT_RDWR) for sock in socks])
+
+
+def floor_zeromq(make: Make, clients: int) -> Contender:
+    """The same through ZeroMQ's ROUTER and DEALER, with one frame each way."""
+    actions, fresh_batch = _bare_share(make, clients)
+
+    def serve(address: str, index: int) -> None:
+        step_envs = _bare_envs(make, len(actions))
+        sock = zmq.Context().socket(zmq.DEALER)
+        sock.routing_id = b"%d" % index
+        sock.connect(address)
+        sock.send(b"")
+        while sock.recv_into(actions):
+            batch = step_envs(actions)
+            sock.send(batch, copy=batch.nbytes < 1 << 20)
+
+    router = zmq.Context().socket(zmq.ROUTER)
+    address = f"tcp://127.0.0.1:{router.bind_to_random_port('tcp://127.0.0.1')}"
+    for index in range(clients):
+        _fork.Process(target=serve, args=(address, index), daemon=True).start()
+    names = [router.recv_multipart()[0] for _ in range(clients)]
+
+    def send(message: Any) -> None:
+        for name in names:
+            router.send(name, int(zmq.SNDMORE))
+            router.send(message)
+
+    def step() -> Any:
+        send(actions)
+        batch = fresh_batch()
+        for _ in names:
+            router.recv_into(batch[int(router.recv())])
+        return batch
+
+    return Contender(step, lambda: (send(b""), router.context.destroy(1000)))
 
 
 def import_pufferlib() -> Any:

@@ -26,6 +26,8 @@ def field() -> dict[str, Callable[[c.Make], Contender]]:
     }
     for clients in (2, 16):
         entries[f"bare TCP socket ({clients})"] = partial(c.floor, clients=clients)
+    for clients in (2, 16):
+        entries[f"bare ZeroMQ ({clients})"] = partial(c.floor_zeromq, clients=clients)
     if pufferlib := c.import_pufferlib():
         entries["PufferLib, no copy (1)"] = partial(c.puffer, pufferlib, workers=1, copy=False)
         for count in (1, 2, 4, 8, 16):
