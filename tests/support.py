@@ -105,7 +105,7 @@ class _ThreadFleet:
     def exits(self):
         return {slot: self._errors.pop(slot) for slot in list(self._errors)}
 
-    def stop(self):
+    def stop(self, closing=()):
         for thread in self._threads:
             thread.join(5)
 

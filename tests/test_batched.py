@@ -30,7 +30,7 @@ NESTED = spaces.Dict(a=spaces.Tuple([spaces.Discrete(3), spaces.Text(3)]), b=spa
 class Flagged(Sampler):
     def step(self, action):
         *result, info = super().step(action)
-        return *result, {"is_success": result[2], "row": np.arange(2), **info}
+        return *result, {"is_success": result[2], "row": np.arange(2), 7: 0.5, **info}
 
 
 class Simulator(gymnasium.vector.VectorEnv):

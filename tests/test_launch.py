@@ -100,6 +100,8 @@ def broken():
     ("env", "said"),
     [
         ("NoSuchEnv-v0", "Cannot make 'NoSuchEnv-v0'"),
+        ("tests.envs:Countre", "Nor has the module tests.envs a factory named 'Countre'"),
+        ("./tests/envs.py:Counter", "not a file, as in 'envs:Counter'"),
         (broken, "(?s)in broken.*ZeroDivisionError: no licence"),
     ],
 )
@@ -169,6 +171,37 @@ def test_close_ends_a_stuck_env_and_what_the_envs_started(tmp_path):
         until((tmp_path / "stuck").exists)
     until(lambda: gone(processes))
     assert (tmp_path / f"closed {processes[0]}").exists()
+
+
+def test_close_waits_for_every_env_and_tells_of_one_that_fails(tmp_path, monkeypatch, caplog):
+    class Slow(Counter):
+        def close(self):
+            until((tmp_path / "go").exists)
+            (tmp_path / f"closed {self.reward}").touch()
+            assert self.reward != 0, "the video was not written"
+
+    monkeypatch.setattr(_jobs, "GRACE", 0.01)
+    server = BridgeServer(launcher=Local([functools.partial(Slow, reward=n) for n in (0, 1)], 1))
+    server.reset()
+    closer = threading.Thread(target=server.close)
+    closer.start()
+    until(lambda: "for clients to close their envs" in caplog.text)
+    (tmp_path / "go").touch()
+    closer.join()
+    assert sorted(path.name for path in tmp_path.glob("closed *")) == ["closed 0", "closed 1"]
+    assert re.search(r"(?s)slot 0 did not close: .*the video was not written", caplog.text)
+
+
+def test_a_client_that_never_finishes_closing_is_ended_with_a_warning(monkeypatch, caplog):
+    class Stuck(Counter):
+        def close(self):
+            threading.Event().wait()
+
+    monkeypatch.setattr(_jobs, "GRACE", 0.01)
+    monkeypatch.setattr(_jobs, "CLOSING", 0.01)
+    with BridgeServer(1, launcher=Local(Stuck)) as server:
+        server.reset()
+    assert "may lose their envs' files" in caplog.text
 
 
 def test_clients_and_what_they_started_end_when_the_trainer_is_killed(spawn, tmp_path):

@@ -118,7 +118,7 @@ def test_a_call_is_not_replayed_so_what_it_changed_diverges_or_is_warned_of(repl
     server.call("call", "nudge")
     server.step(STILL)
     fuse.append(Crash)
-    with pytest.raises(Diverged, match="diverged at step 2"):
+    with pytest.raises(Diverged, match=r"diverged at step 2.*that is lost: nudge"):
         server.step(STILL)
 
 

@@ -241,6 +241,12 @@ def test_an_env_s_own_episode_is_kept_from_ppo(closing, own):
     assert_same(env.step(np.zeros((2, 1)))[3][0]["client_episode"], own)
 
 
+def test_an_env_s_own_return_and_length_stand(closing):
+    launcher = Threads(partial(Costly, {"r": 99.0, "l": 7}))
+    model = small(PPO, closing(BridgeVecEnv(num_envs=2, launcher=launcher)), **ON_POLICY).learn(32)
+    assert set(episodes(model)) == {(99.0, 7)}
+
+
 def test_make_vec_env_with_mujoco_in_client_processes(closing):
     def run(kind):
         env = closing(make_vec_env("Hopper-v5", 2, SEED, vec_env_cls=kind))

@@ -7,6 +7,7 @@ import socket
 import struct
 import sys
 import threading
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -21,7 +22,7 @@ from stepwire import BridgeError, BridgeServer, BridgeTimeout, ClientLost, Remot
 from stepwire.launch import Local
 from tests.envs import Counter, Sampler, Troubled
 from tests.raw import BOX, RawClient, frame
-from tests.support import LINKS, Threads, address, log_rows, pids, until
+from tests.support import LINKS, Threads, address, assert_same, log_rows, pids, until
 
 COUNTER, TROUBLED = "tests.envs:Counter", "tests.envs:Troubled"
 
@@ -82,7 +83,7 @@ def test_a_surplus_client_and_a_misfit_are_told_to_stop_and_the_run_goes_on(link
     assert surplus.wait() == 0
     assert "none of its 1 slots is free" in surplus.stdout.read()
     assert misfit.wait() == 1
-    assert "observation spaces" in misfit.stdout.read()
+    assert "observation space" in misfit.stdout.read()
     assert server.step(zeros(server)).observations.tolist() == [[1]]
 
 
@@ -143,7 +144,8 @@ def test_an_env_s_error_comes_with_its_traceback_and_loses_no_episode(link, clos
     assert server.step(zeros(server)).observations.tolist() == [[1]] * 5
 
 
-def test_an_episode_is_logged_even_if_the_reset_after_it_fails(closing, tmp_path):
+@pytest.mark.parametrize("chunked", [False, True])
+def test_an_episode_is_logged_even_if_the_reset_after_it_fails(closing, tmp_path, chunked):
     class Brittle(Counter):
         def reset(self, **arguments):
             assert not self.resets, "it cannot start again"
@@ -153,7 +155,10 @@ def test_an_episode_is_logged_even_if_the_reset_after_it_fails(closing, tmp_path
     server = closing(BridgeServer(2, launcher=launcher, episode_log=tmp_path / "log"))
     server.reset()
     with pytest.raises(RemoteError, match="cannot start again"):
-        server.step(zeros(server))
+        if chunked:
+            server.step_chunk(np.zeros((2, 2, 1)), max_episode_steps=2)
+        else:
+            server.step(zeros(server))
     assert log_rows(tmp_path / "log") == [(1, 0, 1, 1.0, 1)]
 
 
@@ -385,7 +390,7 @@ def test_an_address_in_use_is_a_clear_error_and_frees_the_others(link, closing, 
     ("options", "error", "complaint"),
     [
         ({"episode_logs": "x"}, TypeError, "Did you mean 'episode_log'"),
-        ({"num_envs": None}, ValueError, "num_envs must be a whole number"),
+        ({"num_envs": None}, ValueError, "num_envs is required"),
         ({"num_envs": 0}, ValueError, "num_envs must be .* not 0"),
         ({"num_envs": 1.5}, ValueError, "num_envs must be a whole number"),
         ({"listen": "localhost:8800"}, ValueError, "use ws://HOST:PORT"),
@@ -426,6 +431,54 @@ def test_an_env_with_the_old_reset_is_told_so(closing):
 
     with pytest.raises(RemoteError, match=r"must return \(observation, info\)"):
         closing(BridgeServer(1, launcher=Threads(Old))).reset()
+
+
+@pytest.mark.parametrize("result", [(0, 0.0, False, {}), (0, np.ones(2), False, False, {})])
+def test_an_env_whose_step_returns_the_wrong_things_is_told_so(closing, result):
+    class Old(Counter):
+        def step(self, action):
+            return result
+
+    server = closing(BridgeServer(1, launcher=Threads(Old)))
+    server.reset()
+    with pytest.raises(RemoteError, match=r"step must return \(observation, reward, terminated"):
+        server.step(zeros(server))
+
+
+def test_an_observation_that_is_only_like_an_array_can_be_a_final_one(closing):
+    class Stacking(Counter):
+        def step(self, action):
+            observation, *rest = super().step(action)
+            return deque(observation), *rest
+
+    server = closing(BridgeServer(1, launcher=Threads(partial(Stacking, 1))))
+    server.reset()
+    assert_same(server.step(zeros(server)).finals[0][0], np.ones(1, np.float32))
+
+
+def test_what_cannot_travel_is_blamed_on_its_own_slot_or_argument(closing):
+    server = closing(BridgeServer(launcher=Threads([partial(Counter, object()), Counter])))
+    with pytest.raises(RemoteError, match=r"\(slot 0\) failed on 'length'"):
+        server.call("get", "length")
+    with pytest.raises(TypeError, match="'how' cannot be sent: a function cannot travel"):
+        server.call("call", "step", kwargs={"how": zeros})
+
+
+def test_an_episode_that_awaits_its_reset_is_not_taken_for_one_at_the_step_limit(closing):
+    server = closing(BridgeServer(launcher=Threads([partial(Counter, n) for n in (2, 4)])))
+    chunk = partial(server.step_chunk, np.zeros((2, 2, 1)), max_episode_steps=100)
+    server.reset()
+    chunk(autoreset=False)
+    server.call("set", "length", [99], slots=[0])
+    assert list(chunk().episodes) == [1]
+
+
+def test_a_bridge_can_do_without_the_log_that_the_environment_names(closing, monkeypatch, tmp_path):
+    monkeypatch.setenv("STEPWIRE_EPISODE_LOG", str(tmp_path / "log"))
+    closing(BridgeServer(1, port=0))
+    with pytest.raises(BridgeError, match="episode_log=False"):
+        BridgeServer(1, port=0)
+    closing(BridgeServer(1, port=0, episode_log=False))
 
 
 def test_a_loss_after_an_env_s_error_is_not_replayed(closing):

@@ -1,17 +1,20 @@
 """on_client_lost="truncate": lost episodes end on their last real observation, and are marked."""
 
 import sys
+import threading
 from functools import partial
 
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from websockets.sync.client import connect
 
 from stepwire import BridgeServer, RemoteError, Unsupported
 from stepwire.gym import BridgeVectorEnv
 from stepwire.launch import Local
 from stepwire.sb3 import BridgeVecEnv
+from tests import plugrl_client
 from tests.envs import Counter
 from tests.faults import LARGE, MODES, Client, Crash, Mirror, Walk, begin, each_client, kill
 from tests.raw import RawClient
@@ -145,6 +148,34 @@ def test_a_plugrl_client_is_replaced(probe, mode, tmp_path):
     assert observations.tolist() == [[0], [0]]
     assert [env.step(actions)[0][1].item() for _ in range(3)] == [1, 2, 3]
     assert log_rows(tmp_path / "log.csv") == [(6, 0, 1, 3.0, 3)]
+
+
+@pytest.mark.parametrize("mode", ["same_step", "disabled"])
+def test_an_episode_that_a_plugrl_client_s_last_feedback_ends_is_not_cut(probe, mode, tmp_path):
+    server, start = probe
+    envs = plugrl_client.Batch(plugrl_client.make_envs("probe", 2), 0, "")
+
+    def serve_three_steps():
+        with connect(server.addresses[0], proxy=None) as peer:
+            peer.recv()
+            for _ in range(3):
+                peer.send(plugrl_client.pack(envs.infer()))
+                action = plugrl_client.unpack(peer.recv())["data"]["action"]
+                peer.send(plugrl_client.pack(envs.step(action)[0]))
+        start()
+
+    threading.Thread(target=serve_three_steps, daemon=True).start()
+    server.reset()
+    *_, batch = [server.step(np.zeros((2, 2)), autoreset=mode) for _ in range(3)]
+    outcome = [batch.rewards.tolist(), batch.terminated.tolist(), batch.truncated.tolist()]
+    assert outcome == [[1, 0], [1, 0], [0, 1]]
+    if mode == "same_step":
+        seen, infos = zip(batch.finals[0], batch.finals[1], strict=True)
+    else:
+        seen, infos = batch.observations, (batch.infos[0], batch.infos[1])
+    assert np.array(seen).tolist() == [[3], [2]]
+    assert ["client_lost" in info for info in infos] == [False, True]
+    assert log_rows(tmp_path / "log.csv") == [(3, 0, 1, 3.0, 3)]
 
 
 def test_a_plugrl_client_cannot_serve_next_step(probe):

@@ -58,6 +58,10 @@ def test_rare_values_arrive_too(value):
     assert_same(travel(value), value)
 
 
+def test_a_time_keeps_the_multiple_of_its_unit():
+    assert_same(travel(np.array([1], "m8[10ms]")), np.array([1], "m8[10ms]"))
+
+
 @pytest.mark.parametrize("dtype", ["|O", "O", "|V8", "i4,i4", "<U0"])
 def test_an_array_that_could_hold_objects_is_refused(dtype):
     data = pickle.dumps(print)[:8]

@@ -161,6 +161,22 @@ def test_a_fault_in_a_masked_slot_or_a_chunk(request_, verifying, monkeypatch):
         ask()
 
 
+def test_a_masked_env_whose_array_a_call_has_changed_is_no_fault(closing):
+    class InPlace(Walk):
+        def reset(self, **arguments):
+            self.array = super().reset(**arguments)[0]
+            return self.array, {}
+
+        def nudge(self):
+            self.array += 1
+
+    server = closing(BridgeServer(1, listen=address(LINKS[0]), verify=True))
+    Client(InPlace, server.addresses[0])
+    first = server.reset().observations
+    server.call("call", "nudge")
+    assert (server.step(ACTIONS[:1], np.array([False])).observations == first + 1).all()
+
+
 def test_replay_without_verify_still_misses_no_terminal_observation(verifying, monkeypatch):
     server = verifying(verify=False, on_client_lost="replay", max_restarts=0)
     server.reset(0)

@@ -1,6 +1,7 @@
 """What the server asks of a launcher."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -29,8 +30,12 @@ class Fleet(Protocol):
     def restart(self, first_slot: int) -> None:
         """End that client if it lives, without reporting its exit, and start another."""
 
-    def stop(self) -> None:
-        """End every client. They have been told to stop, so give them a moment first."""
+    def stop(self, closing: Collection[int] = ()) -> None:
+        """End every client. They have been told to stop, so give them a moment first.
+
+        Those whose first slots are in `closing` were idle, so they are closing their envs, and get
+        much longer.
+        """
 
 
 class Launcher(ABC):

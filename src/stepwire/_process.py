@@ -1,8 +1,22 @@
-"""What one process can tell about another, and about the machine they share."""
+"""Processes: how a client's ends, and what one can tell about another and about their machine."""
 
 import os
+import signal
 from functools import cache
 from pathlib import Path
+from typing import NoReturn
+
+
+class SIGTERM(SystemExit):
+    """Unwinds a client, so that its envs are closed. The trainer is told its name."""
+
+
+def unwind_on_sigterm() -> None:
+    def unwind(number: int, frame: object) -> NoReturn:
+        signal.signal(number, lambda *_: None)  # a second must not cut the closing short
+        raise SIGTERM(128 + number)
+
+    signal.signal(signal.SIGTERM, unwind)
 
 
 @cache

@@ -145,7 +145,7 @@ def _usable(info: dict[str, Any]) -> dict[str, Any]:
     """SB3 reads any `episode` as a Monitor's, so one of another form is renamed."""
     if "episode" in info:
         episode = info["episode"]
-        stats = [episode.get(key) for key in "rlt"] if isinstance(episode, dict) else [None]
+        stats = [episode.get(key) for key in "rl"] if isinstance(episode, dict) else [None]
         if not all(isinstance(value, Real) for value in stats):
             info["client_episode"] = info.pop("episode")
     return info

@@ -4,7 +4,6 @@ import argparse
 import json
 import logging
 import os
-import signal
 import sys
 import traceback
 from typing import Any
@@ -14,8 +13,7 @@ from stepwire._client.run import run_client
 from stepwire._errors import BridgeError
 from stepwire._links import address
 from stepwire._links.base import KEEPALIVE, KEEPALIVE_RANGE, RECONNECT_TIMEOUT
-
-_TERMINATED = 143
+from stepwire._process import unwind_on_sigterm
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,8 +72,7 @@ def _json_object(text: str) -> Any:
 def run(args: argparse.Namespace) -> int:
     logging.getLogger("stepwire").setLevel(logging.INFO)
     sys.path.append(os.getcwd())  # so that module:factory finds a file here, as python -m does
-    # Schedulers end a job this way. The envs are closed, and the server hears of it at once.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(_TERMINATED))
+    unwind_on_sigterm()  # with which schedulers end a job
     options = {
         name: value for name, value in vars(args).items() if name not in ("run", "traceback")
     }

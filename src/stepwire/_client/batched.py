@@ -65,8 +65,7 @@ class BatchedEnvs(Envs):
         columns = unpack_actions(self.actions, request.actions, (self.size,), self.depth)
         if self.digested:
             taken = digests.digest_rows(self.actions, columns, [0] * self.size)
-            ops = request.ops or bytes([m.STEP]) * self.size
-            self._action_digests = [d * (op == m.STEP) for d, op in zip(taken, ops, strict=True)]
+            self._action_digests = digests.of_those_that_step(taken, request.ops)
         actions = self.actions.join([tuple(c) if type(c) is list else c for c in columns])
         seen, rewards, terminated, truncated, batched = self.env.step(actions)
         sheet = self.sheet
@@ -120,11 +119,11 @@ class BatchedEnvs(Envs):
     def _row(self, batched: Any, index: int) -> Any:
         """One env's part of Gymnasium's batched infos, in which `_key` masks `key`."""
         if isinstance(batched, dict):
+            masks = {f"_{key}" for key in batched}
             return {
                 key: self._row(column, index)
                 for key, column in batched.items()
-                if not (isinstance(key, str) and key.startswith("_") and key[1:] in batched)
-                and (f"_{key}" not in batched or batched[f"_{key}"][index])
+                if key not in masks and (f"_{key}" not in batched or batched[f"_{key}"][index])
             }
         listed = isinstance(batched, (list, tuple)) or getattr(batched, "ndim", 0) > 0
         if not listed or len(batched) != self.size:

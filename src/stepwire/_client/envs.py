@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from stepwire._client import calls
+from stepwire._client.making import close_envs
 from stepwire._client.sheet import Sheet
 from stepwire._client.witness import Witness
 from stepwire._wire import messages as m
@@ -16,6 +17,10 @@ from stepwire._wire.layout import Layout
 from stepwire._wire.native import length_of, must_reset
 
 _NEVER_RESET: Any = object()
+_STEP_RETURNS = (
+    "the env's step must return (observation, reward, terminated, truncated, info), with one "
+    "number for the reward and for each flag"
+)
 
 
 class Envs(ABC):
@@ -121,6 +126,10 @@ class EnvList(Envs):
                     sheet.put(index, seen)
                 if info:
                     sheet.put_info(index, info)
+        except (TypeError, ValueError) as error:
+            if error.__traceback__ and error.__traceback__.tb_next is None:  # not the env's own
+                raise TypeError(f"{_STEP_RETURNS} ({error})") from None
+            raise
         finally:
             self.at = index
 
@@ -170,6 +179,8 @@ class EnvList(Envs):
     def _repeat(self, index: int) -> None:
         if self._last[index] is not _NEVER_RESET:
             self.sheet.put(index, self._last[index])
+            if self.digested:  # as in-process, a call may have changed an array that the env reuses
+                self._witnesses[index].saw(self._last[index])
 
     def attest(self, request: m.Advance, result: m.Result) -> None:
         length = length_of(request)
@@ -185,8 +196,7 @@ class EnvList(Envs):
         return self.envs[index]
 
     def close(self) -> None:
-        for env in self.envs:
-            getattr(env, "close", lambda: None)()
+        close_envs(self.envs)
 
 
 def _restore(env: Any, generator: np.random.Generator) -> None:

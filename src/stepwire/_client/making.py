@@ -1,9 +1,12 @@
 """From a Gymnasium id, `module:factory` or callable to live envs."""
 
+import contextlib
 import importlib
 import importlib.util
+import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import PurePath
 from typing import Any, TypeAlias
 
 import gymnasium
@@ -42,15 +45,28 @@ def make_envs(source: EnvSource, count: int | None, kwargs: Mapping[str, Any]) -
                 return envs[0]
             _check(envs, cores)
     except BaseException:
-        for env in envs:
-            getattr(env, "close", lambda: None)()
+        close_envs(envs)
         raise
     return envs
 
 
+def close_envs(envs: Sequence[Any]) -> None:
+    """In order, and all of them even if one raises."""
+    with contextlib.ExitStack() as stack:
+        for env in reversed(envs):
+            stack.callback(getattr(env, "close", lambda: None))
+
+
 def _find_factory(name: str) -> Factory:
     module_name, _, attribute = name.rpartition(":")
+    hint = "An env is a Gymnasium id, module:EnvId or module:factory."
+    if _is_file(module_name):
+        raise BridgeError(
+            f"Cannot make '{name}': name a module, not a file, as in "
+            f"'{PurePath(module_name).stem}:{attribute}', and start the client in its folder."
+        )
     if module_name:
+        hint = f"Nor has the module {module_name} a factory named '{attribute}'."
         try:
             module = importlib.import_module(module_name)
         except ModuleNotFoundError as error:
@@ -62,17 +78,19 @@ def _find_factory(name: str) -> Factory:
             return factory
     elif name.startswith("ALE/") and importlib.util.find_spec("ale_py"):
         importlib.import_module("ale_py")
-    return partial(_make_registered, name)
+    return partial(_make_registered, name, hint)
 
 
-def _make_registered(name: str, /, **kwargs: Any) -> Any:
+def _is_file(module_name: str) -> bool:
+    in_folder = module_name.startswith(".") or "/" in module_name or "\\" in module_name
+    return in_folder or (module_name.endswith(".py") and os.path.isfile(module_name))
+
+
+def _make_registered(name: str, hint: str, /, **kwargs: Any) -> Any:
     try:
         return gymnasium.make(name, **kwargs)
     except gymnasium.error.Error as error:
-        raise BridgeError(
-            f"Cannot make '{name}': {error} An env is a Gymnasium id, module:EnvId or "
-            "module:factory."
-        ) from None
+        raise BridgeError(f"Cannot make '{name}': {error} {hint}") from None
 
 
 def _check_size(env: Any, count: int | None, alone: bool) -> None:

@@ -91,7 +91,12 @@ class Sheet:
         reply = self.reply
         if reply.finals is None:
             reply.finals = []
-        packed = values.pack(observation, self.depth)
+        try:
+            packed = values.pack(observation, self.depth)
+        except values.CannotTravel:  # it is only like an array, as a tensor or LazyFrames is
+            pairs = zip(self.layout.leaves, self.layout.split(observation), strict=True)
+            parts = [np.asarray(part) if leaf.fixed else part for leaf, part in pairs]
+            packed = values.pack(self.layout.join(parts), self.depth)
         reply.finals.append(m.Final(env, packed, self._pack_info(info or {})))
 
     def _pack_info(self, info: Any) -> Any:

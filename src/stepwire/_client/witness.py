@@ -13,18 +13,17 @@ class Witness:
     def __init__(self, env: Any, observations: Layout, actions: Layout, replay: bool) -> None:
         self._env, self._observations, self._actions = env, observations, actions
         self._replay = replay
-        self._observation = 0  # outlives a request, since an untouched env repeats it
         self.begin()
 
     def begin(self) -> None:
-        self._action = self._final = 0
+        self._action = self._observation = self._final = 0
         self._steps = b""
         self.generator: Any = None  # the env's random state before its reset, if it had one
 
     def step(self, action: Any) -> Any:
         self._action = digest(self._actions, action, self._action, cast=False)
         result = observation, reward, terminated, truncated, _ = self._env.step(action)
-        self._observation = digest(self._observations, observation)
+        self.saw(observation)
         self._steps += SUB_STEP.pack(reward, terminated, truncated)
         return result
 
@@ -34,8 +33,11 @@ class Witness:
         if self._replay:
             self.generator = values.pack(self._env.unwrapped.np_random)
         result = observation, _ = self._env.reset(**arguments)
-        self._observation = digest(self._observations, observation)
+        self.saw(observation)
         return result
+
+    def saw(self, observation: Any) -> None:
+        self._observation = digest(self._observations, observation)
 
     def record(self, length: int) -> bytes:
         hashes = HASHES.pack(self._action, self._observation, self._final)

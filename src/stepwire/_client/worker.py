@@ -53,7 +53,10 @@ def _call(envs: Envs, request: m.Call) -> m.Returned:
     kwargs = {name: values.unpack(value, envs.depth) for name, value in request.kwargs.items()}
     results = envs.call(request, args, kwargs)
     methods = [i for i, value in enumerate(results) if request.op == "get" and callable(value)]
-    packed = [None if i in methods else values.pack(v, envs.depth) for i, v in enumerate(results)]
+    packed = []
+    for index, value in enumerate(results):
+        envs.at = request.envs[index]
+        packed.append(None if index in methods else values.pack(value, envs.depth))
     return m.Returned(request.seq, packed, methods)
 
 

@@ -33,6 +33,7 @@ _MAX_HANDSHAKE = 32 << 10
 _WHOLE_BINARY = 0x82
 _GOING_AWAY = 1001
 _MASK_ROW = 8192
+_SCHEMES = "if it is up, check the address's scheme"
 _apply_mask: Callable[[Buffer, Buffer], bytes] = vars(frames)["apply_mask"]
 # The library would log handshakes, which may hold the token.
 _SILENT = logging.Logger("stepwire.websocket", logging.CRITICAL + 1)
@@ -217,6 +218,9 @@ class _ClientSide(_WebSocket):
             raise ProtocolError("it is a WebSocket server, but not stepwire's")
         else:
             self.upgrade()
+
+    def fail(self, reason: str) -> None:
+        super().fail(reason if self._upgraded else f"{reason}; {_SCHEMES}")
 
     def _ping(self, now: float) -> None:
         """Pings find what TCP keepalive cannot: a silent server behind a live proxy."""

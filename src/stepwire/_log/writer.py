@@ -100,7 +100,8 @@ class EpisodeLog:
         if not ours:
             raise BridgeError(
                 f"Another run is writing the episode log {self._name}. "
-                "Close that run's env or server, or give this one its own episode_log."
+                "Close that run's env or server, or give this one its own episode_log. "
+                "episode_log=False keeps none, even if STEPWIRE_EPISODE_LOG is set."
             )
 
     def _continue(self) -> None:

@@ -15,7 +15,7 @@ Buffer: TypeAlias = bytes | bytearray | memoryview
 T = TypeVar("T")
 
 MAX_DIMENSIONS = 32
-_TYPESTR = re.compile(r"[<>|=]?(?:[biufcUS]\d{1,9}|[Mm]8(?:\[[a-zA-Z]{1,2}\])?)")
+_TYPESTR = re.compile(r"[<>|=]?(?:[biufcUS]\d{1,9}|[Mm]8(?:\[(?:[1-9]\d{0,8})?[a-zA-Z]{1,2}\])?)")
 _skim = msgspec.msgpack.Decoder(msgspec.Raw).decode
 
 

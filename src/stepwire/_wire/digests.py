@@ -1,7 +1,7 @@
 """Digests of what each env took and gave, which verification and replay compare."""
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 from stepwire._wire import values
 from stepwire._wire.arrays import Array
 from stepwire._wire.layout import Layout
-from stepwire._wire.messages import to_msgpack
+from stepwire._wire.messages import STEP, to_msgpack
 
 HASHES = struct.Struct("<QQQ")
 SUB_STEP = struct.Struct("<d??")
@@ -53,6 +53,13 @@ def digest_rows(layout: Layout, columns: Sequence[Any], seeds: list[int]) -> lis
             rows = [to_msgpack(values.pack(part, values.ANY_DEPTH)) for part in column]
         seeds = list(map(xxh3_64_intdigest, rows, seeds))
     return seeds
+
+
+def of_those_that_step(actions: list[int], ops: Iterable[int] | None) -> list[int]:
+    """An env that does not step takes no action, so its digest is 0."""
+    if ops is None:
+        return actions
+    return [action if op == STEP else 0 for action, op in zip(actions, ops, strict=True)]
 
 
 def records(

@@ -23,7 +23,6 @@ class Leaf:
         self.name = root + "".join(f"[{key!r}]" for key in path)
         self.fixed = isinstance(space, _FIXED)
         self.dtype: np.dtype[Any] = np.dtype(space.dtype if self.fixed else object)
-        self.typestr = self.dtype.str
         self.shape: tuple[int, ...] = tuple(space.shape) if self.fixed else ()
         self.nbytes = math.prod(self.shape) * self.dtype.itemsize if self.fixed else 0
 
@@ -35,7 +34,10 @@ class Leaf:
         with np.errstate(all="ignore"):
             cast = array.astype(self.dtype)
         if self.dtype.kind != "f" and not np.array_equal(cast, array):
-            raise ValueError(f"{self.name} holds {array.dtype} values that {self.dtype} cannot")
+            raise ValueError(
+                f"{self.name} holds {array.dtype} values that would change in its space's "
+                f"{self.dtype}; if that is meant, cast them yourself"
+            )
         return cast
 
     def numbers(self, value: Any, batch: tuple[int, ...]) -> Array:
@@ -45,8 +47,9 @@ class Leaf:
         except ValueError:
             raise ValueError(f"{self.name} has rows of different lengths") from None
         if array.shape != batch + self.shape:
+            what = f"a batch of {batch[0]} from {self.space}" if batch else self.space
             raise ValueError(
-                f"{self.name} has shape {array.shape}, but {self.space} needs {batch + self.shape}"
+                f"{self.name} has shape {array.shape}, but {what} needs {batch + self.shape}"
             )
         if array.dtype.kind not in "biuf":
             raise ValueError(f"{self.name} has dtype {array.dtype}, but {self.space} needs numbers")

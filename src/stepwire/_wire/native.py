@@ -37,7 +37,7 @@ class NativeDialect:
         self._inline, self._placed, self._raw = uneventful.decoders(size, layout)
         self._calm = False  # whether the last result was uneventful, as the next will likely be
 
-    def unfinished(self) -> m.Outcome | None:
+    def unfinished(self) -> m.Result | None:
         """A native answer arrives whole or not at all."""
         return None
 

@@ -96,7 +96,7 @@ class PlugRLDialect:
         self._infer, self._order = infer, self._order_of(infer)
         self._current: list[Any] = []  # what the next action is for
         self._terminal: dict[int, list[Any]] = {}  # shown instead, until the trainer resets
-        self._feedback: tuple[Feedback, m.Result] | None = None
+        self._feedback: tuple[list[Any], m.Result] | None = None  # its observations, and the rest
 
     @property
     def features(self) -> frozenset[str]:
@@ -124,9 +124,13 @@ class PlugRLDialect:
         data = {"env_ids": self._infer.env_indices, "action": pack_array(action.swapaxes(0, 1))}
         return m.to_msgpack({"message_type": "action", "data": data})
 
-    def unfinished(self) -> m.Outcome | None:
-        """The rewards and flags of a feedback that no infer has followed."""
-        return self._feedback[1] if self._feedback else None
+    def unfinished(self) -> m.Result | None:
+        """A feedback that no infer has followed, with a final for each episode that it ended."""
+        if self._feedback is None:
+            return None
+        last, result = self._feedback
+        result.finals = [self._final(env, last, result) for env in self._ended(result)]
+        return result
 
     def decode(
         self, parts: Sequence[Buffer], request: m.Request | None
@@ -138,13 +142,13 @@ class PlugRLDialect:
             raise ProtocolError(f"it sent {type(message).__name__.lower()} while {waiting}")
         self._vector(message.step_ids, "step_ids", "iu")
         if self._feedback is None:
-            self._feedback = message, self._read_feedback(message, request)
+            self._feedback = self._read_feedback(message, request)
             return None
         result = self._read_infer(message, *self._feedback, request)
         self._feedback = None
         return result
 
-    def _read_feedback(self, feedback: Feedback, request: m.Request) -> m.Result:
+    def _read_feedback(self, feedback: Feedback, request: m.Request) -> tuple[list[Any], m.Result]:
         data, order = feedback.data, self._order_of(feedback)
         outcome = [
             self._vector(data.rewards, "rewards", "fiu").astype("<f8", copy=False),
@@ -160,7 +164,7 @@ class PlugRLDialect:
             outcome = _spread(outcome, length, infos[0] if infos else {})
         rewards, terminated, truncated = (column.tobytes() for column in outcome)
         check_flags(terminated + truncated)
-        return m.Result(
+        return self._columns(data.obs, order), m.Result(
             seq=request.seq,
             rewards=rewards,
             terminated=terminated,
@@ -168,30 +172,34 @@ class PlugRLDialect:
             infos=infos,
         )
 
+    def _ended(self, result: m.Result) -> list[int]:
+        if 1 not in result.terminated and 1 not in result.truncated:
+            return []
+        flags = np.frombuffer(result.terminated + result.truncated, bool)
+        ended: list[int] = np.flatnonzero(flags.reshape(2, self.size, -1).any(axis=(0, 2))).tolist()
+        return ended
+
+    def _final(self, env: int, last: list[Any], result: m.Result) -> m.Final:
+        """The feedback's info moves here, since it is not about the next episode."""
+        parts = [c[env].copy() if isinstance(c, np.ndarray) else c[env] for c in last]
+        info = {}
+        if result.infos:
+            info, result.infos[env] = result.infos[env], {}
+        return m.Final(env, self.observations.join(parts), info)
+
     def _read_infer(
-        self, infer: Infer, feedback: Feedback, result: m.Result, request: m.Request
+        self, infer: Infer, last: list[Any], result: m.Result, request: m.Request
     ) -> m.Result:
-        ended: list[int] = []
-        if 1 in result.terminated or 1 in result.truncated:
-            flags = np.frombuffer(result.terminated + result.truncated, bool)
-            ended = np.flatnonzero(flags.reshape(2, self.size, -1).any(axis=(0, 2))).tolist()
-        last = self._columns(feedback.data.obs, self._order_of(feedback))
+        ended = self._ended(result)
         self._infer, self._order = infer, self._order_of(infer)
         self._current = self._next_observations(infer, last, ended)
-        infos = result.infos
-        for env, info in enumerate(infos or ()):
+        for env, info in enumerate(result.infos or ()):
             if env not in ended:
                 info.pop("episode", None)  # its rows mean nothing for envs that go on
         if type(request) is m.Step and not request.autoreset:
             self._terminal = {env: [column[env] for column in last] for env in ended}
         elif ended:
-            result.finals = []
-            for env in ended:
-                parts = [c[env].copy() if isinstance(c, np.ndarray) else c[env] for c in last]
-                final = m.Final(env, self.observations.join(parts), infos[env] if infos else {})
-                result.finals.append(final)
-                if infos:
-                    infos[env] = {}
+            result.finals = [self._final(env, last, result) for env in ended]
         return self._with_observations(result)
 
     def _next_observations(self, infer: Infer, last: list[Any], ended: list[int]) -> list[Any]:

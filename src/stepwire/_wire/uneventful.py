@@ -35,7 +35,7 @@ def decoders(size: int, layout: Layout) -> tuple[Decode, Decode, Decode]:
     The last leaves the buffers' sizes unchecked.
     """
     inline = tuple(_bin(leaf.nbytes * size) for leaf in layout.leaves)
-    placed, raw = (None,) * len(inline), (bytes | int | m.Compressed,) * len(inline)
+    placed, raw = (None,) * len(inline), (bytes | int,) * len(inline)
     return _decoder(size, inline), _decoder(size, placed), _decoder(size, raw)
 
 

@@ -5,19 +5,10 @@ import os
 import signal
 import threading
 import time
-from typing import NoReturn
 
+from stepwire._process import SIGTERM, unwind_on_sigterm
 from stepwire.launch._jobs import GRACE, run_packed
 from stepwire.launch._offspring import is_orphan, outlive
-
-
-class SIGTERM(SystemExit):
-    """Unwinds the client, so that its envs are closed. The trainer is told its name."""
-
-
-def _terminate(number: int, frame: object) -> NoReturn:
-    signal.signal(number, lambda *_: None)  # a second must not cut the closing short
-    raise SIGTERM(128 + number)
 
 
 def _follow(parent: int) -> None:
@@ -42,7 +33,7 @@ def main(parent: int) -> int:
             atexit.register(_end_group, parent)
             threading.Thread(target=_follow, args=(parent,), daemon=True).start()
         try:
-            signal.signal(signal.SIGTERM, _terminate)
+            unwind_on_sigterm()
             trouble = run_packed(channel.read())
             status = 1 if trouble else 0
         except SIGTERM:

@@ -1,13 +1,14 @@
 """Divides a run's slots among clients, and carries each one's work to it, whatever starts it."""
 
 import importlib
+import logging
 import pickle
 import re
 import sys
 import tempfile
 import traceback
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
@@ -23,8 +24,12 @@ from stepwire._errors import BridgeError, check_number
 from stepwire._launcher import Launcher, Plan
 from stepwire._links.address import Address
 
-# How long a client that has been told to stop gets to close its envs.
+log = logging.getLogger("stepwire")
+
+# How long a client that has been told to stop gets if it was busy, and so may be stuck.
 GRACE = 2.0
+# And if it was idle. Closing envs may be writing videos, one after another.
+CLOSING = 60.0
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
@@ -118,6 +123,14 @@ def _by_value(name: Any) -> Any:
     if isinstance(name, str) and name.startswith("__main__:"):
         return getattr(importlib.import_module("__main__"), name.partition(":")[2], name)
     return name
+
+
+def wait_for_closing(ended_within: Callable[[float], bool]) -> None:
+    """Give idle clients that were told to stop the time to close their envs."""
+    if not ended_within(GRACE):
+        log.warning("Waiting up to %g s for clients to close their envs.", CLOSING)
+        if not ended_within(CLOSING):
+            log.warning("Ending clients that have not finished, which may lose their envs' files.")
 
 
 class EnvLauncher(Launcher):

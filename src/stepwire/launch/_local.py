@@ -1,6 +1,7 @@
 """Clients as processes on this machine."""
 
 import contextlib
+import logging
 import os
 import secrets
 import signal
@@ -8,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from stepwire import _process
@@ -16,8 +17,10 @@ from stepwire._client.making import EnvSource
 from stepwire._errors import BridgeError, printable
 from stepwire._launcher import Fleet, Plan
 from stepwire._links.address import HAS_SHM
-from stepwire.launch._jobs import GRACE, EnvLauncher, Job
+from stepwire.launch._jobs import GRACE, EnvLauncher, Job, wait_for_closing
 from stepwire.launch._offspring import command
+
+log = logging.getLogger("stepwire")
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -49,7 +52,7 @@ class Local(EnvLauncher):
             for job in jobs:
                 fleet.add(job)
         except BaseException:
-            fleet.stop(0)
+            fleet.stop(grace=0)
             raise
         return fleet
 
@@ -120,10 +123,15 @@ class _Processes:
                 self._running.pop(first_slot).discard()
         return found
 
-    def stop(self, grace: float = GRACE) -> None:
-        children = list(self._running.values())
-        self._running.clear()
+    def stop(self, closing: Collection[int] = (), grace: float = GRACE) -> None:
+        running, self._running = self._running, {}
+        children = list(running.values())
+        idle = {slot: child for slot, child in running.items() if slot in closing}
         try:
+            wait_for_closing(lambda seconds: not _survivors(list(idle.values()), seconds))
+            for slot, child in idle.items():
+                if child.process.returncode:
+                    log.warning("The client from slot %d did not close: %s", slot, child.account())
             for child in _survivors(children, grace):
                 child.end(force=False)
             _survivors(children, grace)

@@ -7,8 +7,9 @@ import re
 import threading
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from stepwire._client.making import EnvSource
 from stepwire._errors import BridgeError, name_slots, printable
 from stepwire._launcher import Plan
 from stepwire._links.address import Address
-from stepwire.launch._jobs import GRACE, EnvLauncher, Job
+from stepwire.launch._jobs import GRACE, EnvLauncher, Job, wait_for_closing
 
 log = logging.getLogger("stepwire")
 
@@ -184,10 +185,12 @@ class AttendedFleet:
             self._reported = True
             log.warning("The client of %s: %s", name_slots(attendant.slots), attendant.trouble)
 
-    def stop(self) -> None:
+    def stop(self, closing: Collection[int] = ()) -> None:
+        idle = [each for slot, each in self._current.items() if slot in closing]
         attendants = [*self._current.values(), *self._former]
         self._current, self._former = {}, []
         try:
+            wait_for_closing(partial(_join, idle))
             _join(attendants, GRACE)
         finally:
             for attendant in attendants:

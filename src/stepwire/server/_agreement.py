@@ -85,6 +85,6 @@ def _same(one: Layout, other: Layout) -> bool:
 
 def _misfit(what: str, its: Layout, ours: Layout) -> Misfit:
     return Misfit(
-        f"the {what} spaces {printable(its.space)} and {printable(ours.space)} disagree. "
-        "All clients of a run, and the trainer's options, must have the same one"
+        f"a client's {what} space {printable(its.space)} and the run's {printable(ours.space)} "
+        "disagree. All clients of a run, and the trainer's options, must have the same one"
     )

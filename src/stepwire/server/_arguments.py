@@ -37,12 +37,22 @@ def pack_seeds(seeds: Any, num_envs: int) -> list[Any] | None:
     return [None if seed is None else values.pack(int(seed)) for seed in seeds]
 
 
+def pack_value(name: str, value: Any, depth: int) -> Any:
+    try:
+        return values.pack(value, depth)
+    except values.CannotTravel as error:
+        raise TypeError(
+            f"{name} cannot be sent: {error}. Nothing is pickled, so use numbers, text, arrays, "
+            "and lists or dicts of them."
+        ) from None
+
+
 def pack_options(options: Any, num_envs: int, depth: int) -> list[Any] | None:
     if options is None or isinstance(options, dict):
-        return None if options is None else [values.pack(options, depth)] * num_envs
+        return None if options is None else [pack_value("options", options, depth)] * num_envs
     if not isinstance(options, Sequence) or len(options) != num_envs:
         raise ValueError(f"options must be a dict, or a list with one for each of {num_envs} slots")
-    return [values.pack(each, depth) for each in options]
+    return [pack_value("options", each, depth) for each in options]
 
 
 def check_call(op: str, name: str) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import Space
 
 from stepwire._errors import BridgeError, RemoteError, printable
+from stepwire._launcher import Launcher
 from stepwire._lockstep import Seat
 from stepwire._log.writer import EpisodeLog
 from stepwire._wire import messages as m
@@ -322,7 +323,7 @@ def open_server(
             raise TypeError(f"Give a BridgeServer or its options, not both: {', '.join(options)}.")
         server._require_mode(mode)
         return server
-    if isinstance(server, (str, list, tuple)) or callable(server):
+    if isinstance(server, (str, list, tuple, Launcher)) or callable(server):
         raise TypeError("To have the bridge start envs, pass launcher=stepwire.launch.Local(...).")
     made = BridgeServer(**options) if server is None else BridgeServer(server, **options)
     made._guard(made._require_mode, mode)

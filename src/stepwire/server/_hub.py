@@ -188,7 +188,6 @@ class Hub:
             tries = f"It was replaced {self.options.max_restarts} times (max_restarts) in vain."
             raise self.loss(seat.client, step, tries)
         roster.vacant.discard(seat)
-        roster.salvage.pop(seat, None)
         self.core.rebuild(seat)
         self._meter.restarts[seat.start] += 1
 
@@ -203,7 +202,8 @@ class Hub:
         roster.ending = reason
         with contextlib.ExitStack() as afterwards:
             if roster.fleet:
-                afterwards.callback(roster.fleet.stop)
+                idle = [s for s in self.core.seats if s.presence == "here" and s.phase != "asked"]
+                afterwards.callback(roster.fleet.stop, [seat.start for seat in idle])
             afterwards.callback(self._poller.close, _FAREWELL / 4)
             for listener in self._listeners:
                 afterwards.callback(listener.close)

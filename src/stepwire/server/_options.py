@@ -28,7 +28,7 @@ class Options:
     port: int | None = None
     launcher: Launcher | None = None
     timeout: float | None = 600.0
-    episode_log: str | os.PathLike[str] | None = None
+    episode_log: str | os.PathLike[str] | Literal[False] | None = None
 
     action_space: Space[Any] | None = None
     observation_space: Space[Any] | None = None
@@ -79,12 +79,12 @@ class Options:
             self.num_envs = self.launcher.num_envs
         self._check_numbers()
         self.num_envs = int(self.num_envs)
-        self.episode_log = (
-            self.episode_log
-            or os.environ.get("STEPWIRE_EPISODE_LOG")
-            or os.environ.get("PLUGRL_BRIDGES_EPISODE_LOG")
-            or None
-        )
+        if self.episode_log is not False:
+            self.episode_log = (
+                self.episode_log
+                or os.environ.get("STEPWIRE_EPISODE_LOG")
+                or os.environ.get("PLUGRL_BRIDGES_EPISODE_LOG")
+            )
         self.token = auth.find_token(self.token)
         if not self.token and self.launcher and self.launcher.makes_token:
             self.token = secrets.token_urlsafe(32)
@@ -109,12 +109,15 @@ class Options:
             ("episode_log", (str, os.PathLike), "a path"),
         ):
             value = getattr(self, name)
-            if value is not None and not isinstance(value, kind):
+            unset = value is None or (value is False and name == "episode_log")
+            if not unset and not isinstance(value, kind):
                 raise TypeError(f"{name} must be {what}, not a {type(value).__name__}")
         if isinstance(self.allowed_origins, str):
             self.allowed_origins = [self.allowed_origins]
 
     def _check_numbers(self) -> None:
+        if self.num_envs is None:
+            raise ValueError("num_envs is required: how many envs the clients have in all")
         check_number("num_envs", self.num_envs, 1, _MOST_ENVS, whole=True)
         check_number("port", self.port, 0, 65535, whole=True, optional=True)
         check_number("timeout", self.timeout, 0, optional=True)

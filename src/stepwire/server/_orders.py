@@ -14,11 +14,10 @@ import numpy as np
 from stepwire._errors import check_number
 from stepwire._lockstep import Seat
 from stepwire._wire import messages as m
-from stepwire._wire import values
 from stepwire._wire.arrays import Array
 from stepwire._wire.columns import check_actions, pack_actions
 from stepwire._wire.layout import Layout
-from stepwire.server._arguments import check_call, check_mask, pack_options, pack_seeds
+from stepwire.server._arguments import check_call, check_mask, pack_options, pack_seeds, pack_value
 from stepwire.server._episodes import Episodes
 from stepwire.server._features import require
 from stepwire.server._member import Member
@@ -38,7 +37,7 @@ class Order:
     autoreset: bool = False
     limit: int | None = None
     ignore_terminations: bool = False
-    plain: bool = False  # whether it is one step of every slot
+    whole: bool = False  # whether it is one step of every slot
     step: int = 0  # of the run, once it is sent
 
 
@@ -121,7 +120,7 @@ class Planner:
             order.requests.append(m.Step(self._actions(columns, seat), same_step, spin=spin))
         if mask is not None or self._episodes.over:
             self._choose_ops(order, mask, autoreset)
-        order.plain = order.ops is None
+        order.whole = order.ops is None
         return order
 
     def _choose_ops(self, order: Order, mask: Any, autoreset: str) -> None:
@@ -191,8 +190,8 @@ class Planner:
         check_call(op, name)
         if op in m.SETS and len(args) != len(slots):
             raise ValueError(f"{len(args)} values cannot be set in {len(slots)} slots")
-        packed = [values.pack(value, self._depth) for value in args]
-        named = {key: values.pack(value, self._depth) for key, value in kwargs.items()}
+        packed = [pack_value(f"a value for '{name}'", value, self._depth) for value in args]
+        named = {key: pack_value(f"'{key}'", value, self._depth) for key, value in kwargs.items()}
         calls = {}
         for seat, mine in self._places(slots).items():
             given = [packed[at] for at in mine] if op in m.SETS else packed

@@ -48,14 +48,17 @@ class Replay(Recovery):
 
     def rebuild(self, seat: Seat[Member], step: int) -> None:
         journal = self._journals[seat]
+        if journal.methods:
+            log.warning("%s", self._of_calls(seat))
         for request, entry, envs in journal.script():
             reply = self.insist(seat, [request], step)
             if entry:
                 self._compare(seat, request, reply, entry, envs)
         log.warning("Client %s has replayed its episodes, and they match.", seat.client)
-        if journal.methods:
-            names = printable(", ".join(sorted(journal.methods)))
-            log.warning("Calls are not replayed. If these changed an env, that is lost: %s.", names)
+
+    def _of_calls(self, seat: Seat[Member]) -> str:
+        names = printable(", ".join(sorted(self._journals[seat].methods)))
+        return names and f"Calls are not replayed. If these changed an env, that is lost: {names}."
 
     def _compare(
         self, seat: Seat[Member], request: m.Request, reply: m.Result, entry: Entry, envs: list[int]
@@ -71,8 +74,8 @@ class Replay(Recovery):
             raise seat.client.error(
                 Diverged,
                 f"took a lost client's place, but its replay diverged at step {entry.step}: the "
-                f"{field} differs. The env has state or randomness outside its np_random. Use "
-                "on_client_lost='truncate' for such an env.",
+                f"{field} differs. The env may have state or randomness outside its np_random. Use "
+                f"on_client_lost='truncate' for such an env. {self._of_calls(seat)}".rstrip(),
                 entry.step,
                 seat.start + envs[row],
             )

@@ -32,7 +32,7 @@ class Roster:
         self.required: set[str] = set()  # features that the run has come to depend on
         self.vacant: set[Seat[Member]] = set()  # lost, and not yet rebuilt
         self.tries: dict[int, int] = {}  # by first slot, losses since the last step that it ran
-        self.salvage: dict[Seat[Member], m.Outcome] = {}
+        self.salvage: dict[Seat[Member], m.Result] = {}  # what lost clients said of the open step
 
     @property
     def members(self) -> list[Member]:

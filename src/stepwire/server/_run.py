@@ -117,7 +117,7 @@ class Run:
         assert order is not None
         step = order.step
         replies = self._gather(seats, order.requests, step)
-        if order.plain and not truncate and all(map(is_uneventful, replies)):
+        if order.whole and not truncate and all(map(is_uneventful, replies)):
             self.order = None
             batch = assemble_uneventful(self._layout, seats, replies, order.shape, self._pool)
             self._episodes.count(batch.rewards, None, None)
@@ -162,9 +162,10 @@ class Run:
             episodes.restart(np.flatnonzero(order.ops == m.RESET).tolist())
         if batch.episodes:
             episodes.write()
-            if order.limit and order.autoreset and episodes.over:
+            stuck = sorted(episodes.over & batch.episodes.keys())
+            if order.limit and order.autoreset and stuck:
                 raise Unsupported(
-                    f"The episode in {name_slots(sorted(episodes.over))} has reached "
+                    f"The episode in {name_slots(stuck)} has reached "
                     f"max_episode_steps ({order.limit}), but its client resets itself and cannot "
                     "be told to. Raise max_episode_steps to the env's own limit."
                 )
@@ -198,14 +199,16 @@ class Run:
         heard = np.zeros(order.shape[0], bool)
         parts: list[m.Outcome] = []
         for index, seat in enumerate(self.seats):
-            reply: Any = seat.reply or (self._replies[index] if self._replies else None)
-            reply = reply or self._roster.salvage.get(seat)
+            reply: Any = self._roster.salvage.pop(seat, None) or seat.reply
+            reply = reply or (self._replies[index] if self._replies else None)
             whole = reply is not None and len(reply.terminated) == seat.size * length
             parts.append(reply if whole else m.Outcome(seq=0, **m.blank(seat.size * length)))
             heard[seat.rows] = whole
             if whole and order.limit and type(reply) is m.Failure:
                 # Envs that did not step have no flags set, but would seem to reach the limit.
-                heard[seat.rows][reply.env or 0 :] = False
+                _, terminated, truncated = outcomes([reply], (seat.size, length))
+                unsure = slice(reply.env, None)
+                heard[seat.rows][unsure] = (terminated | truncated)[unsure].any(axis=1)
         if order.ops is not None:
             heard &= order.ops == m.STEP
         self._tally(order, *outcomes(parts, order.shape), heard)

@@ -12,7 +12,7 @@ from stepwire._wire import digests
 from stepwire._wire import messages as m
 from stepwire._wire.layout import Layout
 from stepwire._wire.native import length_of
-from stepwire.server._batch import Batch, join_observations
+from stepwire.server._batch import Batch, join_observations, outcomes
 from stepwire.server._episodes import Episodes
 from stepwire.server._hub import Hub
 from stepwire.server._member import Member
@@ -84,12 +84,16 @@ class Truncate(Recovery):
     def patch(self, batch: Batch, order: Order) -> None:
         # Before a reset, any cuts are left over from a step that ended in an env's error.
         cut, self._cut = set(() if order.columns is None else self._cut), []
+        ended = self._restore_ends(batch)
         for slot in cut:
-            batch.truncated.reshape(order.shape[0], -1)[slot, -1] = True
-            batch.infos[slot] = {"client_lost": True}
-            self._episodes.end(slot)
+            if slot not in ended:
+                batch.truncated.reshape(order.shape[0], -1)[slot, -1] = True
+                self._episodes.end(slot)
+            info = ended.get(slot, {"client_lost": True})
+            if info and not (order.autoreset and slot in ended):
+                batch.infos[slot] = dict(info)
             if order.autoreset:
-                batch.finals[slot] = self.held.pop(slot), {"client_lost": True}
+                batch.finals[slot] = self.held.pop(slot), info
         self._owed -= cut
         for slot in self.held.keys() - cut:
             if order.ops is None or order.ops[slot] != m.SKIP:  # it shows its new env from now on
@@ -97,6 +101,20 @@ class Truncate(Recovery):
                 self._owed.discard(slot)
         if self.held:
             batch.observations = self._show_held(batch.observations)
+
+    def _restore_ends(self, batch: Batch) -> dict[int, Any]:
+        """A PlugRL client may end episodes with its last words. Returns their infos, by slot."""
+        infos, salvage = {}, self.hub.roster.salvage
+        while salvage:
+            seat, result = salvage.popitem()
+            real = outcomes([result], (seat.size, *batch.rewards.shape[1:]))
+            for final in result.finals or ():
+                slot = seat.start + final.env
+                self.held[slot], infos[slot] = final.observation, final.info
+                shown = batch.rewards, batch.terminated, batch.truncated
+                for column, rows in zip(shown, real, strict=True):
+                    column[slot] = rows[final.env]
+        return infos
 
     def _show_held(self, observations: Any) -> Any:
         layout = self._layout

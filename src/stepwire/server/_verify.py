@@ -30,11 +30,7 @@ class Verifier:
                 steps = [[column[:, at] for column in columns] for at in range(order.shape[1])]
             for step in steps:
                 self._given = digests.digest_rows(self._actions, step, self._given)
-            if order.ops is not None:
-                self._given = [
-                    d * (op == m.STEP)
-                    for d, op in zip(self._given, order.ops.tolist(), strict=True)
-                ]
+            self._given = digests.of_those_that_step(self._given, order.ops)
 
     def attested(
         self, replies: Sequence[m.Result], length: int, step: int, skip: list[int]
