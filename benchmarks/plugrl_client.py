@@ -31,10 +31,11 @@ def serve(url: str, make: Callable[[], Any], count: int) -> None:
     sock = socket.create_connection((uri.host, uri.port))
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     indices = _array(np.arange(count))
+    pack = msgpack.Packer().pack  # a new one for each message would fault in its buffer again
 
     def send(kind: str, data: Any, **more: Any) -> None:
         ids = {"env_indices": indices, "step_ids": indices}
-        protocol.send_binary(msgpack.packb({"message_type": kind, "data": data, **ids, **more}))
+        protocol.send_binary(pack({"message_type": kind, "data": data, **ids, **more}))
 
     def received() -> Iterator[Any]:
         while True:
