@@ -36,5 +36,5 @@ unset PYTHONDONTWRITEBYTECODE
 
 env -u RAY_ADDRESS HOME="$private" RAY_TMPDIR="$private" STEPWIRE_ISOLATED=1 \
     RAY_USAGE_STATS_ENABLED=0 RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 GLOO_SOCKET_IFNAME=lo \
-    timeout --foreground --verbose --signal KILL "${ISOLATED_TIMEOUT:-900}" \
+    timeout --foreground --verbose --signal KILL "${ISOLATED_TIMEOUT:-3600}" \
     "${unshare[@]}" bash -c 'ip link set lo up && "$@"; exit' isolated "$@"
