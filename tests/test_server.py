@@ -83,7 +83,7 @@ def test_a_surplus_client_and_a_misfit_are_told_to_stop_and_the_run_goes_on(link
     assert surplus.wait() == 0
     assert "none of its 1 slots is free" in surplus.stdout.read()
     assert misfit.wait() == 1
-    assert "observation space" in misfit.stdout.read()
+    assert "refused this client: a client's observation space" in misfit.stdout.read()
     assert server.step(zeros(server)).observations.tolist() == [[1]]
 
 

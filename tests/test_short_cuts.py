@@ -10,7 +10,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from stepwire.gym import BridgeVectorEnv
-from stepwire.server import _run
+from stepwire.server._run import Run
 from tests.faults import LARGE
 from tests.support import Threads, address, assert_same
 
@@ -47,9 +47,9 @@ class Quiet(gymnasium.Env):
 @pytest.mark.parametrize("mode", [AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP])
 @pytest.mark.parametrize("name", OBSERVATIONS)
 def test_usual_and_unusual_steps_in_any_order(link, name, mode, closing, monkeypatch):
-    short = []
-    real = _run.assemble_uneventful
-    monkeypatch.setattr(_run, "assemble_uneventful", lambda *a: short.append(1) or real(*a))
+    in_full = []  # the steps that took no short cut
+    real = Run._tally
+    monkeypatch.setattr(Run, "_tally", lambda *a: in_full.append(1) or real(*a))
     makers = [lambda: Quiet(copy.deepcopy(OBSERVATIONS[name]))] * 3
     options = {"listen": address(link), "launcher": Threads(makers, 2)}
     bridge = closing(BridgeVectorEnv(autoreset_mode=mode, **options))
@@ -68,4 +68,4 @@ def test_usual_and_unusual_steps_in_any_order(link, name, mode, closing, monkeyp
         if random.random() < 0.05:
             ours.append(bridge.reset()), theirs.append(local.reset())
     assert_same(ours, theirs)
-    assert 50 < len(short) < 110
+    assert 50 < 120 - len(in_full) < 110

@@ -86,9 +86,8 @@ class EnvList(Envs):
         self._last = [_NEVER_RESET] * self.size
 
     def advance(self, request: m.Advance) -> None:
-        if self.digested:
-            for witness in self._witnesses:
-                witness.begin()
+        for witness in self._witnesses:
+            witness.begin()
         if type(request) is m.Step:
             self._step(request)
         elif type(request) is m.Chunk:

@@ -67,7 +67,6 @@ class Session:
         self._replied_on: object = None  # the link that the reply went out on
         self._ending: m.Stop | BridgeError | None = None
         self._down_since: float | None = time.monotonic()
-        self._limit = 0  # on the size of a reply
         self._next_chores = 0.0
 
     def run(self) -> m.Stop:
@@ -103,7 +102,8 @@ class Session:
                     wait = poller.spin if request.spin else poller.poll
                     if request.into and line.link and line.link.region:
                         memory = line.link.region.memory
-            self._reply = worker.run(self._envs, request, memory, self._limit)
+            assert self._welcome is not None
+            self._reply = worker.run(self._envs, request, memory, self._welcome.max_message_bytes)
 
     def _send_reply(self) -> None:
         """At most once on each link: a second copy would be a result that nobody asked for."""
@@ -169,7 +169,7 @@ class Session:
                 self._envs.prepare(answer.features, answer.max_depth)
             log.info("%s the run at %s.", "Resumed" if run else "Joined", line.address)
             self._welcome, self._down_since = answer, None
-            self._patience, self._limit = self._reconnect_timeout, answer.max_message_bytes
+            self._patience = self._reconnect_timeout
         elif type(answer) is m.Stop and answer.code != "wait":
             self._ending = answer
         elif answer is not None and type(answer) is not m.Stop:

@@ -37,10 +37,8 @@ class _Doorbell(Stream):
         self.receiver.received([frame[4:]])
 
     def send(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:
-        if not buffers:
-            self.write(_pack_size(len(message)) + message)
-            return
-        self.write(_pack_size(len(message) + sum(map(len, buffers))) + message)
+        size = len(message) + sum(map(len, buffers)) if buffers else len(message)
+        self.write(_pack_size(size) + message)
         for buffer in buffers:
             self.write(buffer)
 

@@ -34,7 +34,7 @@ class NativeDialect:
         self.depth = depth
         self.digested, self.verified = digested, verified
         self.quiet_flags = bytes(size)
-        self._inline, self._placed, self._raw = uneventful.decoders(size, layout)
+        self._usual = uneventful.decoders(size, layout) if layout.fixed and not digested else None
         self._calm = False  # whether the last result was uneventful, as the next will likely be
 
     def unfinished(self) -> m.Result | None:
@@ -46,8 +46,9 @@ class NativeDialect:
     ) -> m.Reply | m.Leave | None:
         """The client's message, with its values unpacked, if it fits the request."""
         header, rest = m.split(parts)
-        if self._calm and type(request) is m.Step:
-            usual = self._raw if rest else self._inline if request.into is None else self._placed
+        if self._calm and self._usual and type(request) is m.Step:
+            inline, placed, raw = self._usual
+            usual = raw if rest else inline if request.into is None else placed
             try:
                 result = usual(header)
             except (DecodeError, ValueError):
@@ -67,7 +68,7 @@ class NativeDialect:
         if kind is m.Leave or request is None or reply.seq != request.seq:
             pass  # whether it may speak now is for the lockstep core to say
         elif kind is m.Result and isinstance(request, m.Advance):
-            self._calm = self.layout.fixed and not (reply.infos or self.digested)
+            self._calm = not reply.infos
             self._open_result(reply, rest, request)
         elif kind is m.Returned and type(request) is m.Call:
             if len(reply.values) != len(request.envs):

@@ -14,7 +14,7 @@ from stepwire._wire.layout import Layout
 from stepwire.server._pool import Pool
 
 _FLOAT, _BOOL = np.dtype("<f8"), np.dtype(bool)
-_array, _zeros, _join = np.ndarray, np.zeros, bytearray().join  # what it joins is writable
+_array, _join = np.ndarray, bytearray().join  # what it joins is writable
 # With these, no Python runs for each client.
 _FIRST, _OBSERVATIONS, _REWARDS = itemgetter(0), attrgetter("observations"), attrgetter("rewards")
 _TERMINATED, _TRUNCATED = attrgetter("terminated"), attrgetter("truncated")
@@ -59,19 +59,6 @@ def assemble(
             start = seats[index].start
             batch.finals.update({start + f.env: (f.observation, f.info) for f in reply.finals})
     return batch
-
-
-def assemble_uneventful(
-    layout: Layout,
-    seats: Sequence[Seat[Any]],
-    replies: Sequence[m.Result],
-    shape: tuple[int, ...],
-    pool: Pool | None,
-) -> Batch:
-    """A step whose results have no flag, info or final."""
-    observations = join_observations(layout, seats, replies, shape[0], pool)
-    rewards = _array(shape, _FLOAT, _join(map(_REWARDS, replies)))
-    return Batch(observations, rewards, _zeros(shape, _BOOL), _zeros(shape, _BOOL), {}, {}, {})
 
 
 def join_observations(

@@ -212,24 +212,18 @@ class BridgeServer:
         return self._run
 
     def _send(self, order: Order) -> None:
-        try:
-            (self._run or self._started()).send(order)
-        except BaseException as error:
-            self._end_after(error)
-            raise
+        self._guard(self._started().send, order)
 
     def recv(self) -> Batch:
         """Finish the step that `send` started."""
         with self._lock:
-            run = self._run
-            if run is None or run.order is None:
+            if self._run is None or self._run.order is None:
                 self._hub.check()
                 raise BridgeError("There is no step to receive. Send one first.")
             try:
-                return run.receive()
-            except BaseException as error:
+                return self._guard(self._run.receive)
+            except RemoteError:
                 self._needs_reset = True
-                self._end_after(error)
                 raise
 
     def call(
@@ -278,20 +272,17 @@ class BridgeServer:
             self._guard(self._run.verifier.check, *handed, folded)
 
     def _guard(self, action: Callable[..., T], *arguments: Any) -> T:
+        """After any error but an env's own, the state of the run is unknown, so it ends."""
         try:
             return action(*arguments)
-        except BaseException as error:
-            self._end_after(error)
+        except RemoteError:
             raise
-
-    def _end_after(self, error: BaseException) -> None:
-        """After any error but an env's own, the state of the run is unknown, so it ends."""
-        if isinstance(error, RemoteError):
-            return
-        if self._closed and not isinstance(error, (BridgeError, KeyboardInterrupt, SystemExit)):
-            self._hub.check()  # a signal handler closed the sockets under us
-        said = str(error).partition("\n")[0] or type(error).__name__
-        self._close(f"the trainer has stopped ({printable(said).rstrip('.')})")
+        except BaseException as error:
+            if self._closed and not isinstance(error, (BridgeError, KeyboardInterrupt, SystemExit)):
+                self._hub.check()  # a signal handler closed the sockets under us
+            said = str(error).partition("\n")[0] or type(error).__name__
+            self._close(f"the trainer has stopped ({printable(said).rstrip('.')})")
+            raise
 
     def close(self) -> None:
         """Tell the clients to stop, end those that were launched, and free the addresses."""

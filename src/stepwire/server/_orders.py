@@ -37,7 +37,6 @@ class Order:
     autoreset: bool = False
     limit: int | None = None
     ignore_terminations: bool = False
-    whole: bool = False  # whether it is one step of every slot
     step: int = 0  # of the run, once it is sent
 
 
@@ -120,7 +119,6 @@ class Planner:
             order.requests.append(m.Step(self._actions(columns, seat), same_step, spin=spin))
         if mask is not None or self._episodes.over:
             self._choose_ops(order, mask, autoreset)
-        order.whole = order.ops is None
         return order
 
     def _choose_ops(self, order: Order, mask: Any, autoreset: str) -> None:

@@ -12,7 +12,7 @@ from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
 from stepwire._wire.layout import Layout
 from stepwire._wire.uneventful import is_uneventful
-from stepwire.server._batch import Batch, Episode, assemble, assemble_uneventful, outcomes
+from stepwire.server._batch import Batch, Episode, assemble, outcomes
 from stepwire.server._episodes import Episodes
 from stepwire.server._hub import Hub
 from stepwire.server._member import Member
@@ -117,9 +117,10 @@ class Run:
         assert order is not None
         step = order.step
         replies = self._gather(seats, order.requests, step)
-        if order.whole and not truncate and all(map(is_uneventful, replies)):
+        whole = order.ops is None and len(order.shape) == 1
+        if whole and not truncate and all(map(is_uneventful, replies)):
             self.order = None
-            batch = assemble_uneventful(self._layout, seats, replies, order.shape, self._pool)
+            batch = assemble(self._layout, seats, replies, order.shape, self._pool)
             self._episodes.count(batch.rewards, None, None)
             return batch
         for index, reply in enumerate(replies):
@@ -162,10 +163,9 @@ class Run:
             episodes.restart(np.flatnonzero(order.ops == m.RESET).tolist())
         if batch.episodes:
             episodes.write()
-            stuck = sorted(episodes.over & batch.episodes.keys())
-            if order.limit and order.autoreset and stuck:
+            if order.limit and order.autoreset and (stuck := episodes.over & batch.episodes.keys()):
                 raise Unsupported(
-                    f"The episode in {name_slots(stuck)} has reached "
+                    f"The episode in {name_slots(sorted(stuck))} has reached "
                     f"max_episode_steps ({order.limit}), but its client resets itself and cannot "
                     "be told to. Raise max_episode_steps to the env's own limit."
                 )

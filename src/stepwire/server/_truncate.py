@@ -88,12 +88,12 @@ class Truncate(Recovery):
         for slot in cut:
             if slot not in ended:
                 batch.truncated.reshape(order.shape[0], -1)[slot, -1] = True
+                batch.infos[slot] = {"client_lost": True}
                 self._episodes.end(slot)
-            info = ended.get(slot, {"client_lost": True})
-            if info and not (order.autoreset and slot in ended):
-                batch.infos[slot] = dict(info)
+            elif ended[slot] and not order.autoreset:
+                batch.infos[slot] = ended[slot]
             if order.autoreset:
-                batch.finals[slot] = self.held.pop(slot), info
+                batch.finals[slot] = self.held.pop(slot), ended.get(slot, {"client_lost": True})
         self._owed -= cut
         for slot in self.held.keys() - cut:
             if order.ops is None or order.ops[slot] != m.SKIP:  # it shows its new env from now on
