@@ -13,12 +13,14 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from stepwire import BridgeServer
+from stepwire import BridgeError, BridgeServer
+from stepwire._links import region
 from stepwire.launch import Local
 from tests.envs import Sampler
 from tests.support import Threads, address, pids, until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shm:// needs Linux")
+fcntl = pytest.importorskip("fcntl")
 
 IMAGE = spaces.Box(0, 255, (84, 84, 4), np.uint8)
 ACTIONS = np.zeros((2, 3), np.float32)
@@ -81,6 +83,24 @@ def test_without_room_for_shared_memory_the_run_goes_on(closing, monkeypatch, ca
     assert "No shared memory" in caplog.text
 
 
+def test_a_python_that_lacks_the_names_for_shared_memory_still_has_it(closing, monkeypatch):
+    """As conda's does. tests/heavy/test_conda.py runs that Python itself."""
+    for module, prefixes in ((os, ("memfd_", "MFD_")), (fcntl, ("F_ADD_SEALS", "F_SEAL_"))):
+        for name in [name for name in vars(module) if name.startswith(prefixes)]:
+            monkeypatch.delattr(module, name)
+    server = closing(BridgeServer(2, launcher=Local(Camera, 1)))
+    assert "memfd:stepwire" in mapping_of(server.reset(0).observations)
+
+
+def test_where_shared_memory_is_forbidden_local_uses_another_link(closing, monkeypatch):
+    monkeypatch.setattr(region, "_MFD_CLOEXEC", 1 << 20)  # a flag that the kernel refuses
+    server = closing(BridgeServer(2, launcher=Local(Camera, 1)))
+    assert server.addresses[0].startswith("tcp://127.0.0.1:")
+    assert np.array_equal(server.reset(0).observations[1], frames(0)[0])
+    with pytest.raises(BridgeError, match=r"no shared memory.*another address"):
+        BridgeServer(1, listen=address("shm"))
+
+
 TRAINER = """
 import signal, sys
 from stepwire import BridgeServer
@@ -100,7 +120,7 @@ def test_nothing_is_left_after_sigkill(spawn):
     trainer = spawn(sys.executable, "-c", TRAINER, where)
     assert trainer.stdout.readline() == "True\n"
     family = [psutil.Process(trainer.pid), *psutil.Process(trainer.pid).children()]
-    mapped = {region.path for process in family for region in process.memory_maps()}
+    mapped = {each.path for process in family for each in process.memory_maps()}
     assert not any(path.startswith("/dev/shm") for path in mapped)
     assert where[6:] in Path("/proc/net/unix").read_text()
     trainer.send_signal(signal.SIGKILL)

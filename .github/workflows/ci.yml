@@ -25,5 +25,6 @@ jobs:
       - uses: actions/setup-node@v4
         with:
           node-version: 20
+      - uses: mamba-org/setup-micromamba@v2
       # As root, since some suites install Debian packages and make network namespaces.
       - run: sudo --preserve-env env "PATH=$PATH" .ci/run

@@ -1,12 +1,12 @@
 """The lowest versions that pyproject.toml allows, on either side of a link from the newest."""
 
 import re
-import subprocess
 import sys
 
 import pytest
 
-from tests.support import ROOT, client_environment
+from tests.heavy.pythons import passed_checks, run_python
+from tests.support import ROOT
 
 PYTHONS = {
     "newest": sys.executable,
@@ -18,22 +18,14 @@ PYTHONS = {
 pytestmark = pytest.mark.timeout(600)
 
 
-def run(stack, *arguments):
-    environment = client_environment(STEPWIRE_TOKEN="both sides hold this")
-    done = subprocess.run(
-        [PYTHONS[stack], *arguments], cwd=ROOT, env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 @pytest.mark.parametrize("stack", ["oldest", "oldest-sb3"])
 def test_the_versions_are_the_lower_bounds(stack):
     bounds = dict(re.findall(r'"([\w-]+)>=([\d.]+)"', (ROOT / "pyproject.toml").read_text()))
     names = ["cloudpickle", "gymnasium", "lz4", "msgspec", "numpy", "pyzmq", "websockets", "xxhash"]
     names += ["stable-baselines3"] if stack == "oldest-sb3" else []
     script = "import importlib.metadata as m, sys; print(*map(m.version, sys.argv[1:]))"
-    for name, version in zip(names, run(stack, "-c", script, *names).split(), strict=True):
+    versions = run_python(PYTHONS[stack], "-c", script, *names).split()
+    for name, version in zip(names, versions, strict=True):
         assert version in (bounds[name], f"{bounds[name]}.0"), name
 
 
@@ -48,5 +40,4 @@ def test_the_versions_are_the_lower_bounds(stack):
     ],
 )
 def test_a_trainer_on_one_stack_is_served_by_a_client_on_another(trainer, client, checks):
-    output = run(trainer, "-m", "tests.heavy.stack", checks, PYTHONS[client])
-    assert re.findall(r"(\w+) passed", output) == checks.split(",")
+    assert passed_checks(PYTHONS[trainer], PYTHONS[client], checks) == checks.split(",")

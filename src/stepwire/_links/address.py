@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
 DEFAULT = "ws://127.0.0.1:8800"
-HAS_SHM = sys.platform == "linux"
 
 _FORMS = "ws://HOST:PORT, wss://HOST:PORT, tcp://HOST:PORT or shm://NAME"
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -26,7 +25,7 @@ class Address:
         if isinstance(text, str) and text.startswith("shm://"):
             if not re.fullmatch(r"[\w.-]{1,64}", text[6:], re.ASCII):
                 raise ValueError(f"{text!r}: the name must be 1 to 64 letters, digits or . _ -")
-            if not HAS_SHM:
+            if sys.platform != "linux":
                 raise ValueError("shm:// needs Linux; use tcp://127.0.0.1:PORT instead")
             return cls("shm", text[6:])
         try:

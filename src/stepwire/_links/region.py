@@ -1,7 +1,35 @@
 """Memory that two processes share."""
 
+import ctypes
+import errno
 import mmap
 import os
+import sys
+
+# Linux's own numbers. A Python that was built against an old libc, as conda's is, has no names for
+# them and no `os.memfd_create`, although the machine that it runs on has the call.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2
+
+
+def _anonymous_file() -> int:
+    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
+    fd: int = create(b"stepwire", _MFD_CLOEXEC | _MFD_ALLOW_SEALING) if create else -1
+    if fd < 0:
+        number = ctypes.get_errno() if create else errno.ENOSYS
+        raise OSError(number, f"there is no shared memory ({os.strerror(number)})")
+    return fd
+
+
+def can_share_memory() -> bool:
+    """False on any system but Linux, and in a sandbox that forbids the calls."""
+    if sys.platform != "linux":
+        return False
+    try:
+        Region.create().close()
+    except OSError:
+        return False
+    return True
 
 
 class Region:
@@ -15,9 +43,13 @@ class Region:
     def create(cls) -> "Region":
         import fcntl
 
-        fd = os.memfd_create("stepwire", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        # Nobody can shrink it under a mapping, which would be a SIGBUS.
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        fd = _anonymous_file()
+        try:
+            # Nobody can shrink it under a mapping, which would be a SIGBUS.
+            fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK)
+        except OSError:
+            os.close(fd)
+            raise
         return cls(fd)
 
     def reserve(self, size: int) -> None:

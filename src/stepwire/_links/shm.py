@@ -94,9 +94,14 @@ def listen(
         link.region = listener.region
         link.receiver = accept(link)
 
-    sock = socket.create_server(_name(address), family=socket.AF_UNIX, backlog=1024)
+    region = Region.create()
+    try:
+        sock = socket.create_server(_name(address), family=socket.AF_UNIX, backlog=1024)
+    except OSError:
+        region.close()
+        raise
     listener = _Listener(sock, address, poller, adopt)
-    listener.region = Region.create()
+    listener.region = region
     return listener
 
 

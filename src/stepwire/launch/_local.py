@@ -16,7 +16,7 @@ from stepwire import _process
 from stepwire._client.making import EnvSource
 from stepwire._errors import BridgeError, printable
 from stepwire._launcher import Fleet, Plan
-from stepwire._links.address import HAS_SHM
+from stepwire._links.region import can_share_memory
 from stepwire.launch._jobs import GRACE, EnvLauncher, Job, wait_for_closing
 from stepwire.launch._offspring import command
 
@@ -38,7 +38,7 @@ class Local(EnvLauncher):
         super().__init__(env, clients, env_kwargs)
 
     def default_listen(self) -> str:
-        return f"shm://{secrets.token_hex(8)}" if HAS_SHM else "tcp://127.0.0.1:0"
+        return f"shm://{secrets.token_hex(8)}" if can_share_memory() else "tcp://127.0.0.1:0"
 
     def start(self, plan: Plan) -> Fleet:
         cores = _process.usable_cores()
