@@ -79,19 +79,31 @@ def wrapped():
 
 
 @contextlib.contextmanager
+def client_of(server, python, factory):
+    command = python, "-m", "stepwire", "client", f"tests.heavy.stack:{factory}"
+    flags = "--num-envs", str(server.num_envs), "--connect", server.addresses[0]
+    with subprocess.Popen([*command, *flags]) as client:
+        try:
+            until(lambda: client.poll() is not None or states(server) == ["here"], 120)
+            assert client.poll() is None
+            yield client
+        finally:
+            client.kill()
+
+
+def states(server):
+    return [client["state"] for client in server.status()["clients"]]
+
+
+@contextlib.contextmanager
 def served(python, factory, count, link="tcp", **options):
-    with BridgeServer(count, listen=address(link), timeout=120, **options) as server:
-        command = python, "-m", "stepwire", "client", f"tests.heavy.stack:{factory}"
-        flags = "--num-envs", str(count), "--connect", server.addresses[0]
-        with subprocess.Popen([*command, *flags]) as client:
-            try:
-                until(lambda: client.poll() is not None or server.status()["filled"], 120)
-                assert client.poll() is None
-                yield server
-                server.close()
-                assert client.wait(60) == 0
-            finally:
-                client.kill()
+    with (
+        BridgeServer(count, listen=address(link), timeout=120, **options) as server,
+        client_of(server, python, factory) as client,
+    ):
+        yield server
+        server.close()
+        assert client.wait(60) == 0
 
 
 def plain(results):
@@ -106,6 +118,35 @@ def vector(python):
             env = BridgeVectorEnv(server, autoreset_mode=OWN_MODE)
             assert env.single_observation_space == Walk().observation_space
             assert_same(plain(rollout(env)), expected)
+
+
+def masks(python):
+    """Steps of one slot, then a chunk, on every link."""
+    for link in LINKS:
+        with served(python, "Walk", 2, link, verify=True) as server:
+            local = [Walk(), Walk()]
+            server.reset(3)
+            shown = [env.reset(seed=3 + slot)[0] for slot, env in enumerate(local)]
+            for slot in (0, 1):
+                shown[slot], *_, info = local[slot].step(1)
+                batch = server.step(np.array([1, 1]), np.arange(2) == slot)
+                assert_same(batch.observations["z"], np.stack([each["z"] for each in shown]))
+                assert_same(batch.infos, {slot: info})
+            rewards = [[env.step(1)[1] for _ in range(3)] for env in local]
+            assert server.step_chunk(np.ones((2, 3), int)).rewards.tolist() == rewards
+
+
+def replaced(python):
+    """A client is killed in mid-episode, and another replays its episodes."""
+    for link in LINKS:
+        with BridgeServer(2, listen=address(link), on_client_lost="replay") as server:
+            with client_of(server, python, "Walk"):
+                env, local = BridgeVectorEnv(server, autoreset_mode=OWN_MODE), in_step()
+                assert_same(plain(rollout(env, 5)), plain(rollout(local, 5)))
+            until(lambda: states(server) == ["lost"])
+            with client_of(server, python, "Walk"):
+                for actions in np.ones((9, 2), int):
+                    assert_same(plain([env.step(actions)]), plain([local.step(actions)]))
 
 
 def modes(python):

@@ -1,0 +1,102 @@
+"""What users wrote for the last release, and stored with it, works with today's code."""
+
+import ast
+import json
+import re
+import sys
+
+import pytest
+
+from stepwire import BridgeServer
+from tests.heavy.pythons import passed_checks, run_python
+from tests.support import ROOT, log_rows
+
+RELEASE = ROOT / ".venv-released" / "release"
+OLD, NEW = ROOT / ".venv-released" / "bin" / "python", sys.executable
+
+pytestmark = pytest.mark.timeout(600)
+
+
+def test_the_two_pythons_have_different_stepwires():
+    script = "import stepwire; print(stepwire.__file__)"
+    assert ".venv-released" in run_python(OLD, "-c", script)
+    assert str(ROOT / "src") in run_python(NEW, "-c", script)
+
+
+@pytest.mark.parametrize(("trainer", "client"), [(OLD, NEW), (NEW, OLD)], ids=["old", "new"])
+def test_a_trainer_is_served_by_the_other_version_s_client(trainer, client):
+    checks = "vector,masks,replaced,single,calls,batched,sb3"
+    assert passed_checks(trainer, client, checks) == checks.split(",")
+
+
+def test_a_released_episode_log_is_continued(tmp_path):
+    script = """if True:
+        import sys
+        from stepwire import BridgeServer
+        from stepwire.launch import Local
+
+        with BridgeServer(2, launcher=Local("tests.envs:Counter"), episode_log=sys.argv[1]) as run:
+            run.reset()
+            for _ in range(6):
+                run.step([[0], [0]])
+    """
+    logs = tmp_path / "continued.csv", tmp_path / "released.csv"
+    for log, pythons in zip(logs, [(OLD, NEW), (OLD, OLD)], strict=True):
+        for python in pythons:
+            run_python(python, "-c", script, log)
+    assert logs[0].read_bytes() == logs[1].read_bytes()
+    assert [row[2] for row in log_rows(logs[0]) if row[1] == 0] == [1, 2, 3, 4]
+
+
+def breaks(old, new):
+    """What a program that uses the `old` surface could trip over in the `new` one."""
+    found = [f"{name} is gone" for name in old.keys() - new.keys()]
+    for name in old.keys() & new.keys():
+        before, now = old[name] or [], new[name] or []
+        for place, (argument, kind, default) in enumerate(before):
+            candidates = now if kind.endswith(("KEYWORD_ONLY", "VAR_KEYWORD")) else now[place:][:1]
+            if not any(_takes(each, argument, kind, default) for each in candidates):
+                found.append(f"{name} has changed its argument {argument}")
+        known = {argument for argument, *_ in before}
+        for argument, kind, default in now if before else ():
+            if argument not in known and default is None and not kind.startswith("VAR"):
+                found.append(f"{name} needs a new argument {argument}")
+    return sorted(found)
+
+
+def _takes(candidate, argument, kind, default):
+    if kind.startswith("VAR"):
+        return candidate[1] == kind
+    return candidate[:2] == [argument, kind] and default in (None, candidate[2])
+
+
+def test_every_released_name_argument_and_flag_is_still_there():
+    old, new = (json.loads(run_python(each, "-m", "tests.heavy.surface")) for each in (OLD, NEW))
+    assert {"stepwire client --stay", "stepwire.BridgeServer.step_chunk"} <= old.keys()
+    assert breaks(old, new) == []
+
+    step, changed = "stepwire.BridgeServer.step", dict(new)
+    changed[step] = [*new[step][:2], ["slots", "POSITIONAL_OR_KEYWORD", None], *new[step][2:]]
+    del changed["stepwire client --stay"]
+    assert len(breaks(old, changed)) == 4
+
+
+def test_every_released_server_option_is_taken_with_its_default():
+    source = ast.parse((RELEASE / "src/stepwire/server/_options.py").read_text())
+    (options,) = [node for node in source.body if isinstance(node, ast.ClassDef)]
+    names = [node.target.id for node in options.body if isinstance(node, ast.AnnAssign)]
+    names.remove("addresses")
+    script = (
+        "import sys; from stepwire.server._options import Options; options = Options(1); "
+        "print({name: getattr(options, name) for name in sys.argv[1:]})"
+    )
+    old, new = (ast.literal_eval(run_python(each, "-c", script, *names)) for each in (OLD, NEW))
+    assert old == new
+    BridgeServer(**{**old, "port": 0}).close()
+
+
+def test_the_released_readme_s_first_example_runs(spawn, tmp_path):
+    example = re.search(r"(?s)```python\n(.*?)```", (RELEASE / "README.md").read_text())[1]
+    trainer = spawn(NEW, "-c", example, cwd=tmp_path)
+    assert trainer.wait(300) == 0, trainer.stdout.read()
+    assert len(log_rows(tmp_path / "episodes.csv")) == 16
