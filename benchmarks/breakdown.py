@@ -28,7 +28,7 @@ def alone(envs: list[NearFree], actions: Any, batch: Any) -> float:
 
 def bridged(env: BridgeVectorEnv, actions: Any) -> list[float]:
     """The server's own clocks part the step where its request leaves and the answer is checked."""
-    (member,) = env.server._roster.members
+    (member,) = env.server._clients.seated
     sending = receiving = 0.0
     in_envs, in_all = member.env_seconds, member.total_seconds
     for _ in range(STEPS):

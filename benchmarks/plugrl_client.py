@@ -37,7 +37,7 @@ def serve(url: str, make: Callable[[], Any], count: int) -> None:
         ids = {"env_indices": indices, "step_ids": indices}
         protocol.send_binary(pack({"message_type": kind, "data": data, **ids, **more}))
 
-    def received() -> Iterator[Any]:
+    def on_message() -> Iterator[Any]:
         while True:
             for data in protocol.data_to_send():
                 sock.sendall(data)
@@ -49,7 +49,7 @@ def serve(url: str, make: Callable[[], Any], count: int) -> None:
                     yield msgpack.unpackb(event.data)["data"]
 
     protocol.send_request(protocol.connect())
-    messages = received()
+    messages = on_message()
     next(messages)  # the metadata
     envs = [make() for _ in range(count)]
     batch = np.array([env.reset()[0] for env in envs])

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import LINKS, STEPWIRE, client_environment
+from tests.helpers.support import LINKS, STEPWIRE, client_environment
 
 # A shell's background job ignores Ctrl-C, and the processes that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -9,7 +9,7 @@ from stepwire._links.address import Address
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchSpec:
     """What clients need to know in order to join one server."""
 
     addresses: tuple[Address, ...]  # as bound, so a host may be a wildcard
@@ -49,5 +49,5 @@ class Launcher(ABC):
         """The best address for its clients."""
 
     @abstractmethod
-    def start(self, plan: Plan) -> Fleet:
+    def start(self, spec: LaunchSpec) -> Fleet:
         """Start clients for all the slots. If it raises, it leaves nothing behind."""

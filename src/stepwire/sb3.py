@@ -25,8 +25,14 @@ except ModuleNotFoundError as error:
     ) from None
 
 from stepwire._wire.messages import class_name
+from stepwire.server._adapters import (
+    check_handed,
+    closed_on_failure,
+    is_verifying,
+    open_server,
+)
 from stepwire.server._batch import Batch
-from stepwire.server._bridge import BridgeServer, closed_on_failure, open_server
+from stepwire.server._bridge import BridgeServer
 
 __all__ = ["BridgeVecEnv", "PlugRLVecEnv"]
 
@@ -69,7 +75,7 @@ class BridgeVecEnv(VecEnv):
             self.reset_infos[slot] = batch.infos.get(slot, {})
         rewards, dones = batch.rewards.astype(np.float32), batch.terminated | batch.truncated
         result = _ordered(batch.observations), rewards, dones, infos
-        if self.server._verifying:
+        if is_verifying(self.server):
             self._verify(*result)
         return result
 
@@ -88,7 +94,7 @@ class BridgeVecEnv(VecEnv):
         finals = {slot: info[_TERMINAL] for slot, info in enumerate(infos) if _TERMINAL in info}
         truncated = np.array([info[_TIME_LIMIT] for info in infos])
         outcomes = rewards, dones ^ truncated, truncated
-        self.server._check_handed(observations, finals, outcomes, folded=True)
+        check_handed(self.server, observations, finals, outcomes, folded=True)
 
     def close(self) -> None:
         self.server.close()

@@ -9,7 +9,12 @@ import numpy as np
 from gymnasium.spaces import Text
 
 from stepwire._errors import Unsupported, check_number
-from stepwire.server._bridge import BridgeServer, closed_on_failure, open_server
+from stepwire.server._adapters import (
+    closed_on_failure,
+    finish_episodes,
+    open_server,
+)
+from stepwire.server._bridge import BridgeServer
 
 __all__ = ["BridgeRollout", "env_reward"]
 
@@ -27,7 +32,7 @@ def env_reward(env_return: list[float | None], **_: Any) -> list[float | None]:
 
 
 @dataclass
-class _Episode:
+class _Dialogue:
     prompt: list[Message]
     seed: int
     messages: list[Message] = field(default_factory=list)
@@ -92,9 +97,9 @@ class BridgeRollout:
                 "[{'role': 'system', 'content': 'Play the game.'}]."
             )
         chat = _Chat(trainer, self._max_tokens)
-        episodes = list(map(_Episode, prompts, self._seeds(len(prompts), trainer)))
+        episodes = list(map(_Dialogue, prompts, self._seeds(len(prompts), trainer)))
         waiting = deque(episodes)
-        playing: dict[int, _Episode] = {}
+        playing: dict[int, _Dialogue] = {}
         while waiting or playing:
             free = [slot for slot in range(self.server.num_envs) if slot not in playing]
             if starting := {slot: waiting.popleft() for slot in free[: len(waiting)]}:
@@ -132,7 +137,7 @@ class BridgeRollout:
             for index in range(first, first + count)
         ]
 
-    def _start(self, starting: dict[int, _Episode], chat: "_Chat", everywhere: bool) -> None:
+    def _start(self, starting: dict[int, _Dialogue], chat: "_Chat", everywhere: bool) -> None:
         slots = range(self.server.num_envs)
         # A run's first reset must cover spare slots too, as must the one after an env's error.
         spare = next(iter(starting.values()))
@@ -146,7 +151,7 @@ class BridgeRollout:
             episode.messages.append({"role": "user", "content": batch.observations[slot]})
             episode.prompt_ids = chat.opening(episode.prompt, batch.observations[slot])
 
-    def _turn(self, playing: dict[int, _Episode], chat: "_Chat") -> None:
+    def _turn(self, playing: dict[int, _Dialogue], chat: "_Chat") -> None:
         server, slots = self.server, range(self.server.num_envs)
         chat.reply(list(playing.values()))
         actions = [playing[s].messages[-1]["content"] if s in playing else "" for s in slots]
@@ -164,9 +169,9 @@ class BridgeRollout:
             elif not chat.observe(episode, batch.observations[slot]):
                 episode.end = "max_tokens"
         if cut := [slot for slot, episode in playing.items() if episode.end.startswith("max_")]:
-            server._finish_episodes(cut)
+            finish_episodes(server, cut)
 
-    def _check_groups(self, episodes: list[_Episode]) -> None:
+    def _check_groups(self, episodes: list[_Dialogue]) -> None:
         openings = {episode.seed: episode.messages[0] for episode in episodes}
         if not self._warned and any(e.messages[0] != openings[e.seed] for e in episodes):
             self._warned = True
@@ -223,7 +228,7 @@ class _Chat:
             )
         return ids
 
-    def reply(self, episodes: list[_Episode]) -> None:
+    def reply(self, episodes: list[_Dialogue]) -> None:
         # TRL has no public call that samples with its own settings, on whichever backend it has.
         contexts = [episode.prompt_ids + episode.ids for episode in episodes]
         replies, logprobs, *_ = self._trainer._generate_single_turn(contexts, None, {}, 1)
@@ -231,7 +236,7 @@ class _Chat:
             text = self._tokenizer.decode(ids, skip_special_tokens=True)
             episode.add("assistant", text, ids, logprobs and logprobs[index])
 
-    def observe(self, episode: _Episode, observation: str) -> bool:
+    def observe(self, episode: _Dialogue, observation: str) -> bool:
         """Add the observation, unless that would leave no room for a reply."""
         ids = self._encode(self._between, observation, self._after)
         if {episode.ids[-1], ids[0]} <= set(self._trainer.eos_token_ids):

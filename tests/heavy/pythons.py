@@ -7,7 +7,7 @@ from importlib.metadata import distribution
 
 from packaging.requirements import Requirement
 
-from tests.support import ROOT, client_environment
+from tests.helpers.support import ROOT, client_environment
 
 
 def make_python(folder, projects):

@@ -18,9 +18,9 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from stepwire import BridgeServer
 from stepwire.gym import BridgeEnv, BridgeVectorEnv, NormalizeObservation
 from stepwire.launch import Local
-from tests.envs import Counter
-from tests.support import LINKS, address, assert_same, log_rows, until, weights
-from tests.trainers import Gadget, rollout, small
+from tests.helpers.envs import Counter
+from tests.helpers.support import LINKS, address, assert_same, log_rows, until, weights
+from tests.helpers.trainers import Gadget, rollout, small
 
 VERSION = gymnasium.__version__[:3]
 # What this version's SyncVectorEnv does when it is given no mode.

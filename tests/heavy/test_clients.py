@@ -15,7 +15,7 @@ from stepwire import BridgeServer
 from stepwire._presets import PENDULUM_PPO
 from stepwire.gym import BridgeVectorEnv
 from stepwire.sb3 import BridgeVecEnv
-from tests.support import ROOT, STEPWIRE, address, log_rows
+from tests.helpers.support import ROOT, STEPWIRE, address, log_rows
 
 CPP = [str(ROOT / "clients/cpp/build/pendulum")]
 JS = ["node", str(ROOT / "clients/js/client.js")]

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from stepwire import BridgeServer
-from tests.support import ROOT, address, log_rows
+from tests.helpers.support import ROOT, address, log_rows
 
 pytestmark = pytest.mark.timeout(900)
 

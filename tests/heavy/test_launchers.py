@@ -32,8 +32,8 @@ from stepwire.launch._remote import DEPENDENCIES
 from stepwire.sb3 import BridgeVecEnv
 from tests.heavy.opensandbox_server import API_KEY, Refusal, StandIn
 from tests.heavy.pythons import make_python
-from tests.launching import Holder, certificate, gone, started_by
-from tests.support import ROOT, until, weights
+from tests.helpers.launching import Holder, certificate, gone, started_by
+from tests.helpers.support import ROOT, until, weights
 
 assert os.environ.get("STEPWIRE_ISOLATED"), "Ray must be started through tests/heavy/isolated.sh"
 

@@ -7,9 +7,9 @@ import time
 
 import pytest
 
-from tests import ordeals
 from tests.heavy.network import HOSTS, Network
-from tests.support import STEPWIRE
+from tests.helpers import ordeals
+from tests.helpers.support import STEPWIRE
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -18,8 +18,8 @@ TOKEN = {"STEPWIRE_TOKEN": "only-ours"}
 TRAINER = """
 import hashlib, json, sys
 from stepwire.sb3 import BridgeVecEnv
-from tests.faults import each_client
-from tests.ordeals import ppo
+from tests.helpers.faults import each_client
+from tests.helpers.ordeals import ppo
 
 steps, options = json.loads(sys.argv[1])
 env = BridgeVecEnv(4, verify=True, **options)
@@ -29,7 +29,7 @@ print(json.dumps([hashlib.sha256(weights).hexdigest(), each_client(env.server, "
 STEPPER = """
 import json, sys, time
 from stepwire import BridgeServer
-from tests.faults import each_client
+from tests.helpers.faults import each_client
 
 server = BridgeServer(4, **json.loads(sys.argv[1])[1])
 server.reset()

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.heavy.pythons import passed_checks, run_python
-from tests.support import ROOT
+from tests.helpers.support import ROOT
 
 PYTHONS = {
     "newest": sys.executable,

@@ -9,7 +9,7 @@ import pytest
 
 from stepwire import BridgeServer
 from tests.heavy.pythons import passed_checks, run_python
-from tests.support import ROOT, log_rows
+from tests.helpers.support import ROOT, log_rows
 
 RELEASE = ROOT / ".venv-released" / "release"
 OLD, NEW = ROOT / ".venv-released" / "bin" / "python", sys.executable
@@ -35,7 +35,8 @@ def test_a_released_episode_log_is_continued(tmp_path):
         from stepwire import BridgeServer
         from stepwire.launch import Local
 
-        with BridgeServer(2, launcher=Local("tests.envs:Counter"), episode_log=sys.argv[1]) as run:
+        launcher = Local("tests.helpers.envs:Counter")
+        with BridgeServer(2, launcher=launcher, episode_log=sys.argv[1]) as run:
             run.reset()
             for _ in range(6):
                 run.step([[0], [0]])

@@ -17,8 +17,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from stepwire import BridgeError
 from stepwire.rlinf import RLinfEnv
 from stepwire.rlinf._config import Config
-from tests.envs import Sampler
-from tests.support import ROOT, Threads, log_rows, until
+from tests.helpers.envs import Sampler
+from tests.helpers.support import ROOT, log_rows, until
+from tests.helpers.threads import Threads
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -73,7 +74,12 @@ def test_patched_rlinf_trains_on_plugrl_clients_in_two_ranks_of_two_stages(spawn
     assert applied == "patching file rlinf/envs/__init__.py\n"
 
     (site / "short.py").write_text(SHORT_MODULE)
-    command = sys.executable, ROOT / "tests" / "plugrl_client.py", "--env", "short:Short-v0"
+    command = (
+        sys.executable,
+        ROOT / "tests" / "helpers" / "plugrl_client.py",
+        "--env",
+        "short:Short-v0",
+    )
     path = {"PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))}
     clients = [
         spawn(*command, f"ws://127.0.0.1:{port}", "--num-envs", count, "--seed", port, **path)
@@ -162,7 +168,9 @@ ray.get(running[1])
 
 def test_clients_end_when_a_worker_is_killed_or_the_script_is_interrupted(spawn, client, tmp_path):
     flags = "--reconnect-timeout", 1
-    clients = [client("tests.envs:Counter", f"tcp://127.0.0.1:{p}", *flags) for p in (8600, 8601)]
+    clients = [
+        client("tests.helpers.envs:Counter", f"tcp://127.0.0.1:{p}", *flags) for p in (8600, 8601)
+    ]
     script = spawn(sys.executable, "-c", BUSY_WORKERS, cwd=tmp_path)
     logs = [tmp_path / f"log-{number}.csv" for number in range(2)]
     until(lambda: all(log.exists() and log.stat().st_size > 1000 for log in logs), 600)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from stepwire import BridgeServer
-from tests import ordeals
-from tests.faults import assert_flat, footprint, joins_and_leaves
-from tests.support import LINKS, address, pids
+from tests.helpers import ordeals
+from tests.helpers.faults import assert_flat, footprint, joins_and_leaves
+from tests.helpers.support import LINKS, address, pids
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -32,7 +32,14 @@ def test_flat_over_many_steps(closing, client, tmp_path, steps, links, options):
     listen, log = list(map(address, links)), tmp_path / "log.csv"
     server = closing(BridgeServer(len(links), listen=listen, episode_log=log, **options))
     for slot, each in enumerate(server.addresses):
-        client("tests.envs:Counter", each, "--first-slot", slot, "--env-kwargs", '{"length": 99}')
+        client(
+            "tests.helpers.envs:Counter",
+            each,
+            "--first-slot",
+            slot,
+            "--env-kwargs",
+            '{"length": 99}',
+        )
     server.reset()
     actions, marks = np.zeros((len(links), 1), np.float32), []
     for count in (1000, steps):

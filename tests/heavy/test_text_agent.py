@@ -10,7 +10,8 @@ from grpo_in_sandbox import Agent, AgentArgs, LocalRuntime
 
 from stepwire import BridgeServer
 from stepwire.sandbox import BridgeRuntime
-from tests.support import Threads, address
+from tests.helpers.support import address
+from tests.helpers.threads import Threads
 
 NAME = "stepwire.sandbox:CommandEnv"
 ANCESTORS = (
@@ -80,7 +81,7 @@ def test_the_agent_finishes_a_task_in_the_client_s_process_tree(solve, closing, 
     assert process.wait(30) == 0
     assert "Error: Exit code 1" in told[1] and "[STDOUT]\n5\n" in told[5]
     assert (tmp_path / "answer").read_text() == "5\n"
-    # Upwards from bash: the keeper, the client, and only then this test, which started the client.
+    # Upwards from bash: the subreaper, the client, and only then this test, which started it.
     ancestors = list(map(int, (tmp_path / "ancestors").read_text().split()))
     assert ancestors[2:4] == [process.pid, os.getpid()]
 

@@ -17,8 +17,9 @@ from trl import GRPOConfig, GRPOTrainer
 
 from stepwire.launch import Local
 from stepwire.trl import BridgeRollout, env_reward
-from tests.quiz import PROMPT, Quiz, assert_replays, outcomes
-from tests.support import ROOT, Threads, log_rows
+from tests.helpers.quiz import PROMPT, Quiz, assert_replays, outcomes
+from tests.helpers.support import ROOT, log_rows
+from tests.helpers.threads import Threads
 
 pytestmark = [pytest.mark.timeout(1200), pytest.mark.filterwarnings("ignore:.*experimental")]
 

@@ -13,12 +13,12 @@ from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import stepwire.gym
-from tests.support import ROOT, address, log_rows
-from tests.trainers import listening
+from tests.helpers.support import ROOT, address, log_rows
+from tests.helpers.trainers import listening
 
 CLEANRL = ROOT / "examples" / "cleanrl" / "run.py"
 TEMPLATE = ROOT / "examples" / "rl_template_ppo.py"
-PLUGRL = sys.executable, ROOT / "tests" / "plugrl_client.py"
+PLUGRL = sys.executable, ROOT / "tests" / "helpers" / "plugrl_client.py"
 SHORT = shlex.split(
     "--num-envs 4 --steps 2048 --num-steps 128 --num-minibatches 4 --update-epochs 2"
 )

@@ -19,7 +19,7 @@ from stepwire._wire.arrays import Buffer, decode
 from stepwire._wire.layout import Layout
 from stepwire._wire.native import NativeDialect
 from stepwire._wire.plugrl_data import Selection
-from stepwire.server._member import dismiss
+from stepwire.server._client_info import dismiss
 from stepwire.server._options import Options
 
 _DEPTH = values.MAX_DEPTH
@@ -29,7 +29,7 @@ HORIZON = 3  # of the chunks that a PlugRL client gets
 
 
 @dataclass
-class Terms:
+class RunSettings:
     """What the server's side holds, over all connections."""
 
     action_space: Space[Any] | None
@@ -45,9 +45,9 @@ class Peer:
     join: m.Join
 
     def __init__(
-        self, link: Link, terms: Terms, wait: Callable[[Callable[[], object], str], None]
+        self, link: Link, settings: RunSettings, wait: Callable[[Callable[[], object], str], None]
     ) -> None:
-        self.link, self._terms, self._wait = link, terms, wait
+        self.link, self._settings, self._wait = link, settings, wait
         self.native = True
         self.authorization = ""
         self.nonces = b""
@@ -59,25 +59,25 @@ class Peer:
         self.unknown_key = False  # whether to add one to the next request, as a later server may
         self.compressed = self.reused = False  # whether it has, so far
 
-    def upgrading(self, native: bool, authorization: str) -> bool:
+    def on_upgrade(self, native: bool, authorization: str) -> bool:
         self.native, self.authorization = native, authorization
         if not native:
-            space = self._terms.action_space
+            space = self._settings.action_space
             dim = math.prod(space.shape) if isinstance(space, Box) else None
-            metadata = decode(m.ANYTHING, plugrl.metadata(0, self._terms.horizon, dim))
+            metadata = decode(m.ANYTHING, plugrl.metadata(0, self._settings.horizon, dim))
             del metadata["data"]["num_envs"]  # as many as the client turns out to have
             self.link.send(m.to_msgpack(metadata))
         return True
 
-    def received(self, parts: Sequence[Buffer]) -> None:
+    def on_message(self, parts: Sequence[Buffer]) -> None:
         if len(self.inbox) < _MOST_UNREAD:  # more is a fault, which those that are kept show
             self.inbox.append(parts)
 
-    def broke(self, error: ProtocolError) -> None:
+    def on_protocol_error(self, error: ProtocolError) -> None:
         self.inbox.append(error)
         self.link.close()
 
-    def closed(self, reason: str) -> None:
+    def on_closed(self, reason: str) -> None:
         self.down = reason
 
     def dismiss(self, code: m.StopCode) -> None:
@@ -94,7 +94,7 @@ class Peer:
             raise Fault(str(message))
         return message
 
-    def greet(self) -> None:
+    def read_handshake(self) -> None:
         """Hear the client out, up to where a server would seat it or turn it away."""
         if not self.native:
             self._infer = self.next("an `infer`")[0]
@@ -141,18 +141,18 @@ class Peer:
         self.dialect = NativeDialect(join.num_envs, self.observations, _DEPTH, digested)
         proof = auth.prove(token, b"server", self.nonces)
         limits = Options.max_message_bytes, _DEPTH
-        self.link.send(m.frame(m.Welcome(self._terms.run, sorted(self.granted), *limits, proof)))
+        self.link.send(m.frame(m.Welcome(self._settings.run, sorted(self.granted), *limits, proof)))
 
     def _seat_plugrl(self, most: int) -> None:
         try:
-            self.dialect = plugrl.PlugRLDialect(self._infer, self._terms.selection, _DEPTH, most)
-            if self._terms.action_space is None:
+            self.dialect = plugrl.PlugRLDialect(self._infer, self._settings.selection, _DEPTH, most)
+            if self._settings.action_space is None:
                 raise BridgeError(
                     "The client speaks PlugRL, which declares no action space. Give it with "
                     "--action-space, as in box:7 or discrete:2."
                 )
             self.observations = Layout(self.dialect.space, "observation")
-            self.actions = Layout(self._terms.action_space, "action")
+            self.actions = Layout(self._settings.action_space, "action")
             self.dialect.bind(self.observations, self.actions)
         except ProtocolError as error:
             raise Fault(str(error), blame(error)) from None

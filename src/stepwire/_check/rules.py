@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-from stepwire._check import features, life, steps
-from stepwire._check.exam import Exam
+from stepwire._check import features, lifecycle, steps
+from stepwire._check.context import CheckContext
 from stepwire._check.verdicts import (
     NATIVE_FIXES,
     PLUGRL_FIXES,
@@ -16,7 +16,7 @@ from stepwire._check.verdicts import (
 from stepwire._errors import ProtocolError
 
 # It raises, or passes and may return a note.
-Rule: TypeAlias = Callable[[Exam], str | None]
+Rule: TypeAlias = Callable[[CheckContext], str | None]
 
 _FEATURES: dict[str, Rule] = {
     "reset_mask": features.reset_mask,
@@ -34,70 +34,75 @@ _FEATURES: dict[str, Rule] = {
 }
 
 
-def examine(exam: Exam) -> Iterator[Verdict]:
-    yield _try(exam, "join", life.join)
-    if not exam.passed("join"):
+def run_rules(context: CheckContext) -> Iterator[Verdict]:
+    yield _try(context, "join", lifecycle.join)
+    if not context.passed("join"):
         return
-    yield from _first_run(exam)
+    yield from _first_run(context)
     # After `stop` the command starts anew, so `seeding` compares two processes.
-    rules: dict[str, Rule] = {"resync": life.resync, "stop": life.stop, "retry": life.retry}
+    rules: dict[str, Rule] = {
+        "resync": lifecycle.resync,
+        "stop": lifecycle.stop,
+        "retry": lifecycle.retry,
+    }
     rules["seeding"] = steps.seeding
-    if exam.native:
+    if context.native:
         rules |= {
-            name: rule if name in exam.features else _unlisted for name, rule in _FEATURES.items()
+            name: rule if name in context.features else _unlisted
+            for name, rule in _FEATURES.items()
         }
-        if "resume" not in exam.features:
-            rules["lost link"] = life.lost_link
-        rules["refusal"] = life.refusal
+        if "resume" not in context.features:
+            rules["lost link"] = lifecycle.lost_link
+        rules["refusal"] = lifecycle.refusal
     else:
         rules["chunk"] = features.summed_chunk
-    rules["token"] = life.token
+    rules["token"] = lifecycle.token
     for name, rule in rules.items():
-        yield _try(exam, name, rule)
+        yield _try(context, name, rule)
 
 
-def _first_run(exam: Exam) -> Iterator[Verdict]:
+def _first_run(context: CheckContext) -> Iterator[Verdict]:
     """One run tries several rules, and ends at the first that is broken."""
     rules: dict[str, Rule] = dict.fromkeys(("messages", "shapes", "dtypes"), _survived)
-    if exam.native:
+    if context.native:
         rules["bounds"] = _survived
     rules["terminal observations"] = steps.terminal_observations
-    if not exam.native:
+    if not context.native:
         rules["reuse-feedback-obs"] = steps.reuse
     failure = None
     try:
-        steps.first_run(exam)
+        steps.first_run(context)
     except (Fault, ProtocolError) as fault:
         name = fault.rule if isinstance(fault, Fault) and fault.rule in rules else "messages"
-        failure = _fail(exam, name, fault)
+        failure = _fail(context, name, fault)
     for name, rule in rules.items():
-        yield failure if failure and failure.rule == name else _try(exam, name, rule)
+        yield failure if failure and failure.rule == name else _try(context, name, rule)
 
 
-def _survived(exam: Exam) -> None:
-    exam.reference()
+def _survived(context: CheckContext) -> None:
+    context.reference()
 
 
-def _unlisted(exam: Exam) -> None:
+def _unlisted(context: CheckContext) -> None:
     raise NotSupported
 
 
-def _try(exam: Exam, name: str, rule: Rule) -> Verdict:
+def _try(context: CheckContext, name: str, rule: Rule) -> Verdict:
     try:
-        verdict = Verdict(name, "passed", rule(exam) or "")
+        verdict = Verdict(name, "passed", rule(context) or "")
     except NotSupported as reason:
         verdict = Verdict(name, "not supported", str(reason))
     except NotChecked as reason:
         verdict = Verdict(name, "not checked", str(reason))
     except (Fault, ProtocolError) as fault:
-        return _fail(exam, name, fault)
-    exam.statuses[name] = verdict.status
+        return _fail(context, name, fault)
+    context.statuses[name] = verdict.status
     return verdict
 
 
-def _fail(exam: Exam, name: str, fault: Exception) -> Verdict:
-    output = exam.bench.output()
-    exam.bench.end()  # its state is unknown, and must not fail the next rule
-    exam.statuses[name] = "failed"
-    fix = (NATIVE_FIXES if exam.native else PLUGRL_FIXES)[name]
+def _fail(context: CheckContext, name: str, fault: Exception) -> Verdict:
+    output = context.harness.output()
+    context.harness.end()  # its state is unknown, and must not fail the next rule
+    context.statuses[name] = "failed"
+    fix = (NATIVE_FIXES if context.native else PLUGRL_FIXES)[name]
     return Verdict(name, "failed", str(fault), fix, output)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box
 
-from stepwire._check.exam import Exam
-from stepwire._check.play import Event, Play
+from stepwire._check.context import CheckContext
+from stepwire._check.rollout import Event, Rollout
 from stepwire._check.verdicts import Fault, NotChecked, NotSupported
 from stepwire._errors import printable
 from stepwire._wire.layout import Leaf
@@ -20,35 +20,37 @@ _LOOK_EVERY = 8
 _RESETS = 32
 
 
-def first_run(exam: Exam) -> None:
+def first_run(context: CheckContext) -> None:
     """Step until every env has finished an episode. A Fault names the rule that was broken."""
-    peer = exam.bench.session()
-    play = Play(peer, exam.modes[0])
+    peer = context.harness.session()
+    rollout = Rollout(peer, context.modes[0])
     peer.unknown_key = peer.native
-    _inspect(play, play.reset(seeds=play.seeds()))
-    stop_at = exam.most_steps
-    while exam.steps < stop_at and (batch := play.go_on("reset_mask" in peer.features)):
-        exam.steps += 1
-        exam.first_step = exam.first_step or batch
-        _inspect(play, batch)
-        if exam.steps % _LOOK_EVERY == 0 and all(any(e.ends for e in each) for each in play.events):
+    _inspect(rollout, rollout.reset(seeds=rollout.seeds()))
+    stop_at = context.most_steps
+    while context.steps < stop_at and (batch := rollout.go_on("reset_mask" in peer.features)):
+        context.steps += 1
+        context.first_step = context.first_step or batch
+        _inspect(rollout, batch)
+        if context.steps % _LOOK_EVERY == 0 and all(
+            any(e.ends for e in each) for each in rollout.events
+        ):
             # What looks wrong may be chance, which more episodes will show.
-            stop_at = stop_at if _suspicion(play) else min(stop_at, exam.steps + _AFTERWARDS)
-    if suspicion := _suspicion(play):
+            stop_at = stop_at if _suspicion(rollout) else min(stop_at, context.steps + _AFTERWARDS)
+    if suspicion := _suspicion(rollout):
         raise Fault(suspicion, "terminal observations")
-    exam.first = play
+    context.first = rollout
 
 
-def _inspect(play: Play, batch: Batch) -> None:
-    if not play.peer.native:
+def _inspect(rollout: Rollout, batch: Batch) -> None:
+    if not rollout.peer.native:
         return
     size = np.abs(batch.rewards)
     odd = np.isnan(size) | ((size > 0) & (size < np.finfo(float).tiny))
     if odd.any():
         reward = batch.rewards[odd][0]
         raise Fault(f"a reward reads as {reward}, as an integer's bytes would", "dtypes")
-    layout = play.peer.observations
-    rows = layout.rows(layout.split(batch.observations), play.size)
+    layout = rollout.peer.observations
+    rows = layout.rows(layout.split(batch.observations), rollout.size)
     for env, seen in [*enumerate(rows), *((env, f[0]) for env, f in batch.finals.items())]:
         for leaf, part in zip(layout.leaves, layout.split(seen), strict=True):
             if leaf.fixed and not _holds(leaf, leaf.conform(part)):
@@ -63,21 +65,21 @@ def _holds(leaf: Leaf, array: Any) -> bool:
     return bool(space.contains(array[()]))
 
 
-def _ends(play: Play) -> Iterator[tuple[Event, Event, Event]]:
+def _ends(rollout: Rollout) -> Iterator[tuple[Event, Event, Event]]:
     """Each episode's last two events, and the reset after them."""
-    for events in play.events:
+    for events in rollout.events:
         for before, end, start in zip(events, events[1:], events[2:], strict=False):
             if end.ends:
                 yield before, end, start
 
 
-def _suspicion(play: Play) -> str:
-    ends = list(_ends(play))
-    if play.mode != "same_step" or not ends:
+def _suspicion(rollout: Rollout) -> str:
+    ends = list(_ends(rollout))
+    if rollout.mode != "same_step" or not ends:
         return ""
     moves = [
         before.observation != after.observation
-        for events in play.events
+        for events in rollout.events
         for before, after in pairwise(events)
         if after.reward is not None and not after.ends
     ]
@@ -89,45 +91,45 @@ def _suspicion(play: Play) -> str:
     return ""
 
 
-def terminal_observations(exam: Exam) -> str:
-    first = exam.reference()
+def terminal_observations(context: CheckContext) -> str:
+    first = context.reference()
     if first.mode != "same_step":
         raise NotSupported("it does not list same_step, which SB3 and RLinf need")
-    return f"{count_episodes(exam)} episodes"
+    return f"{count_episodes(context)} episodes"
 
 
-def count_episodes(exam: Exam) -> int:
-    count = sum(event.ends for events in exam.reference().events for event in events)
+def count_episodes(context: CheckContext) -> int:
+    count = sum(event.ends for events in context.reference().events for event in events)
     if not count:
-        raise NotChecked(f"no episode ended in {exam.steps} steps; raise --steps")
+        raise NotChecked(f"no episode ended in {context.steps} steps; raise --steps")
     return count
 
 
-def reuse(exam: Exam) -> None:
-    if not exam.reference().peer.reused:
+def reuse(context: CheckContext) -> None:
+    if not context.reference().peer.reused:
         raise NotSupported
 
 
-def seeding(exam: Exam) -> str:
-    if "seed" not in exam.features:
+def seeding(context: CheckContext) -> str:
+    if "seed" not in context.features:
         raise NotSupported("it seeds its own envs, so a trainer's seed is ignored")
-    first = exam.reference()
-    play = exam.play()
-    for _ in range(exam.steps):
-        play.go_on("reset_mask" in exam.features)
-    play.compare(first, "in a new process")
-    exam.run(play.begin(), _LOOK_EVERY).compare(first, "seeded for a second time")
+    first = context.reference()
+    rollout = context.rollout()
+    for _ in range(context.steps):
+        rollout.go_on("reset_mask" in context.features)
+    rollout.compare(first, "in a new process")
+    context.run(rollout.begin(), _LOOK_EVERY).compare(first, "seeded for a second time")
 
     def starts(seeds: list[Any] | None) -> tuple[int | None, ...]:
-        play.reset(seeds=seeds)
-        return tuple(events[-1].observation for events in play.events)
+        rollout.reset(seeds=seeds)
+        return tuple(events[-1].observation for events in rollout.events)
 
-    seeded = {starts(play.seeds(offset)) for offset in range(_RESETS)}
+    seeded = {starts(rollout.seeds(offset)) for offset in range(_RESETS)}
     if len(seeded) == 1:
         return f"though {_RESETS} different seeds all gave the same first observation"
     # Only where starts are varied enough for these not to be chance.
     if len(seeded) > _RESETS // 2:
-        if play.size > 1 and all(len(set(row)) == 1 for row in seeded):
+        if rollout.size > 1 and all(len(set(row)) == 1 for row in seeded):
             raise Fault("its envs got different seeds, yet they always started alike")
         if len({starts(None) for _ in range(_RESETS)}) == 1:
             raise Fault("every reset without a seed gave the same first observations")

@@ -9,10 +9,10 @@ from typing import Any, get_args
 
 from gymnasium import spaces
 
-from stepwire._check.bench import Bench
-from stepwire._check.exam import Exam
-from stepwire._check.peer import Terms
-from stepwire._check.rules import examine
+from stepwire._check.context import CheckContext
+from stepwire._check.harness import Harness
+from stepwire._check.peer import RunSettings
+from stepwire._check.rules import run_rules
 from stepwire._check.verdicts import Status, Verdict
 from stepwire._cli import arguments
 from stepwire._errors import BridgeError, printable
@@ -89,10 +89,10 @@ def run(args: argparse.Namespace) -> int:
         selection = Selection(args.state_keys, args.image_key, None)
     except ValueError:
         raise BridgeError("--state-keys and --image-key must not share a name.") from None
-    terms = Terms(args.action_space, selection, auth.nonce())
+    settings = RunSettings(args.action_space, selection, auth.nonce())
     counts: Counter[str] = Counter()
-    with contextlib.closing(Bench(args.client, args.listen, args.timeout, terms)) as bench:
-        for verdict in examine(Exam(bench, args.steps)):
+    with contextlib.closing(Harness(args.client, args.listen, args.timeout, settings)) as harness:
+        for verdict in run_rules(CheckContext(harness, args.steps)):
             counts[verdict.status] += 1
             print(_show(verdict), flush=True)
     print(

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from stepwire._cli import arguments
-from stepwire._client.line import Line
+from stepwire._client.connection import Connection
 from stepwire._errors import BridgeError, name_slots, printable
 from stepwire._wire import messages as m
 
@@ -30,34 +30,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        line = Line(args.address, None, tls_ca=args.tls_ca, curve_key=args.curve_key)
+        connection = Connection(args.address, None, tls_ca=args.tls_ca, curve_key=args.curve_key)
     except ValueError as error:
         raise BridgeError(str(error)) from None
     try:
-        figures = _fetch(line)
+        figures = _fetch(connection)
         if figures is None:
-            raise BridgeError(f"No stepwire server answers at {line.address} ({line.why_down}).")
+            raise BridgeError(
+                f"No stepwire server answers at {connection.address} ({connection.why_down})."
+            )
         if args.json or args.once or not sys.stdout.isatty():
             print(json.dumps(figures, indent=2) if args.json else table(figures))
             return 0
         while figures is not None:
             print(_CLEAR + table(figures), flush=True)
             time.sleep(args.interval)
-            figures = _fetch(line)
+            figures = _fetch(connection)
         print("The run has ended, or its server cannot be reached.")
         return 0
     except (KeyError, TypeError, ValueError) as error:
-        raise line.blame(f"its figures are malformed ({error!r})") from None
+        raise connection.blame(f"its figures are malformed ({error!r})") from None
     finally:
-        line.close()
+        connection.close()
 
 
-def _fetch(line: Line) -> dict[str, Any] | None:
-    answer = line.open(m.Watch)
-    line.hang_up()
-    line.poller.poll(0)
+def _fetch(connection: Connection) -> dict[str, Any] | None:
+    answer = connection.open(m.Watch)
+    connection.hang_up()
+    connection.poller.poll(0)
     if isinstance(answer, m.Stop) and answer.code != "done":
-        raise BridgeError(f"The server at {line.address} refused: {printable(answer.reason)}.")
+        raise BridgeError(
+            f"The server at {connection.address} refused: {printable(answer.reason)}."
+        )
     return answer.figures if isinstance(answer, m.Status) else None
 
 

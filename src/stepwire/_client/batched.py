@@ -44,9 +44,9 @@ class BatchedEnvs(Envs):
             assert isinstance(request, m.Reset)
             self._seen, batched = self._reset(request)
             infos = self._unbatch(batched)
-        self.sheet.put_all(self._seen)
+        self.reply_builder.put_all(self._seen)
         for index, info in infos.items():
-            self.sheet.put_info(index, info)
+            self.reply_builder.put_info(index, info)
 
     def _reset(self, request: m.Reset) -> Any:
         seeds: Any = self.per_env(request.seeds)
@@ -68,8 +68,8 @@ class BatchedEnvs(Envs):
             self._action_digests = digests.of_those_that_step(taken, request.ops)
         actions = self.actions.join([tuple(c) if type(c) is list else c for c in columns])
         seen, rewards, terminated, truncated, batched = self.env.step(actions)
-        sheet = self.sheet
-        targets: Any = sheet.rewards, sheet.terminated, sheet.truncated
+        reply_builder = self.reply_builder
+        targets: Any = reply_builder.rewards, reply_builder.terminated, reply_builder.truncated
         for own, given, target in zip(
             self._outcome, (rewards, terminated, truncated), targets, strict=True
         ):
@@ -105,7 +105,7 @@ class BatchedEnvs(Envs):
         return finals if loose else self._rows(finals)
 
     def _finish(self, index: int, observation: Any, info: Any) -> None:
-        self.sheet.put_final(index, observation, info)
+        self.reply_builder.put_final(index, observation, info)
         if self.digested:
             self._finals[index] = digests.digest(self.observations, observation)
 

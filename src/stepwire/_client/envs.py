@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from stepwire._client import calls
+from stepwire._client.digesting import DigestingEnv
 from stepwire._client.making import close_envs
-from stepwire._client.sheet import Sheet
-from stepwire._client.witness import Witness
+from stepwire._client.replies import ReplyBuilder
 from stepwire._wire import messages as m
 from stepwire._wire import values
 from stepwire._wire.columns import unpack_actions, unpack_rows
@@ -41,14 +41,14 @@ class Envs(ABC):
         """Begin a run, with the features that its server chose."""
         self.depth = depth
         self.digested = "digest" in features
-        self.sheet = Sheet(self.observations, self.size, depth, "lz4" in features)
+        self.reply_builder = ReplyBuilder(self.observations, self.size, depth, "lz4" in features)
 
     def per_env(self, packed: list[Any] | None) -> list[Any]:
         return [values.unpack(value, self.depth) for value in packed or [None] * self.size]
 
     @abstractmethod
     def advance(self, request: m.Advance) -> None:
-        """Run a reset, step or chunk, and put what comes of it on the sheet."""
+        """Run a reset, step or chunk, and put what comes of it in the reply."""
 
     @abstractmethod
     def attest(self, request: m.Advance, result: m.Result) -> None:
@@ -79,15 +79,15 @@ class EnvList(Envs):
     def prepare(self, features: Sequence[str], depth: int) -> None:
         super().prepare(features, depth)
         layouts = self.observations, self.actions
-        self._witnesses = [
-            Witness(env, *layouts, "replay" in features) for env in self.envs if self.digested
+        self._digesting = [
+            DigestingEnv(env, *layouts, "replay" in features) for env in self.envs if self.digested
         ]
-        self._runners = self._witnesses or self.envs
+        self._runners = self._digesting or self.envs
         self._last = [_NEVER_RESET] * self.size
 
     def advance(self, request: m.Advance) -> None:
-        for witness in self._witnesses:
-            witness.begin()
+        for digesting in self._digesting:
+            digesting.begin()
         if type(request) is m.Step:
             self._step(request)
         elif type(request) is m.Chunk:
@@ -96,11 +96,11 @@ class EnvList(Envs):
             self._reset(request)
 
     def _step(self, request: m.Step) -> None:
-        sheet, last = self.sheet, self._last
+        reply_builder, last = self.reply_builder, self._last
         actions = unpack_rows(self.actions, request.actions, self.size, self.depth)
-        rewards, ndarray = sheet.rewards, np.ndarray
+        rewards, ndarray = reply_builder.rewards, np.ndarray
         dtype, shape = self._usual
-        column: Any = dtype is not None and sheet.columns[0]
+        column: Any = dtype is not None and reply_builder.columns[0]
         ops = request.ops
         index = 0
         try:
@@ -108,10 +108,10 @@ class EnvList(Envs):
                 if ops is None or ops[index] == m.STEP:
                     seen, rewards[index], terminated, truncated, info = env.step(actions[index])
                     if terminated or truncated:
-                        sheet.terminated[index] = bool(terminated)
-                        sheet.truncated[index] = bool(truncated)
+                        reply_builder.terminated[index] = bool(terminated)
+                        reply_builder.truncated[index] = bool(truncated)
                         if request.autoreset:
-                            sheet.put_final(index, seen, info)
+                            reply_builder.put_final(index, seen, info)
                             seen, info = env.reset()
                 elif ops[index] == m.RESET:
                     seen, info = env.reset()
@@ -122,9 +122,9 @@ class EnvList(Envs):
                 if type(seen) is ndarray and seen.dtype is dtype and seen.shape == shape:
                     column[index] = seen
                 else:
-                    sheet.put(index, seen)
+                    reply_builder.put(index, seen)
                 if info:
-                    sheet.put_info(index, info)
+                    reply_builder.put_info(index, info)
         except (TypeError, ValueError) as error:
             if error.__traceback__ and error.__traceback__.tb_next is None:  # not the env's own
                 raise TypeError(f"{_STEP_RETURNS} ({error})") from None
@@ -133,19 +133,24 @@ class EnvList(Envs):
             self.at = index
 
     def _chunk(self, request: m.Chunk) -> None:
-        sheet, length = self.sheet, request.length
+        reply_builder, length = self.reply_builder, request.length
         columns = unpack_actions(self.actions, request.actions, (self.size, length), self.depth)
         seeds = self.per_env(request.seeds)
         for index in self._chosen(request):
             env, start = self._runners[index], index * length
             actions = self.actions.rows([column[index] for column in columns], length)
             for at, action in enumerate(actions, start):
-                seen, sheet.rewards[at], terminated, truncated, info = env.step(action)
-                sheet.terminated[at], sheet.truncated[at] = bool(terminated), bool(truncated)
+                seen, reply_builder.rewards[at], terminated, truncated, info = env.step(action)
+                reply_builder.terminated[at], reply_builder.truncated[at] = (
+                    bool(terminated),
+                    bool(truncated),
+                )
             span = slice(start, start + length)
             rule = request.reset_if[index]
-            if must_reset(rule, 1 in sheet.terminated[span], 1 in sheet.truncated[span]):
-                sheet.put_final(index, seen, info)
+            if must_reset(
+                rule, 1 in reply_builder.terminated[span], 1 in reply_builder.truncated[span]
+            ):
+                reply_builder.put_final(index, seen, info)
                 seen, info = env.reset() if seeds[index] is None else env.reset(seed=seeds[index])
             self._show(index, seen, info)
 
@@ -171,20 +176,20 @@ class EnvList(Envs):
 
     def _show(self, index: int, observation: Any, info: Any) -> None:
         self._last[index] = observation
-        self.sheet.put(index, observation)
+        self.reply_builder.put(index, observation)
         if info:
-            self.sheet.put_info(index, info)
+            self.reply_builder.put_info(index, info)
 
     def _repeat(self, index: int) -> None:
         if self._last[index] is not _NEVER_RESET:
-            self.sheet.put(index, self._last[index])
+            self.reply_builder.put(index, self._last[index])
             if self.digested:  # as in-process, a call may have changed an array that the env reuses
-                self._witnesses[index].saw(self._last[index])
+                self._digesting[index].saw(self._last[index])
 
     def attest(self, request: m.Advance, result: m.Result) -> None:
         length = length_of(request)
-        result.digests = b"".join([witness.record(length) for witness in self._witnesses])
-        states = [(i, w.generator) for i, w in enumerate(self._witnesses) if w.generator]
+        result.digests = b"".join([digesting.record(length) for digesting in self._digesting])
+        states = [(i, w.generator) for i, w in enumerate(self._digesting) if w.generator]
         result.generators = states or None
 
     def call(self, request: m.Call, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from stepwire._client.batched import BatchedEnvs
+from stepwire._client.connection import Connection
 from stepwire._client.envs import EnvList, Envs
-from stepwire._client.line import Line
 from stepwire._client.making import EnvSource, make_envs
 from stepwire._client.session import ServerGone, Session
 from stepwire._errors import BridgeError, check_number, printable
@@ -44,21 +44,21 @@ def run_client(
     check_number("connect_timeout", connect_timeout, 0, optional=True)
     check_number("reconnect_timeout", reconnect_timeout, 0)
     check_number("keepalive", keepalive, *KEEPALIVE_RANGE)
-    line = Line(connect, token, keepalive, tls_ca, curve_key)
+    connection = Connection(connect, token, keepalive, tls_ca, curve_key)
     try:
         made = make_envs(env, num_envs, env_kwargs or {})
         envs: Envs = EnvList(made) if isinstance(made, list) else BatchedEnvs(made)
         try:
-            _serve(envs, line, first_slot, stay, connect_timeout, reconnect_timeout)
+            _serve(envs, connection, first_slot, stay, connect_timeout, reconnect_timeout)
         finally:
             envs.close()
     finally:
-        line.close()
+        connection.close()
 
 
 def _serve(
     envs: Envs,
-    line: Line,
+    connection: Connection,
     first_slot: int | None,
     stay: bool,
     connect_timeout: float | None,
@@ -66,7 +66,7 @@ def _serve(
 ) -> None:
     resyncs, said = 0, None
     while True:
-        session = Session(envs, line, first_slot, connect_timeout, reconnect_timeout)
+        session = Session(envs, connection, first_slot, connect_timeout, reconnect_timeout)
         try:
             stop = session.run()
         except ServerGone as error:
@@ -77,7 +77,7 @@ def _serve(
         reason = printable(stop.reason, 4000)
         resyncs = resyncs + 1 if stop.code == "resync" and session.served <= 1 else 0
         if resyncs > _MAX_RESYNCS or (stop.code == "refused" and not (stay and session.served)):
-            raise BridgeError(f"The server at {line.address} refused this client: {reason}.")
+            raise BridgeError(f"The server at {connection.address} refused this client: {reason}.")
         if reason != said or session.served:
             said = reason
             level = logging.INFO if stop.code == "done" else logging.WARNING

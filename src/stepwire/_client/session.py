@@ -11,10 +11,10 @@ import msgspec
 
 from stepwire import _process
 from stepwire._client import worker
+from stepwire._client.connection import Connection
 from stepwire._client.envs import Envs
-from stepwire._client.line import Line
 from stepwire._errors import BridgeError, printable
-from stepwire._links.poller import Keeper
+from stepwire._links.poller import BackgroundPoller
 from stepwire._wire import auth, spaces, values
 from stepwire._wire import messages as m
 
@@ -52,12 +52,12 @@ class Session:
     def __init__(
         self,
         envs: Envs,
-        line: Line,
+        connection: Connection,
         first_slot: int | None,
         connect_timeout: float | None,
         reconnect_timeout: float,
     ) -> None:
-        self._envs, self._line = envs, line
+        self._envs, self._connection = envs, connection
         self._join = introduction(envs, first_slot)
         self._patience, self._reconnect_timeout = connect_timeout, reconnect_timeout
         self._lock = threading.Lock()  # held for I/O, and free while the envs run
@@ -67,31 +67,37 @@ class Session:
         self._replied_on: object = None  # the link that the reply went out on
         self._ending: m.Stop | BridgeError | None = None
         self._down_since: float | None = time.monotonic()
-        self._next_chores = 0.0
+        self._next_timers = 0.0
 
     def run(self) -> m.Stop:
         """Serve until the server says stop."""
-        keeper = Keeper(self._lock, self._keep, min(1.0, self._line.settings.keepalive / 2))
+        background = BackgroundPoller(
+            self._lock, self._serve_in_background, min(1.0, self._connection.settings.keepalive / 2)
+        )
         try:
             return self._serve()
         except BaseException as error:
-            keeper.stop()
-            if self._line.link:
-                self._line.link.send(m.frame(m.Leave(type(error).__name__)))
+            background.stop()
+            if self._connection.link:
+                self._connection.link.send(m.frame(m.Leave(type(error).__name__)))
             raise
         finally:
-            keeper.stop()
-            self._line.hang_up()
+            background.stop()
+            self._connection.hang_up()
 
     def _serve(self) -> m.Stop:
-        line, inbox, poller = self._line, self._line.inbox, self._line.poller
-        period, wait = line.settings.keepalive / 2, poller.poll
+        connection, inbox, poller = (
+            self._connection,
+            self._connection.inbox,
+            self._connection.poller,
+        )
+        period, wait = connection.settings.keepalive / 2, poller.poll
         while True:
             with self._lock:
                 self._send_reply()
-                if line.link and not inbox:
+                if connection.link and not inbox:
                     wait(period)
-                request = inbox[0] if inbox and line.link else None
+                request = inbox[0] if inbox and connection.link else None
                 if type(request) is m.Step and request.seq == self.served + 1:
                     inbox.popleft()
                 elif type(request := self._next_request(period)) is m.Stop:
@@ -100,101 +106,111 @@ class Session:
                 memory = None
                 if type(request) is not m.Call:
                     wait = poller.spin if request.spin else poller.poll
-                    if request.into and line.link and line.link.region:
-                        memory = line.link.region.memory
+                    if request.into and connection.link and connection.link.region:
+                        memory = connection.link.region.memory
             assert self._welcome is not None
             self._reply = worker.run(self._envs, request, memory, self._welcome.max_message_bytes)
 
     def _send_reply(self) -> None:
         """At most once on each link: a second copy would be a result that nobody asked for."""
-        link = self._line.link
+        link = self._connection.link
         if link is not self._replied_on and link and self.served:
             header, buffers = self._reply
             link.send(header, buffers)
             self._replied_on = link
 
     def _next_request(self, period: float) -> Any:
-        line = self._line
+        connection = self._connection
         while True:
-            if line.inbox:
-                message = line.inbox.popleft()
+            if connection.inbox:
+                message = connection.inbox.popleft()
                 if type(message) is m.Stop:
                     return message
                 if not isinstance(message, m.Request) or not 0 <= message.seq - self.served <= 1:
-                    raise line.blame(message if isinstance(message, Exception) else "out of order")
-                if message.seq > self.served and line.link:
+                    raise connection.blame(
+                        message if isinstance(message, Exception) else "out of order"
+                    )
+                if message.seq > self.served and connection.link:
                     return message
                 self._send_reply()  # it ran already, and the answer was lost with the old link
             elif isinstance(self._ending, BridgeError):
                 raise self._ending
             elif self._ending:
                 return self._ending
-            elif line.link is None:
+            elif connection.link is None:
                 self._connect()
             else:
-                self._chores()
-                if line.link and not line.inbox:
-                    line.poller.poll(period)
+                self._check_timers()
+                if connection.link and not connection.inbox:
+                    connection.poller.poll(period)
 
-    def _chores(self) -> None:
+    def _check_timers(self) -> None:
         now = time.monotonic()
-        if now >= self._next_chores:
-            self._next_chores = now + 0.05
-            self._line.poller.tend(now)
+        if now >= self._next_timers:
+            self._next_timers = now + 0.05
+            self._connection.poller.check_timers(now)
 
     def _connect(self) -> None:
         pause, said = _FIRST_PAUSE, None
         while not self._try_once():
-            if said != self._line.why_down:
-                said = self._line.why_down
-                log.info("Waiting for a stepwire server at %s (%s).", self._line.address, said)
-            self._line.poller.poll(0)
-            self._chores()
+            if said != self._connection.why_down:
+                said = self._connection.why_down
+                log.info(
+                    "Waiting for a stepwire server at %s (%s).", self._connection.address, said
+                )
+            self._connection.poller.poll(0)
+            self._check_timers()
             time.sleep(pause)
             pause = min(pause * 2, _LONGEST_PAUSE)
 
     def _try_once(self) -> bool:
         """Whether the attempt settled anything: a link, a stop, or the end of our patience."""
-        line = self._line
+        connection = self._connection
         if self._down_since is None:
             self._down_since = time.monotonic()
-            log.info("The link to %s is down (%s). Reconnecting.", line.address, line.why_down)
+            log.info(
+                "The link to %s is down (%s). Reconnecting.",
+                connection.address,
+                connection.why_down,
+            )
         # Only a client whose envs have been used belongs to one run.
         run = self._welcome.run if self._welcome and self.served else None
-        answer = line.open(lambda proof: msgspec.structs.replace(self._join, proof=proof, run=run))
+        answer = connection.open(
+            lambda proof: msgspec.structs.replace(self._join, proof=proof, run=run)
+        )
         if type(answer) is m.Stop:
-            line.why_down = printable(answer.reason)
+            connection.why_down = printable(answer.reason)
         if type(answer) is m.Welcome:
             if run is None:
                 self._envs.prepare(answer.features, answer.max_depth)
-            log.info("%s the run at %s.", "Resumed" if run else "Joined", line.address)
+            log.info("%s the run at %s.", "Resumed" if run else "Joined", connection.address)
             self._welcome, self._down_since = answer, None
             self._patience = self._reconnect_timeout
         elif type(answer) is m.Stop and answer.code != "wait":
             self._ending = answer
         elif answer is not None and type(answer) is not m.Stop:
-            raise line.blame("out of order")
+            raise connection.blame("out of order")
         elif self._patience is not None and time.monotonic() > self._down_since + self._patience:
             option = "reconnect" if self._welcome else "connect"
             what = "had room" if answer else "answered"
             self._ending = ServerGone(
-                f"No stepwire server {what} at {line.address} for {self._patience:g} s "
-                f"({line.why_down}). To wait longer, raise --{option}-timeout."
+                f"No stepwire server {what} at {connection.address} for {self._patience:g} s "
+                f"({connection.why_down}). To wait longer, raise --{option}-timeout."
             )
         else:
             return False
         return True
 
-    def _keep(self) -> bool:
+    def _serve_in_background(self) -> bool:
         """While an env is slow: keep the link alive, or bring it back."""
-        line = self._line
+        connection = self._connection
         try:
-            if line.link:
-                while line.poller.poll(0) and line.link:
+            if connection.link:
+                while connection.poller.poll(0) and connection.link:
                     pass
-                self._chores()
-            stopped = any(not isinstance(message, m.Request) for message in line.inbox)
-            if not line.link and not stopped and not self._ending and self.served:
+                self._check_timers()
+            stopped = any(not isinstance(message, m.Request) for message in connection.inbox)
+            if not connection.link and not stopped and not self._ending and self.served:
                 self._try_once()
         except BridgeError as error:
             self._ending = error

@@ -26,10 +26,10 @@ def run(envs: Envs, request: Any, memory: Any, limit: int) -> Framed:
         if type(request) is m.Call:
             reply, buffers = _call(envs, request), ()
         else:
-            sheet = envs.sheet
-            sheet.begin(length_of(request), request.into, memory)
+            reply_builder = envs.reply_builder
+            reply_builder.begin(length_of(request), request.into, memory)
             envs.advance(request)
-            reply, buffers = sheet.reply, sheet.finish(request)
+            reply, buffers = reply_builder.reply, reply_builder.finish(request)
             if envs.digested:
                 envs.attest(request, reply)
         envs.at = None
@@ -66,7 +66,7 @@ def _failure(envs: Envs, request: m.Request, error: Exception, limit: int) -> m.
 
     ours = isinstance(error, BridgeError)
     # Envs before the one that raised may have finished episodes.
-    outcome = envs.sheet.outcome if isinstance(request, (m.Step, m.Chunk)) else {}
+    outcome = envs.reply_builder.outcome if isinstance(request, (m.Step, m.Chunk)) else {}
     return m.Failure(
         seq=request.seq,
         env=envs.at,

@@ -5,22 +5,22 @@ from importlib import import_module
 from typing import Any
 
 from stepwire._links.address import Address
-from stepwire._links.base import Link, Listener, Receiver, Settings
+from stepwire._links.base import Link, LinkSettings, Listener, Receiver
 from stepwire._links.poller import Poller
 
 _MODULES = {"ws": "websocket", "wss": "websocket", "tcp": "zeromq", "shm": "shm"}
 
 
 def listen(
-    address: Address, poller: Poller, settings: Settings, accept: Callable[[Link], Receiver]
+    address: Address, poller: Poller, settings: LinkSettings, accept: Callable[[Link], Receiver]
 ) -> Listener:
     """Raises OSError if the address cannot be bound."""
     listener: Listener = _module(address).listen(address, poller, settings, accept)
     return listener
 
 
-def dial(address: Address, poller: Poller, settings: Settings, receiver: Receiver) -> Link:
-    """Raises OSError, or later calls `receiver.closed`, if nobody listens."""
+def dial(address: Address, poller: Poller, settings: LinkSettings, receiver: Receiver) -> Link:
+    """Raises OSError, or later calls `receiver.on_closed`, if nobody listens."""
     link: Link = _module(address).dial(address, poller, settings, receiver)
     return link
 

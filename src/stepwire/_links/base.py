@@ -20,7 +20,7 @@ SILENT_PERIODS = 5
 
 
 @dataclass(frozen=True)
-class Settings:
+class LinkSettings:
     subprotocol: str
     max_message_bytes: int = (1 << 32) - 1
     keepalive: float = KEEPALIVE
@@ -39,16 +39,16 @@ class Settings:
 class Receiver(Protocol):
     """Hears what happens on one link. Nothing is called after the link's `close`."""
 
-    def received(self, parts: Sequence[Buffer]) -> None:
+    def on_message(self, parts: Sequence[Buffer]) -> None:
         """One message, in one or more pieces."""
 
-    def broke(self, error: ProtocolError) -> None:
+    def on_protocol_error(self, error: ProtocolError) -> None:
         """The peer broke the link's own rules. The receiver must close the link."""
 
-    def closed(self, reason: str) -> None:
+    def on_closed(self, reason: str) -> None:
         """The link is down."""
 
-    def upgrading(self, native: bool, authorization: str) -> bool:
+    def on_upgrade(self, native: bool, authorization: str) -> bool:
         """Whether to accept a WebSocket. What is sent from here follows the handshake."""
 
 

@@ -23,7 +23,7 @@ class Poller:
         self._callbacks: dict[int, Callable[[int], object]] = {}
         # ZeroMQ's descriptors signal only changes, so its sockets are asked before every wait.
         self.eager: list[Callable[[], bool]] = []
-        self.chores: list[Callable[[float], None]] = []
+        self.timers: list[Callable[[float], None]] = []
         self.lingering: dict[Callable[[], None], float] = {}  # closing links and their deadlines
         self._streak = 0
         self._spin_pays = True
@@ -70,9 +70,9 @@ class Poller:
         self._spin_pays = _clock() < until
         return served
 
-    def tend(self, now: float) -> None:
-        for chore in list(self.chores):
-            chore(now)
+    def check_timers(self, now: float) -> None:
+        for timer in list(self.timers):
+            timer(now)
         for abort, deadline in list(self.lingering.items()):
             if now > deadline:
                 abort()
@@ -86,7 +86,7 @@ class Poller:
         self._ready.close()
 
 
-class Keeper:
+class BackgroundPoller:
     """Serves the links from a second thread while the main one is busy elsewhere.
 
     It never waits for the lock, so a step's own I/O needs no hand-off between threads. `serve`
@@ -96,7 +96,7 @@ class Keeper:
     def __init__(self, lock: Any, serve: Callable[[], bool], interval: float) -> None:
         self._lock, self._serve, self._interval = lock, serve, interval
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="stepwire-keeper", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="stepwire-background", daemon=True)
         self._thread.start()
 
     def _run(self) -> None:

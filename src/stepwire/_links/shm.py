@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from stepwire import _process
 from stepwire._errors import BridgeError
 from stepwire._links.address import Address
-from stepwire._links.base import Link, Receiver, Settings
+from stepwire._links.base import Link, LinkSettings, Receiver
 from stepwire._links.poller import Poller
 from stepwire._links.readiness import READ
 from stepwire._links.region import Region
@@ -24,7 +24,7 @@ _pack_size, _unpack_size = _SIZE.pack, _SIZE.unpack_from
 _CREDENTIALS = struct.Struct("iII")
 
 
-class _Doorbell(Stream):
+class _ShmStream(Stream):
     def measure(self, data: bytes) -> int:
         if len(data) < 4:
             return 0
@@ -34,7 +34,7 @@ class _Doorbell(Stream):
         return 4 + size
 
     def deliver(self, frame: Buffer) -> None:
-        self.receiver.received([frame[4:]])
+        self.receiver.on_message([frame[4:]])
 
     def send(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:
         size = len(message) + sum(map(len, buffers)) if buffers else len(message)
@@ -43,11 +43,11 @@ class _Doorbell(Stream):
             self.write(buffer)
 
 
-class _ClientSide(_Doorbell):
+class _ClientSide(_ShmStream):
     def __init__(self, sock: socket.socket, poller: Poller, pid: int, limit: int) -> None:
         super().__init__(sock, poller, f"process {pid}", limit)
         self._pid = pid  # 0 if it is in a namespace that this process cannot see
-        poller.chores.append(self._look)
+        poller.timers.append(self._look)
 
     def _look(self, now: float) -> None:
         """A fork of the trainer keeps the socket open after the trainer's death."""
@@ -57,7 +57,7 @@ class _ClientSide(_Doorbell):
 
     def abort(self) -> None:
         if self.state != "closed":
-            self.poller.chores.remove(self._look)
+            self.poller.timers.remove(self._look)
             if self.region:
                 self.region.close()
         super().abort()
@@ -83,14 +83,14 @@ def _peer(sock: socket.socket) -> int | None:
 
 
 def listen(
-    address: Address, poller: Poller, settings: Settings, accept: Callable[[Link], Receiver]
+    address: Address, poller: Poller, settings: LinkSettings, accept: Callable[[Link], Receiver]
 ) -> Acceptor:
     def adopt(sock: socket.socket) -> None:
         peer = _peer(sock)
         if peer is None:
             raise PermissionError
         socket.send_fds(sock, [b"\0"], [listener.region.fd])
-        link = _Doorbell(sock, poller, f"process {peer}", settings.max_message_bytes)
+        link = _ShmStream(sock, poller, f"process {peer}", settings.max_message_bytes)
         link.region = listener.region
         link.receiver = accept(link)
 
@@ -105,7 +105,7 @@ def listen(
     return listener
 
 
-def dial(address: Address, poller: Poller, settings: Settings, receiver: Receiver) -> Link:
+def dial(address: Address, poller: Poller, settings: LinkSettings, receiver: Receiver) -> Link:
     with socket.socket(socket.AF_UNIX) as sock:
         sock.settimeout(settings.handshake_timeout)
         sock.connect(_name(address))

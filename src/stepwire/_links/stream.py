@@ -85,9 +85,9 @@ class Stream(Link):
             else:
                 self._split(self._head + got)
         except ProtocolError as error:
-            self.receiver.broke(error)
+            self.receiver.on_protocol_error(error)
         except MemoryError:
-            self.receiver.broke(TooLarge("there is not enough memory for its message"))
+            self.receiver.on_protocol_error(TooLarge("there is not enough memory for its message"))
 
     def _split(self, data: bytes) -> None:
         while data and self.state == "open":
@@ -171,7 +171,7 @@ class Stream(Link):
         was_open = self.state == "open"
         self.abort()
         if was_open:
-            self.receiver.closed(reason)
+            self.receiver.on_closed(reason)
 
 
 class Acceptor:
@@ -196,7 +196,7 @@ class Acceptor:
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 # The socket stays readable until a descriptor is free, so look away for a tick.
                 self._poller.remove(self._sock.fileno())
-                self._poller.chores.append(self._resume)
+                self._poller.timers.append(self._resume)
             return
         try:
             self._adopt(sock)
@@ -204,7 +204,7 @@ class Acceptor:
             sock.close()
 
     def _resume(self, now: float) -> None:
-        self._poller.chores.remove(self._resume)
+        self._poller.timers.remove(self._resume)
         self._poller.add(self._sock.fileno(), self._accept)
 
     def close(self) -> None:

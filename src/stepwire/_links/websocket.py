@@ -24,7 +24,7 @@ from websockets.uri import parse_uri
 
 from stepwire._errors import BridgeError, ProtocolError, printable
 from stepwire._links.address import Address
-from stepwire._links.base import SILENT_PERIODS, Link, Receiver, Settings
+from stepwire._links.base import SILENT_PERIODS, Link, LinkSettings, Receiver
 from stepwire._links.poller import Poller
 from stepwire._links.stream import Acceptor, Stream
 from stepwire._wire.arrays import Buffer
@@ -43,7 +43,7 @@ class _WebSocket(Stream):
     masks: bool  # whether this side masks what it sends
 
     def __init__(
-        self, sock: socket.socket, poller: Poller, settings: Settings, protocol: Protocol
+        self, sock: socket.socket, poller: Poller, settings: LinkSettings, protocol: Protocol
     ) -> None:
         host, port = sock.getpeername()[:2]
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -85,7 +85,7 @@ class _WebSocket(Stream):
             payload = frame[start:]
             if not self.masks and (mask := frame[start - 4 : start]) != b"\0\0\0\0":
                 payload = _unmask(payload, mask)
-            self.receiver.received([payload])
+            self.receiver.on_message([payload])
             return
         self.protocol.receive_data(bytes(frame))
         events = self.protocol.events_received()
@@ -113,13 +113,13 @@ class _WebSocket(Stream):
             raise ProtocolError("it sent a text message, and only binary ones are allowed")
         if frame.opcode is frames.Opcode.CLOSE:
             Stream.close(self)
-            self.receiver.closed(f"it hung up with {printable(self.protocol.close_rcvd)}")
+            self.receiver.on_closed(f"it hung up with {printable(self.protocol.close_rcvd)}")
         elif frame.opcode in (frames.Opcode.BINARY, frames.Opcode.CONT):
             message = self._fragments or bytearray()
             message += frame.data
             self._fragments = None if frame.fin else message
             if frame.fin:
-                self.receiver.received([message])
+                self.receiver.on_message([message])
 
     def drain(self) -> None:
         for data in self.protocol.data_to_send():
@@ -164,7 +164,7 @@ class _ServerSide(_WebSocket):
     masks = False
     protocol: ServerProtocol
 
-    def __init__(self, sock: socket.socket, poller: Poller, settings: Settings) -> None:
+    def __init__(self, sock: socket.socket, poller: Poller, settings: LinkSettings) -> None:
         wanted: Any = settings.subprotocol
         origins: Any = [None, *settings.origins]
         protocol = ServerProtocol(
@@ -184,7 +184,7 @@ class _ServerSide(_WebSocket):
         native = self.protocol.subprotocol is not None
         if response.status_code == 403:
             refusal += "; list it in allowed_origins to let that web page in"
-        elif not refusal and not self.receiver.upgrading(native, authorization):
+        elif not refusal and not self.receiver.on_upgrade(native, authorization):
             refusal = "its API key is missing or is not the token"
             response = self.protocol.reject(401, "Send the trainer's token as the API key.\n")
         self.protocol.send_response(response)
@@ -199,14 +199,14 @@ class _ClientSide(_WebSocket):
     masks = True
 
     def __init__(
-        self, sock: socket.socket, poller: Poller, settings: Settings, address: Address
+        self, sock: socket.socket, poller: Poller, settings: LinkSettings, address: Address
     ) -> None:
         wanted: Any = settings.subprotocol
         uri = parse_uri(str(address))
         protocol = ClientProtocol(uri, subprotocols=[wanted], max_size=None, logger=_SILENT)
         super().__init__(sock, poller, settings, protocol)
         self._period, self._next_ping, self._silent = settings.keepalive, 0.0, 0
-        poller.chores.append(self._ping)
+        poller.timers.append(self._ping)
         protocol.send_request(protocol.connect())
         self.drain()
 
@@ -225,7 +225,7 @@ class _ClientSide(_WebSocket):
     def _ping(self, now: float) -> None:
         """Pings find what TCP keepalive cannot: a silent server behind a live proxy."""
         if self.state != "open":
-            self.poller.chores.remove(self._ping)
+            self.poller.timers.remove(self._ping)
         elif self._upgraded and now >= self._next_ping:
             # Periods are counted, not timed, so that a pause of our own is not the peer's silence.
             self._silent = 0 if self.alive else self._silent + 1
@@ -266,7 +266,7 @@ def _keep_alive(sock: socket.socket, silence: float) -> None:
 
 
 def listen(
-    address: Address, poller: Poller, settings: Settings, accept: Callable[[Link], Receiver]
+    address: Address, poller: Poller, settings: LinkSettings, accept: Callable[[Link], Receiver]
 ) -> Acceptor:
     tls = None
     if address.scheme == "wss":
@@ -291,7 +291,7 @@ def listen(
     return Acceptor(sock, replace(address, port=sock.getsockname()[1]), poller, adopt)
 
 
-def dial(address: Address, poller: Poller, settings: Settings, receiver: Receiver) -> Link:
+def dial(address: Address, poller: Poller, settings: LinkSettings, receiver: Receiver) -> Link:
     tls = None
     if address.scheme == "wss":
         try:

@@ -18,7 +18,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from stepwire._errors import BridgeError
 from stepwire._links.address import Address
-from stepwire._links.base import Link, Receiver, Settings
+from stepwire._links.base import Link, LinkSettings, Receiver
 from stepwire._links.poller import Poller
 from stepwire._wire.arrays import Buffer
 
@@ -59,9 +59,9 @@ def _receive_message(sock: Any, link: Link) -> list[Buffer] | int:
 
 def _deliver(link: Link, message: list[Buffer] | int) -> None:
     if isinstance(message, int):
-        link.receiver.broke(link.too_large(message))
+        link.receiver.on_protocol_error(link.too_large(message))
     elif len(message[0]) or len(message) > 1:  # an empty message is a probe
-        link.receiver.received(message)
+        link.receiver.on_message(message)
 
 
 def _load_keys(path: str) -> tuple[bytes, bytes | None]:
@@ -92,7 +92,7 @@ class _Router:
         self,
         address: Address,
         poller: Poller,
-        settings: Settings,
+        settings: LinkSettings,
         accept: Callable[[Link], Receiver],
     ) -> None:
         host = address.resolve()
@@ -133,7 +133,7 @@ class _Router:
         self._fd = sock.fileno()
         poller.add(self._fd, lambda events: self._receive())
         poller.eager.append(self._receive)
-        poller.chores.append(self._probe)
+        poller.timers.append(self._probe)
 
     def _receive(self) -> bool:
         if not _get(self._sock, _EVENTS) & _READABLE:
@@ -169,17 +169,17 @@ class _Router:
             for link in list(self.peers.values()):
                 if not self.send(link.identity, b""):
                     link.close()
-                    link.receiver.closed("the connection closed")
+                    link.receiver.on_closed("the connection closed")
 
     def close(self) -> None:
         self._poller.remove(self._fd)
         self._poller.eager.remove(self._receive)
-        self._poller.chores.remove(self._probe)
+        self._poller.timers.remove(self._probe)
         self._context.destroy(_LINGER_MS)
 
 
 class _Dealer(Link):
-    def __init__(self, address: Address, poller: Poller, settings: Settings) -> None:
+    def __init__(self, address: Address, poller: Poller, settings: LinkSettings) -> None:
         host = address.resolve()
         server_key = _load_keys(settings.curve_key)[0] if settings.curve_key else None
         self.peer, self.limit = str(address), settings.max_message_bytes
@@ -227,7 +227,7 @@ class _Dealer(Link):
                     reason = "the handshake failed; check the scheme, and the CURVE key if any"
                 self._greeted = False
                 self.close()
-                self.receiver.closed(reason)
+                self.receiver.on_closed(reason)
 
     def send(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:
         if buffers and buffers is self._repeated:
@@ -254,12 +254,12 @@ class _Dealer(Link):
 
 
 def listen(
-    address: Address, poller: Poller, settings: Settings, accept: Callable[[Link], Receiver]
+    address: Address, poller: Poller, settings: LinkSettings, accept: Callable[[Link], Receiver]
 ) -> _Router:
     return _Router(address, poller, settings, accept)
 
 
-def dial(address: Address, poller: Poller, settings: Settings, receiver: Receiver) -> Link:
+def dial(address: Address, poller: Poller, settings: LinkSettings, receiver: Receiver) -> Link:
     link = _Dealer(address, poller, settings)
     link.receiver = receiver
     return link

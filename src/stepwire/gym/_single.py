@@ -7,8 +7,13 @@ import gymnasium
 import numpy as np
 
 from stepwire._wire.layout import Layout
+from stepwire.server._adapters import (
+    check_handed,
+    is_verifying,
+    open_server,
+)
 from stepwire.server._batch import Batch
-from stepwire.server._bridge import BridgeServer, open_server
+from stepwire.server._bridge import BridgeServer
 
 
 class BridgeEnv(gymnasium.Env[Any, Any]):
@@ -40,9 +45,9 @@ class BridgeEnv(gymnasium.Env[Any, Any]):
         batch = self.server.step(self._actions.batch([action]), autoreset="disabled")
         observation = self._observation(batch)
         outcome = batch.rewards.item(), batch.terminated.item(), batch.truncated.item()
-        if self.server._verifying:
-            columns = tuple(np.array([value]) for value in outcome)
-            self.server._check_handed(self._observations.batch([observation]), {}, columns)
+        if is_verifying(self.server):
+            columns: Any = tuple(np.array([value]) for value in outcome)
+            check_handed(self.server, self._observations.batch([observation]), {}, columns)
         return observation, *outcome, batch.infos.get(0, {})
 
     def _observation(self, batch: Batch) -> Any:

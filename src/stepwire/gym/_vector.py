@@ -9,9 +9,14 @@ import numpy as np
 from stepwire import _compat
 from stepwire._errors import BridgeError, name_slots
 from stepwire.gym._infos import batch_infos
-from stepwire.server._arguments import check_mask
+from stepwire.server._adapters import (
+    check_handed,
+    check_mask,
+    is_verifying,
+    open_server,
+)
 from stepwire.server._batch import Batch
-from stepwire.server._bridge import BridgeServer, open_server
+from stepwire.server._bridge import BridgeServer
 
 if TYPE_CHECKING:
     _VectorEnv = gymnasium.vector.VectorEnv[Any, Any, Any]
@@ -79,11 +84,11 @@ class BridgeVectorEnv(_VectorEnv):
     def step_wait(self) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         batch = self.server.recv()
         infos = self._infos(batch) if batch.infos or batch.finals or batch.episodes else {}
-        if self.server._verifying:
+        if is_verifying(self.server):
             ended = np.flatnonzero(infos.get(f"_{_compat.FINAL_OBS}", ())).tolist()
             finals = {slot: infos[_compat.FINAL_OBS][slot] for slot in ended}
             outcomes = batch.rewards, batch.terminated, batch.truncated
-            self.server._check_handed(batch.observations, finals, outcomes)
+            check_handed(self.server, batch.observations, finals, outcomes)
         return batch.observations, batch.rewards, batch.terminated, batch.truncated, infos
 
     def _infos(self, batch: Batch) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import time
 
 from stepwire._process import SIGTERM, unwind_on_sigterm
 from stepwire.launch._jobs import GRACE, run_packed
-from stepwire.launch._offspring import is_orphan, outlive
+from stepwire.launch._subprocess import is_orphan, outlive
 
 
 def _follow(parent: int) -> None:

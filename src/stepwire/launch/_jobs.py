@@ -21,7 +21,7 @@ from stepwire._client.making import EnvSource, check_source
 from stepwire._client.run import run_client
 from stepwire._client.session import ServerGone
 from stepwire._errors import BridgeError, check_number
-from stepwire._launcher import Launcher, Plan
+from stepwire._launcher import Launcher, LaunchSpec
 from stepwire._links.address import Address
 
 log = logging.getLogger("stepwire")
@@ -141,9 +141,9 @@ class EnvLauncher(Launcher):
             self.num_envs = len(env)
         self._env, self._clients, self._env_kwargs = env, clients, dict(env_kwargs or {})
 
-    def _jobs(self, plan: Plan, address: Address, default_clients: int) -> list[Job]:
+    def _jobs(self, spec: LaunchSpec, address: Address, default_clients: int) -> list[Job]:
         """Jobs in slot order, as even in size as they can be, that dial `address`."""
-        total = plan.num_envs
+        total = spec.num_envs
         clients = self._clients or min(default_clients, total)
         if clients > total:
             raise ValueError(f"{clients} clients cannot share {total} envs; lower clients")
@@ -152,12 +152,12 @@ class EnvLauncher(Launcher):
         options = {
             "connect": str(address),
             "env_kwargs": self._env_kwargs,
-            "token": plan.token,
-            "keepalive": plan.keepalive,
-            "connect_timeout": max(plan.reconnect_timeout, 10.0),
-            "reconnect_timeout": plan.reconnect_timeout,
-            "tls_ca": plan.tls_cert if address.scheme == "wss" else None,
-            "curve_key": plan.curve_key if address.scheme == "tcp" else None,
+            "token": spec.token,
+            "keepalive": spec.keepalive,
+            "connect_timeout": max(spec.reconnect_timeout, 10.0),
+            "reconnect_timeout": spec.reconnect_timeout,
+            "tls_ca": spec.tls_cert if address.scheme == "wss" else None,
+            "curve_key": spec.curve_key if address.scheme == "tcp" else None,
         }
         env: Any = self._env
         edges = [-(-total * index // clients) for index in range(clients + 1)]

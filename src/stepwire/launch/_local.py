@@ -15,10 +15,10 @@ from typing import Any
 from stepwire import _process
 from stepwire._client.making import EnvSource
 from stepwire._errors import BridgeError, printable
-from stepwire._launcher import Fleet, Plan
+from stepwire._launcher import Fleet, LaunchSpec
 from stepwire._links.region import can_share_memory
 from stepwire.launch._jobs import GRACE, EnvLauncher, Job, wait_for_closing
-from stepwire.launch._offspring import command
+from stepwire.launch._subprocess import command
 
 log = logging.getLogger("stepwire")
 
@@ -40,9 +40,9 @@ class Local(EnvLauncher):
     def default_listen(self) -> str:
         return f"shm://{secrets.token_hex(8)}" if can_share_memory() else "tcp://127.0.0.1:0"
 
-    def start(self, plan: Plan) -> Fleet:
+    def start(self, spec: LaunchSpec) -> Fleet:
         cores = _process.usable_cores()
-        jobs = self._jobs(plan, plan.addresses[0].reachable(), cores)
+        jobs = self._jobs(spec, spec.addresses[0].reachable(), cores)
         environment = dict(os.environ)
         if not environment.keys() & set(_THREAD_LIMITS):
             # Otherwise every client starts a thread for every core.

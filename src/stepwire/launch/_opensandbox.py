@@ -21,13 +21,13 @@ from urllib.parse import urlsplit
 
 from stepwire._client.making import EnvSource
 from stepwire._errors import BridgeError, printable
-from stepwire._launcher import Fleet, Plan
+from stepwire._launcher import Fleet, LaunchSpec
 from stepwire._links.address import Address
 from stepwire.launch._reaper import Reaper, is_gone
 from stepwire.launch._remote import (
     DEPENDENCIES,
-    AttendedFleet,
     RemoteLauncher,
+    SupervisedFleet,
     import_extra,
     own_sources,
 )
@@ -95,8 +95,8 @@ class OpenSandbox(RemoteLauncher):
             return str(self._connection.headers.get("OPEN-SANDBOX-CLIENT-IP") or host)
         return host
 
-    def start(self, plan: Plan) -> Fleet:
-        jobs = self._packed_jobs(plan, 1)
+    def start(self, spec: LaunchSpec) -> Fleet:
+        jobs = self._packed_jobs(spec, 1)
         sources = own_sources()
         uploads = {
             "start.py": sources["stepwire/launch/_sandboxed.py"],
@@ -192,7 +192,7 @@ def _connection(given: Any) -> Any:
     return given
 
 
-class _Sandboxes(AttendedFleet):
+class _Sandboxes(SupervisedFleet):
     def __init__(
         self,
         connection: Any,
@@ -204,9 +204,9 @@ class _Sandboxes(AttendedFleet):
         self._uploads, self._jobs = uploads, jobs
         self._pause = max(0.5, len(jobs) / 20)  # the trainer's threads make all these requests
         self._reaper, self._any_made = Reaper(connection), False
-        super().__init__(self._attend_one, list(jobs))
+        super().__init__(self._supervise_one, list(jobs))
 
-    def _attend_one(self, slots: range, dismissed: threading.Event) -> str:
+    def _supervise_one(self, slots: range, dismissed: threading.Event) -> str:
         from opensandbox import SandboxSync
         from opensandbox.exceptions import SandboxException
 

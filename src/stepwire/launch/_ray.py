@@ -11,11 +11,11 @@ from typing import Any
 
 from stepwire._client.making import EnvSource
 from stepwire._errors import BridgeError, check_number, name_slots
-from stepwire._launcher import Fleet, Plan
+from stepwire._launcher import Fleet, LaunchSpec
 from stepwire.launch._remote import (
     DEPENDENCIES,
-    AttendedFleet,
     RemoteLauncher,
+    SupervisedFleet,
     import_extra,
     own_sources,
 )
@@ -59,10 +59,10 @@ class Ray(RemoteLauncher):
     def _own_host(self) -> str:
         return str(_connected().util.get_node_ip_address())
 
-    def start(self, plan: Plan) -> Fleet:
+    def start(self, spec: LaunchSpec) -> Fleet:
         ray = _connected()
-        self._check_reach(ray, plan)
-        jobs = self._packed_jobs(plan, self._clients or self._room(ray))
+        self._check_reach(ray, spec)
+        jobs = self._packed_jobs(spec, self._clients or self._room(ray))
         custom = dict(self._resources)
         options = {option: custom.pop(name) for name, option in _BUILT_IN.items() if name in custom}
         try:
@@ -75,12 +75,12 @@ class Ray(RemoteLauncher):
         except (TypeError, ValueError) as error:
             raise ValueError(f"Ray refuses these resources or this runtime_env: {error}") from None
         sources = ray.put(own_sources())
-        return AttendedFleet(partial(self._attend, ray, actors, sources, jobs), list(jobs))
+        return SupervisedFleet(partial(self._supervise, ray, actors, sources, jobs), list(jobs))
 
-    def _check_reach(self, ray: Any, plan: Plan) -> None:
+    def _check_reach(self, ray: Any, spec: LaunchSpec) -> None:
         if self._trainer_host:
             return
-        address = self._address(plan)
+        address = self._address(spec)
         hosts = {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
         if address.is_local and (others := hosts - {self._own_host()}):
             raise ValueError(
@@ -98,7 +98,7 @@ class Ray(RemoteLauncher):
         by_node = sum(fit(node["Resources"]) for node in ray.nodes() if node["Alive"])
         return max(1, min(by_node, fit(ray.available_resources())))
 
-    def _attend(
+    def _supervise(
         self,
         ray: Any,
         actors: Any,

@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 from stepwire._errors import BridgeError, printable
-from stepwire.launch._offspring import command, outlive
+from stepwire.launch._subprocess import command, outlive
 
 log = logging.getLogger("stepwire")
 

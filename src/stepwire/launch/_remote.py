@@ -15,7 +15,7 @@ from typing import Any
 
 from stepwire._client.making import EnvSource
 from stepwire._errors import BridgeError, name_slots, printable
-from stepwire._launcher import Plan
+from stepwire._launcher import LaunchSpec
 from stepwire._links.address import Address
 from stepwire.launch._jobs import GRACE, EnvLauncher, Job, wait_for_closing
 
@@ -87,9 +87,9 @@ class RemoteLauncher(EnvLauncher):
         host = self._own_host() if named is None else "::" if ":" in named else "0.0.0.0"
         return str(Address("tcp", host))
 
-    def _address(self, plan: Plan) -> Address:
+    def _address(self, spec: LaunchSpec) -> Address:
         """What the clients dial."""
-        networked = [address for address in plan.addresses if address.scheme != "shm"]
+        networked = [address for address in spec.addresses if address.scheme != "shm"]
         if not networked:
             raise ValueError(
                 f"{type(self).__name__}'s clients cannot reach shm://. Leave listen out, or add a "
@@ -100,8 +100,8 @@ class RemoteLauncher(EnvLauncher):
             return replace(address, host=self._trainer_host)
         return address.reachable(self._own_host()) if address.is_wildcard else address
 
-    def _packed_jobs(self, plan: Plan, default_clients: int) -> dict[range, bytes]:
-        jobs = self._jobs(plan, self._address(plan), default_clients)
+    def _packed_jobs(self, spec: LaunchSpec, default_clients: int) -> dict[range, bytes]:
+        jobs = self._jobs(spec, self._address(spec), default_clients)
         return {job.slots: _for_elsewhere(job).pack() for job in jobs}
 
 
@@ -131,31 +131,31 @@ def _for_elsewhere(job: Job) -> Job:
 
 # Runs one client until it ends or the event is set, and removes all that it made for it.
 # Returns why the client failed, or "".
-Attend = Callable[[range, threading.Event], str]
+Supervise = Callable[[range, threading.Event], str]
 
 
-class _Attendant(threading.Thread):
-    def __init__(self, attend: Attend, slots: range) -> None:
+class _Supervisor(threading.Thread):
+    def __init__(self, supervise: Supervise, slots: range) -> None:
         super().__init__(name=f"stepwire launcher, {name_slots(slots)}", daemon=True)
         self.slots, self.dismissed, self.trouble = slots, threading.Event(), ""
-        self._attend = attend
+        self._supervise = supervise
 
     def run(self) -> None:
         try:
-            trouble = self._attend(self.slots, self.dismissed)
+            trouble = self._supervise(self.slots, self.dismissed)
         except Exception as error:
             trouble = f"{type(error).__name__}: {error}"
         self.trouble = printable(trouble, 20_000, lines=True)
 
 
-class AttendedFleet:
+class SupervisedFleet:
     """A thread for each client makes the slow calls, so that no step waits for one."""
 
-    def __init__(self, attend: Attend, shares: Sequence[range]) -> None:
-        self._attend = attend
+    def __init__(self, supervise: Supervise, shares: Sequence[range]) -> None:
+        self._supervise = supervise
         self._shares = {slots.start: slots for slots in shares}
-        self._current: dict[int, _Attendant] = {}
-        self._former: list[_Attendant] = []
+        self._current: dict[int, _Supervisor] = {}
+        self._former: list[_Supervisor] = []
         self._reported = False
         try:
             for first_slot in self._shares:
@@ -168,37 +168,37 @@ class AttendedFleet:
         if old := self._current.pop(first_slot, None):
             old.dismissed.set()
             self._former.append(old)
-        self._current[first_slot] = _Attendant(self._attend, self._shares[first_slot])
+        self._current[first_slot] = _Supervisor(self._supervise, self._shares[first_slot])
         self._current[first_slot].start()
 
     def exits(self) -> dict[int, str]:
-        for attendant in [each for each in self._former if not each.is_alive()]:
-            self._former.remove(attendant)
-            self._mention(attendant)
+        for supervisor in [each for each in self._former if not each.is_alive()]:
+            self._former.remove(supervisor)
+            self._mention(supervisor)
         ended = [slot for slot, each in self._current.items() if not each.is_alive()]
         self._reported |= bool(ended)
         return {slot: self._current.pop(slot).trouble for slot in ended}
 
-    def _mention(self, attendant: _Attendant) -> None:
-        """The server may miss a client before its attendant has learned why it went."""
-        if attendant.trouble:
+    def _mention(self, supervisor: _Supervisor) -> None:
+        """The server may miss a client before its supervisor has learned why it went."""
+        if supervisor.trouble:
             self._reported = True
-            log.warning("The client of %s: %s", name_slots(attendant.slots), attendant.trouble)
+            log.warning("The client of %s: %s", name_slots(supervisor.slots), supervisor.trouble)
 
     def stop(self, closing: Collection[int] = ()) -> None:
         idle = [each for slot, each in self._current.items() if slot in closing]
-        attendants = [*self._current.values(), *self._former]
+        supervisors = [*self._current.values(), *self._former]
         self._current, self._former = {}, []
         try:
             wait_for_closing(partial(_join, idle))
-            _join(attendants, GRACE)
+            _join(supervisors, GRACE)
         finally:
-            for attendant in attendants:
-                attendant.dismissed.set()
-            self._stopped(_join(attendants, _CLEAN_UP_WITHIN))
-        for attendant in attendants:
+            for supervisor in supervisors:
+                supervisor.dismissed.set()
+            self._stopped(_join(supervisors, _CLEAN_UP_WITHIN))
+        for supervisor in supervisors:
             if not self._reported:  # one account will do: clients tend to fail alike
-                self._mention(attendant)
+                self._mention(supervisor)
 
     def _stopped(self, all_done: bool) -> None:
         if not all_done:

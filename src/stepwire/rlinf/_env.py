@@ -14,6 +14,11 @@ from stepwire.rlinf._config import Config
 from stepwire.rlinf._ending import close_with_script
 from stepwire.rlinf._observations import Observations, unround
 from stepwire.rlinf._seeds import Seeds
+from stepwire.server._adapters import (
+    check_handed,
+    is_verifying,
+    require_chunks,
+)
 from stepwire.server._batch import Batch
 from stepwire.server._bridge import BridgeServer
 
@@ -80,8 +85,7 @@ class RLinfEnv:
             if needed:
                 server.require("chunk", why)
         if config.horizon > 1:
-            others = [s for s in server._seats() if "summed_chunk" not in s.client.features]
-            server._require("chunk", others, f"action_horizon is {config.horizon}")
+            require_chunks(server, f"action_horizon is {config.horizon}")
             if (config.max_episode_steps or 0) % config.horizon and not server.supports("chunk"):
                 raise BridgeError(
                     f"max_episode_steps ({config.max_episode_steps}) falls inside a chunk of "
@@ -194,12 +198,12 @@ class RLinfEnv:
 
     def _verify(self, batch: Batch, observations: Any, final: Any, rewards: Any) -> None:
         """The flags are not shown again: the server has checked them, before they were folded."""
-        if self.server._verifying:
+        if is_verifying(self.server):
             restore = self._observations.restore
             finals = {slot: restore(final, sent, slot) for slot, (sent, _) in batch.finals.items()}
             paid = batch.rewards if rewards is None else unround(rewards.numpy(), batch.rewards)
             shown = restore(observations, batch.observations, slice(None))
-            self.server._check_handed(shown, finals, (paid, None, None))
+            check_handed(self.server, shown, finals, (paid, None, None))
 
     def update_reset_state_ids(self) -> None:
         """Give each group a new seed, for its next reset."""

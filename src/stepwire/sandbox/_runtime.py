@@ -6,7 +6,10 @@ from typing import Any
 from stepwire._errors import Unsupported, check_number
 from stepwire.gym import BridgeEnv
 from stepwire.sandbox._env import NOT_RUN, CommandEnv
-from stepwire.server._bridge import BridgeServer, closed_on_failure
+from stepwire.server._adapters import (
+    closed_on_failure,
+)
+from stepwire.server._bridge import BridgeServer
 
 
 class BridgeRuntime:

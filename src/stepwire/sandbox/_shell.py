@@ -1,4 +1,4 @@
-"""Runs one command under a keeper process, within limits on time and output."""
+"""Runs one command under a subreaper process, within limits on time and output."""
 
 import os
 import selectors
@@ -8,8 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
-_KEEPER = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_keeper.py"))]
-_GRACE = 5.0  # for the keeper to end everything
+_SUBREAPER = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_subreaper.py"))]
+_GRACE = 5.0  # for the subreaper to end everything
 
 
 class _Output:
@@ -45,8 +45,8 @@ def run_shell(
     with tempfile.TemporaryFile() as file:
         file.write(script)
         file.seek(0)
-        keeper = subprocess.Popen(
-            [*_KEEPER, str(file.fileno())],
+        subreaper = subprocess.Popen(
+            [*_SUBREAPER, str(file.fileno())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -55,22 +55,22 @@ def run_shell(
             env=variables,
             start_new_session=True,  # it must outlive a signal to our group, to clean up
         )
-    assert keeper.stdin and keeper.stdout and keeper.stderr
-    with keeper, selectors.DefaultSelector() as streams:
-        streams.register(keeper.stdout, selectors.EVENT_READ, stdout)
-        streams.register(keeper.stderr, selectors.EVENT_READ, stderr)
+    assert subreaper.stdin and subreaper.stdout and subreaper.stderr
+    with subreaper, selectors.DefaultSelector() as streams:
+        streams.register(subreaper.stdout, selectors.EVENT_READ, stdout)
+        streams.register(subreaper.stderr, selectors.EVENT_READ, stderr)
         try:
             in_time = _drain(streams, seconds)
         finally:
-            keeper.stdin.close()
+            subreaper.stdin.close()
             if not _drain(streams, _GRACE):
-                keeper.kill()
-    code = keeper.returncode if keeper.returncode >= 0 else 128 - keeper.returncode
+                subreaper.kill()
+    code = subreaper.returncode if subreaper.returncode >= 0 else 128 - subreaper.returncode
     return code if in_time else None, stdout.text(), stderr.text()
 
 
 def _drain(streams: selectors.BaseSelector, seconds: float) -> bool:
-    """Whether the streams ended in time. The keeper holds them open until it exits."""
+    """Whether the streams ended in time. The subreaper holds them open until it exits."""
     deadline = time.monotonic() + seconds
     while streams.get_map() and (left := deadline - time.monotonic()) > 0:
         for stream, _ in streams.select(left):

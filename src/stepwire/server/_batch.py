@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepwire._lockstep import Seat
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
 from stepwire._wire.layout import Layout
-from stepwire.server._pool import Pool
+from stepwire.server._state import Seat
+from stepwire.server._stepping.buffers import BatchBuffers
 
 _FLOAT, _BOOL = np.dtype("<f8"), np.dtype(bool)
 _array, _join = np.ndarray, bytearray().join  # what it joins is writable
@@ -47,9 +47,9 @@ def assemble(
     seats: Sequence[Seat[Any]],
     replies: Sequence[m.Result],
     shape: tuple[int, ...],
-    pool: Pool | None,
+    buffers: BatchBuffers | None,
 ) -> Batch:
-    observations = join_observations(layout, seats, replies, shape[0], pool)
+    observations = join_observations(layout, seats, replies, shape[0], buffers)
     batch = Batch(observations, *outcomes(replies, shape), {}, {}, {})
     for index, reply in enumerate(replies):
         if reply.infos:
@@ -66,13 +66,13 @@ def join_observations(
     seats: Sequence[Seat[Any]],
     replies: Sequence[m.Result],
     count: int,
-    pool: Pool | None,
+    buffers: BatchBuffers | None,
 ) -> Any:
-    """With a `pool`, its chosen slab becomes the batch, and may hold some clients' rows already."""
-    if pool is None and (leaf := layout.plain):
+    """With `buffers`, the chosen one becomes the batch, and may hold some rows already."""
+    if buffers is None and (leaf := layout.plain):
         data = _join(map(_FIRST, map(_OBSERVATIONS, replies)))
         return _array((count, *leaf.shape), leaf.dtype, data)
-    slab = pool.take() if pool else None
+    slab = buffers.take() if buffers else None
     columns: list[Any] = []
     for index, leaf in enumerate(layout.leaves):
         parts: list[Any] = [reply.observations[index] for reply in replies]

@@ -1,30 +1,28 @@
 """`BridgeServer`: the life of a run, from listening to closing on any fatal fault."""
 
 import atexit
-import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NoReturn, TypeVar
 
 import numpy as np
 from gymnasium import Space
 
 from stepwire._errors import BridgeError, RemoteError, printable
-from stepwire._launcher import Launcher
-from stepwire._lockstep import Seat
 from stepwire._log.writer import EpisodeLog
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
 from stepwire._wire.layout import Layout
-from stepwire.server import _features
 from stepwire.server._batch import Batch
-from stepwire.server._episodes import Episodes
-from stepwire.server._hub import Hub
-from stepwire.server._member import Member
+from stepwire.server._client_info import ClientInfo
+from stepwire.server._event_loop import EventLoop
 from stepwire.server._options import Options
-from stepwire.server._orders import Order, Planner
-from stepwire.server._run import Run
-from stepwire.server._status import Meter
+from stepwire.server._state import Seat
+from stepwire.server._status import StatusTracker
+from stepwire.server._stepping import features
+from stepwire.server._stepping.episodes import Episodes
+from stepwire.server._stepping.requests import PendingStep, RequestBuilder
+from stepwire.server._stepping.stepper import Stepper
 
 T = TypeVar("T")
 Autoreset = Literal["same_step", "next_step", "disabled"]
@@ -37,24 +35,24 @@ class BridgeServer:
     clients waits for them.
     """
 
-    _planner: Planner
+    _requests: RequestBuilder
 
     def __init__(self, num_envs: int | None = None, **options: Any) -> None:
         self._options = Options.parse({"num_envs": num_envs, **options})
         self.num_envs = self._options.num_envs
         path = self._options.episode_log
         self._episodes = Episodes(self.num_envs)
-        self._hub = Hub(self._options, Meter(self._episodes))
-        self._roster, self._lock = self._hub.roster, self._hub.lock
+        self._loop = EventLoop(self._options, StatusTracker(self._episodes))
+        self._clients, self._lock = self._loop.clients, self._loop.lock
         self._spaces: tuple[Layout, Layout] | None = None
-        self._run: Run | None = None
+        self._run: Stepper | None = None
         self._verifying = self._options.verify
         self._needs_reset = True
         self._closed = False
         self._pid = os.getpid()
         atexit.register(self.close)
         self._episodes.log = self._guard(EpisodeLog, path) if path else None
-        self._guard(self._hub.open)
+        self._guard(self._loop.open)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A bridge holds live links, so it cannot be copied. Make another.")
@@ -68,7 +66,7 @@ class BridgeServer:
     @property
     def addresses(self) -> list[str]:
         """Where it listens, with the ports that were bound."""
-        return [str(address) for address in self._hub.addresses]
+        return [str(address) for address in self._loop.addresses]
 
     @property
     def observation_space(self) -> Space[Any]:
@@ -109,24 +107,26 @@ class BridgeServer:
     def wait(self) -> None:
         """Block until every slot is filled. Until the first request, clients may come and go."""
         with self._lock:
-            if not self._hub.core.started:
-                self._guard(self._hub.wait_for_clients)
-                agreement = self._hub.admission.agreement
-                assert agreement.observations and agreement.actions
+            if not self._loop.core.started:
+                self._guard(self._loop.wait_for_clients)
+                run_spaces = self._loop.admission.run_spaces
+                assert run_spaces.observations and run_spaces.actions
                 if self._spaces is None:
-                    self._spaces = agreement.observations, agreement.actions
-                    self._planner = Planner(self._roster, self._episodes, agreement.actions)
-                self._guard(_features.require_for_options, self._roster)
+                    self._spaces = run_spaces.observations, run_spaces.actions
+                    self._requests = RequestBuilder(
+                        self._clients, self._episodes, run_spaces.actions
+                    )
+                self._guard(features.require_for_options, self._clients)
 
     def _layouts(self) -> tuple[Layout, Layout]:
         self.wait()
         assert self._spaces
         return self._spaces
 
-    def _seats(self) -> list[Seat[Member]]:
+    def _seats(self) -> list[Seat[ClientInfo]]:
         with self._lock:
             self.wait()
-            return self._hub.core.seats
+            return self._loop.core.seats
 
     def supports(self, feature: str) -> bool:
         """Whether every client lists a feature of docs/protocol.md."""
@@ -136,26 +136,26 @@ class BridgeServer:
         """Raise Unsupported unless every client lists the feature."""
         with self._lock:
             self.wait()
-            _features.require(self._roster, feature, why=why)
+            features.require(self._clients, feature, why=why)
 
-    def _require(self, feature: str, seats: Sequence[Seat[Member]], why: str) -> None:
-        _features.require(self._roster, feature, seats, why)
+    def _require(self, feature: str, seats: Sequence[Seat[ClientInfo]], why: str) -> None:
+        features.require(self._clients, feature, seats, why)
 
     def _require_mode(self, autoreset: str) -> None:
         with self._lock:
             self.wait()
-            self._planner.check_mode(autoreset)
+            self._requests.check_mode(autoreset)
 
     def status(self) -> dict[str, Any]:
         """What `stepwire status --json` shows. From another thread, it waits for the step."""
         with self._lock:
-            return self._hub.status()
+            return self._loop.status()
 
     def reset(self, seeds: Any = None, options: Any = None, mask: Any = None) -> Batch:
         """Reset all slots, or those in `mask`. `seeds` and `options` are one, or one per slot."""
         with self._lock:
             self._ready(mask is not None and not np.all(mask))
-            self._send(self._planner.reset(seeds, options, mask))
+            self._send(self._requests.reset(seeds, options, mask))
             batch = self.recv()
             self._needs_reset = False
             return batch
@@ -170,7 +170,7 @@ class BridgeServer:
         """Start a step of all slots, or of those in `mask`."""
         with self._lock:
             self._ready(True)
-            self._send(self._planner.step(actions, mask, autoreset))
+            self._send(self._requests.step(actions, mask, autoreset))
 
     def step_chunk(
         self,
@@ -189,16 +189,16 @@ class BridgeServer:
         with self._lock:
             self._ready(True)
             ending = autoreset, max_episode_steps, ignore_terminations
-            self._send(self._planner.chunk(actions, *ending, seeds))
+            self._send(self._requests.chunk(actions, *ending, seeds))
             return self.recv()
 
     def _ready(self, needs_episodes: bool) -> None:
         """Raise unless a new request may be made. The lock must be held until it is sent."""
         if os.getpid() != self._pid:
             raise BridgeError("This bridge belongs to another process. Make it after the fork.")
-        run, roster = self._run, self._roster
-        if roster.ending or roster.fault:
-            self._guard(self._hub.check)
+        run, clients = self._run, self._clients
+        if clients.ending or clients.fault:
+            self._guard(self._loop.check)
         if run and run.order:
             raise BridgeError("A step has been sent and not yet received. Receive it first.")
         if needs_episodes and self._needs_reset:
@@ -206,19 +206,19 @@ class BridgeServer:
         if run is None:
             self.wait()
 
-    def _started(self) -> Run:
+    def _started(self) -> Stepper:
         if self._run is None:
-            self._run = Run(self._hub, self._episodes, *self._layouts())
+            self._run = Stepper(self._loop, self._episodes, *self._layouts())
         return self._run
 
-    def _send(self, order: Order) -> None:
+    def _send(self, order: PendingStep) -> None:
         self._guard(self._started().send, order)
 
     def recv(self) -> Batch:
         """Finish the step that `send` started."""
         with self._lock:
             if self._run is None or self._run.order is None:
-                self._hub.check()
+                self._loop.check()
                 raise BridgeError("There is no step to receive. Send one first.")
             try:
                 return self._guard(self._run.receive)
@@ -245,7 +245,7 @@ class BridgeServer:
             raise IndexError(f"the slots are 0 to {every[-1]}, and {slots} names another") from None
         with self._lock:
             self._ready(False)
-            calls = self._planner.calls(op, name, args, kwargs or {}, chosen)
+            calls = self._requests.calls(op, name, args, kwargs or {}, chosen)
             replies = self._guard(self._started().call, calls) if calls else []
             if name == "reset" and op in ("call", "get_or_call"):  # it cuts the episodes short
                 self._episodes.restart([s for s in chosen if s not in self._episodes.over])
@@ -279,7 +279,7 @@ class BridgeServer:
             raise
         except BaseException as error:
             if self._closed and not isinstance(error, (BridgeError, KeyboardInterrupt, SystemExit)):
-                self._hub.check()  # a signal handler closed the sockets under us
+                self._loop.check()  # a signal handler closed the sockets under us
             said = str(error).partition("\n")[0] or type(error).__name__
             self._close(f"the trainer has stopped ({printable(said).rstrip('.')})")
             raise
@@ -291,7 +291,7 @@ class BridgeServer:
     def _close(self, reason: str) -> None:
         if os.getpid() != self._pid:  # a fork's copy, whose sockets are the parent's
             return
-        self._roster.ending = self._roster.ending or reason  # ends a wait in another thread
+        self._clients.ending = self._clients.ending or reason  # ends a wait in another thread
         with self._lock:
             if self._closed:
                 return
@@ -302,31 +302,4 @@ class BridgeServer:
                     self._run.abandon()
             finally:
                 self._episodes.close()
-                self._hub.close(self._roster.ending)
-
-
-def open_server(
-    server: BridgeServer | int | None, options: dict[str, Any], mode: str
-) -> BridgeServer:
-    """An adapter's server, given or made, once its clients are there and can serve `mode`."""
-    if isinstance(server, BridgeServer):
-        if options:
-            raise TypeError(f"Give a BridgeServer or its options, not both: {', '.join(options)}.")
-        server._require_mode(mode)
-        return server
-    if isinstance(server, (str, list, tuple, Launcher)) or callable(server):
-        raise TypeError("To have the bridge start envs, pass launcher=stepwire.launch.Local(...).")
-    made = BridgeServer(**options) if server is None else BridgeServer(server, **options)
-    made._guard(made._require_mode, mode)
-    return made
-
-
-@contextlib.contextmanager
-def closed_on_failure(opened: BridgeServer, given: object) -> Iterator[None]:
-    """For the rest of an adapter's constructor: nobody else can close a server that it made."""
-    try:
-        yield
-    except BaseException:
-        if opened is not given:
-            opened.close()
-        raise
+                self._loop.close(self._clients.ending)

@@ -13,7 +13,7 @@ from stepwire._errors import BridgeError, check_number
 from stepwire._launcher import Launcher
 from stepwire._links import address
 from stepwire._links.address import Address
-from stepwire._links.base import KEEPALIVE, KEEPALIVE_RANGE, RECONNECT_TIMEOUT, Settings
+from stepwire._links.base import KEEPALIVE, KEEPALIVE_RANGE, RECONNECT_TIMEOUT, LinkSettings
 from stepwire._wire import auth, messages, values
 
 _MIB = 1 << 20
@@ -163,8 +163,8 @@ class Options:
                 )
 
     @property
-    def link_settings(self) -> Settings:
-        return Settings(
+    def link_settings(self) -> LinkSettings:
+        return LinkSettings(
             messages.SUBPROTOCOL,
             max_message_bytes=self.max_message_bytes,
             keepalive=self.keepalive,

@@ -1,0 +1,116 @@
+"""A connection to a server, from the dialling side."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from stepwire import _links
+from stepwire._errors import BridgeError, ProtocolError, printable
+from stepwire._links.address import Address
+from stepwire._links.base import KEEPALIVE, Link, LinkSettings
+from stepwire._links.poller import Poller
+from stepwire._wire import auth
+from stepwire._wire import messages as m
+from stepwire._wire.arrays import Buffer
+
+
+class Connection:
+    def __init__(
+        self,
+        connect: str,
+        token: str | None,
+        keepalive: float = KEEPALIVE,
+        tls_ca: str | None = None,
+        curve_key: str | None = None,
+    ) -> None:
+        self.address = Address.parse(connect)
+        for name, given, scheme in (("tls_ca", tls_ca, "wss"), ("curve_key", curve_key, "tcp")):
+            if given and self.address.scheme != scheme:
+                raise ValueError(f"{name} is for {scheme}://, and would not protect {connect}")
+        self.token = auth.find_token(token)
+        self.settings = LinkSettings(
+            m.SUBPROTOCOL, keepalive=keepalive, tls_ca=tls_ca, curve_key=curve_key
+        )
+        self.poller = Poller()
+        self.link: Link | None = None
+        self.inbox: deque[Any] = deque()
+        self.why_down = ""
+
+    def open(self, introduce: Callable[[bytes], m.Message]) -> Any:
+        """Dial, shake hands, and send what `introduce` makes of the proof.
+
+        Returns the server's answer, or None if the server cannot be reached.
+        """
+        self._forget()
+        try:
+            self.link = _links.dial(self.address, self.poller, self.settings, self)
+        except OSError as error:
+            self.why_down = error.strerror or str(error)
+            return None
+        try:
+            return self._shake_hands(introduce)
+        except BaseException:
+            self._forget()  # so that an unproven server is neither obeyed nor told anything
+            raise
+
+    def _forget(self) -> None:
+        self.hang_up()
+        self.inbox.clear()
+
+    def _shake_hands(self, introduce: Callable[[bytes], m.Message]) -> Any:
+        nonces = auth.nonce()
+        answer = self._ask(m.Hello([m.VERSION], nonces))
+        if type(answer) is m.Challenge:
+            nonces += answer.nonce
+            answer = self._ask(introduce(auth.prove(self.token, b"client", nonces)))
+        if answer is None or type(answer) is m.Stop:
+            self.hang_up()
+        elif not auth.accepts(self.token, b"server", nonces, getattr(answer, "proof", b"")):
+            raise BridgeError(
+                f"The server at {self.address} does not hold this client's token, so it may not "
+                "be yours. Give both the same STEPWIRE_TOKEN, or unset it for both."
+            )
+        return answer
+
+    def _ask(self, message: m.Message) -> Any:
+        deadline = time.monotonic() + self.settings.handshake_timeout
+        if self.link:
+            self.link.send(m.frame(message))
+        while self.link and not self.inbox:
+            if time.monotonic() > deadline:
+                self.why_down = "the server did not answer"
+                return None
+            self.poller.poll(0.5)
+        answer = self.inbox.popleft() if self.inbox else None
+        if isinstance(answer, ProtocolError):
+            raise self.blame(answer)
+        return answer
+
+    def blame(self, error: object) -> BridgeError:
+        return BridgeError(f"{self.address} is not a working stepwire server: {printable(error)}.")
+
+    def hang_up(self) -> None:
+        if self.link:
+            self.link.close()
+            self.link = None
+
+    def close(self) -> None:
+        self.hang_up()
+        self.poller.close(0.25)
+
+    def on_message(self, parts: Sequence[Buffer]) -> None:
+        try:
+            self.inbox.append(m.unframe(m.FROM_SERVER, parts))
+        except ProtocolError as error:
+            self.on_protocol_error(error)
+
+    def on_protocol_error(self, error: ProtocolError) -> None:
+        self.inbox.append(error)
+        self.hang_up()
+
+    def on_closed(self, reason: str) -> None:
+        self.link, self.why_down = None, reason
+
+    def on_upgrade(self, native: bool, authorization: str) -> bool:
+        return False

@@ -1,0 +1,1 @@
+"""From a new connection to a client that holds slots."""

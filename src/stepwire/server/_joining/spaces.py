@@ -1,0 +1,92 @@
+"""The spaces of a run, on which all of its clients must agree."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from stepwire._errors import BridgeError, printable
+from stepwire._wire import messages as m
+from stepwire._wire import spaces
+from stepwire._wire.arrays import decode
+from stepwire._wire.layout import Layout
+from stepwire._wire.plugrl import PlugRLDialect
+from stepwire._wire.plugrl_data import Selection, can_fill
+from stepwire.server._client_info import ClientInfo
+from stepwire.server._options import Options
+
+
+class IncompatibleClient(Exception):
+    """A client works, but not in this run."""
+
+
+class RunSpaces:
+    """The trainer's spaces count first, then those that a client declares, then inferred ones."""
+
+    def __init__(self, options: Options) -> None:
+        observations, actions = options.observation_space, options.action_space
+        self.observations = None if observations is None else Layout(observations, "observation")
+        self.actions = None if actions is None else Layout(actions, "action")
+        self._assumed = None
+        if getattr(actions, "assumed", False):  # an adapter's guess, which yields to a client's
+            self._assumed, self.actions = self.actions, None
+        self.selection = Selection(options.state_keys, options.image_key, observations)
+        self._options = options
+        # Clients nearly always send the same description, and a large Box is slow to build.
+        self.declared = lru_cache(maxsize=4)(self._declared)
+
+    def _declared(self, description: bytes, root: str, envs: int) -> Layout:
+        """Raises TooLarge, before it is built, if a batch of `envs` would not fit a message."""
+        limits = self._options.max_depth, self._options.max_message_bytes // envs
+        return Layout(spaces.build(decode(m.ANYTHING, description), *limits), root)
+
+    def so_far(self, seated: Sequence[ClientInfo]) -> tuple[Layout | None, Layout | None]:
+        leader = next((each for each in seated if each.native), seated[0] if seated else None)
+        return (
+            self.observations or (leader.observations if leader else None),
+            self.actions or (leader.actions if leader else None) or self._assumed,
+        )
+
+    def check(self, newcomer: ClientInfo, seated: Sequence[ClientInfo]) -> None:
+        observations, actions = self.so_far([*seated, newcomer])
+        assert observations is not None
+        # A first native client sets the spaces, so those before it are checked again.
+        leads = observations is newcomer.observations or actions is newcomer.actions
+        for client in [newcomer, *(each for each in seated if leads and not each.native)]:
+            fits = _same if client.native else can_fill
+            if not fits(client.observations, observations):
+                raise _disagreement("observation", client.observations, observations)
+            if actions and client.actions and not _same(client.actions, actions):
+                raise _disagreement("action", client.actions, actions)
+            if actions and not client.native and not (actions.bare and actions.leaves[0].fixed):
+                raise IncompatibleClient(
+                    f"a PlugRL client takes one array, not {printable(actions.space)}"
+                )
+
+    def settle(self, seated: Sequence[ClientInfo]) -> None:
+        """Fix the spaces for good."""
+        observations, actions = self.so_far(seated)
+        if actions is None:
+            raise BridgeError(
+                "PlugRL clients declare no action space. Give it as the option action_space, "
+                "for example gymnasium.spaces.Box(-1, 1, (7,))."
+            )
+        self.observations, self.actions = observations, actions
+
+    def bind(self, client: ClientInfo) -> None:
+        """Raises ProtocolError if a PlugRL client's first observation does not fit."""
+        if isinstance(client.dialect, PlugRLDialect):
+            assert self.observations and self.actions
+            client.dialect.bind(self.observations, self.actions)
+
+
+def _same(one: Layout, other: Layout) -> bool:
+    def form(layout: Layout) -> list[object]:  # Gymnasium's == ignores the order of keys
+        return [(leaf.path, leaf.dtype, leaf.shape) for leaf in layout.leaves]
+
+    return one is other or (form(one) == form(other) and one.space == other.space)
+
+
+def _disagreement(what: str, its: Layout, ours: Layout) -> IncompatibleClient:
+    return IncompatibleClient(
+        f"a client's {what} space {printable(its.space)} and the run's {printable(ours.space)} "
+        "disagree. All clients of a run, and the trainer's options, must have the same one"
+    )

@@ -1,0 +1,1 @@
+"""What follows when a client is lost. Nothing here does I/O."""

@@ -1,0 +1,87 @@
+"""Memory for large batches, which clients on shm:// write into directly.
+
+A slab is reused only once every array that was made from it is gone. Any view of an array, a
+torch tensor included, keeps it alive.
+"""
+
+import logging
+import mmap
+import weakref
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from stepwire._links.region import Region
+from stepwire._wire.columns import INLINE_BYTES
+from stepwire._wire.layout import Layout
+
+log = logging.getLogger("stepwire")
+
+_MOST_SLABS = 4
+_MOST_BYTES = 1 << 30
+_ALIGN = 64
+
+
+class BatchBuffers:
+    def __init__(self, layout: Layout, num_envs: int, region: Region | None) -> None:
+        self._leaves, self._num_envs = layout.leaves, num_envs
+        sizes = [-(-leaf.nbytes * num_envs // _ALIGN) * _ALIGN for leaf in layout.leaves]
+        *self._offsets, self._size = accumulate(sizes, initial=0)
+        count = min(_MOST_SLABS, _MOST_BYTES // self._size)
+        self._lent: list[list[weakref.ref[Any]]] = [[] for _ in range(count + 1)]
+        self._known: dict[tuple[int, int], list[int]] = {}
+        self._spare = count  # never lent: what lands there is copied
+        self._next = self._spare
+        self.region = region
+        total = self._size * (count + 1)
+        if region:
+            try:
+                region.reserve(total)
+                self._memory: Any = region.memory
+            except OSError as error:
+                log.warning("No shared memory for observations (%s); using the socket.", error)
+                self.region = None
+        if not self.region:
+            self._memory = mmap.mmap(-1, total, access=mmap.ACCESS_COPY)
+
+    @classmethod
+    def if_large(
+        cls, layout: Layout, num_envs: int, region: Region | None
+    ) -> "BatchBuffers | None":
+        """A small batch is cheaper to send in the message and to allocate anew."""
+        return cls(layout, num_envs, region) if layout.nbytes * num_envs >= INLINE_BYTES else None
+
+    def choose(self) -> None:
+        """Pick the slab for the next batch."""
+        slab = 0
+        while slab < self._spare and any(map(_alive, self._lent[slab])):
+            slab += 1
+        self._next = slab
+
+    def offsets(self, first_slot: int) -> list[int]:
+        key = self._next, first_slot
+        if key not in self._known:
+            self._known[key] = [
+                self._next * self._size + offset + leaf.nbytes * first_slot
+                for leaf, offset in zip(self._leaves, self._offsets, strict=True)
+            ]
+        return self._known[key]
+
+    def take(self) -> list[Any]:
+        """The chosen slab, as an array for each fixed leaf."""
+        columns: list[Any] = []
+        lent = self._lent[self._next] = []
+        for index, offset in enumerate(self.offsets(0)):
+            leaf, column = self._leaves[index], None
+            if leaf.fixed:
+                column = np.ndarray((self._num_envs, *leaf.shape), leaf.dtype, self._memory, offset)
+                lent.append(weakref.ref(column))
+                if self._next == self._spare:
+                    column = column.copy() if self.region else np.empty_like(column)
+            columns.append(column)
+        return columns
+
+
+def _alive(reference: "weakref.ref[Any]") -> bool:
+    return reference() is not None

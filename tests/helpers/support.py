@@ -1,0 +1,73 @@
+"""What many tests share."""
+
+import os
+import secrets
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parents[2]
+STEPWIRE = [sys.executable, "-m", "stepwire"]
+LINKS = ["shm", "tcp", "ws"] if sys.platform == "linux" else ["tcp", "ws"]
+
+
+def address(link):
+    """A free address to listen on. The port is in `server.addresses`."""
+    return f"shm://test-{secrets.token_hex(6)}" if link == "shm" else f"{link}://127.0.0.1:0"
+
+
+def until(condition, timeout=30):
+    """Wait for what gives no signal, such as another process's state. Returns the condition."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+    return value
+
+
+def pids(server):
+    """Of its native clients, in slot order."""
+    return [int(client["name"].rpartition(" ")[2]) for client in server.status()["clients"]]
+
+
+def log_rows(path):
+    """An episode log as (step, slot, episode, return, length) tuples."""
+    header, *lines = Path(path).read_text().splitlines()
+    assert header == "step,slot,episode,return,length"
+    kinds = int, int, int, float, int
+    return [tuple(k(v) for k, v in zip(kinds, line.split(","), strict=True)) for line in lines]
+
+
+def weights(model):
+    """An SB3 model's parameters, as bytes."""
+    return b"".join(value.numpy().tobytes() for value in model.policy.state_dict().values())
+
+
+def assert_same(ours, theirs, where="value"):
+    """Equal in type, dtype, shape, key order and every bit."""
+    assert type(ours) is type(theirs), f"{where}: {ours!r} and {theirs!r} differ in type"
+    if isinstance(ours, dict):
+        assert list(ours) == list(theirs), f"{where}: keys {list(ours)} and {list(theirs)}"
+        for key in ours:
+            assert_same(ours[key], theirs[key], f"{where}[{key!r}]")
+    elif isinstance(ours, (np.ndarray, np.generic)):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), f"{where}: {ours!r}"
+        if ours.dtype == object:
+            assert_same(ours.tolist(), theirs.tolist(), where)
+        else:
+            assert ours.tobytes() == theirs.tobytes(), f"{where}: {ours!r} != {theirs!r}"
+    elif isinstance(ours, (list, tuple)):
+        assert len(ours) == len(theirs), f"{where}: lengths {len(ours)} and {len(theirs)}"
+        for index, pair in enumerate(zip(ours, theirs, strict=True)):
+            assert_same(*pair, f"{where}[{index}]")
+    elif isinstance(ours, float):
+        assert ours.hex() == theirs.hex(), f"{where}: {ours!r} != {theirs!r}"
+    else:
+        assert ours == theirs, f"{where}: {ours!r} != {theirs!r}"
+
+
+def client_environment(**extra):
+    """For a process that must import `tests.helpers.envs`."""
+    return {**os.environ, "PYTHONPATH": str(ROOT), **extra}
