@@ -14,6 +14,18 @@ class Unsupported(BridgeError):
     """A client cannot do what the trainer, or one of its options, asks for."""
 
 
+class OptionError(BridgeError):
+    """A server option does not fit the clients or the machine. `value` is the part at fault."""
+
+    def __init__(self, message: str, option: str = "", value: object = None) -> None:
+        super().__init__(message)
+        self.option, self.value = option, value
+
+
+class AddressInUse(BridgeError):
+    """Something else listens at one of the server's addresses."""
+
+
 class StepError(BridgeError):
     """A fault that has a place in the run: a client, its slots and a step."""
 

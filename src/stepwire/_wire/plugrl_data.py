@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from gymnasium import Space, spaces
 
-from stepwire._errors import BridgeError, ProtocolError, printable
+from stepwire._errors import OptionError, ProtocolError, printable
 from stepwire._wire.arrays import Array, parse_array, parse_dtype
 from stepwire._wire.layout import Layout, Leaf
 from stepwire._wire.values import deeper
@@ -18,7 +18,7 @@ TEXT = "text"
 _USUAL = {typestr: np.dtype(typestr) for typestr in ("<i8", "<f4", "<f8", "|b1")}
 
 
-class WrongKeys(BridgeError):
+class WrongKeys(OptionError):
     """The trainer's options ask for what a PlugRL client does not give."""
 
 
@@ -179,7 +179,9 @@ def _wrong_keys(option: str, key: str, observation: Observation) -> WrongKeys:
     return WrongKeys(
         f"{option} names '{key}', which the PlugRL client does not send. Its states are: "
         f"{listing(observation.states)}. Its images are: {listing(observation.images)}. "
-        "Choose among them with state_keys and image_key"
+        "Choose among them with state_keys and image_key",
+        option,
+        key,
     )
 
 

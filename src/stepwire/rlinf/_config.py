@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from stepwire._errors import BridgeError, check_number
+from stepwire._errors import AddressInUse, OptionError, check_number
 from stepwire._links.address import Address
 from stepwire._wire.plugrl_data import TEXT
 from stepwire.launch import Local
@@ -115,16 +115,18 @@ class Config:
         """The server's errors speak of its own options, which are not always the config's keys."""
         try:
             yield
-        except BridgeError as error:
-            said = str(error)
-            for key in ("wrist_image_key", "extra_view_image_keys"):
-                for name in set(self.keys.get(key, ())) - set(self.keys.get("image_key", ())):
-                    said = said.replace(f" image_key names '{name}'", f" {key} names '{name}'")
-            if "declare no action space" in said:
-                said = "PlugRL clients declare no action space. Set action_dim in the env's config."
-            if "it is in use" in said:
-                said += " Each rank and stage takes port + its number; eval envs need other ports."
-            error.args = (said,)
+        except AddressInUse as error:
+            advice = "Each rank and stage takes port + its number; eval envs need other ports."
+            error.args = (f"{error} {advice}",)
+            raise
+        except OptionError as error:
+            if error.option == "action_space":
+                advice = "Set action_dim in the env's config."
+                error.args = (f"PlugRL clients declare no action space. {advice}",)
+            elif error.option == "image_key":
+                keys = ("image_key", "wrist_image_key", "extra_view_image_keys")
+                key = next((k for k in keys if error.value in self.keys.get(k, ())), error.option)
+                error.args = (str(error).replace(error.option, key, 1),)
             raise
 
     def _moved(self, address: Address, number: str) -> Address:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 
 from stepwire import _links, _process
-from stepwire._errors import BridgeError, BridgeTimeout, ClientLost, name_slots
+from stepwire._errors import AddressInUse, BridgeError, BridgeTimeout, ClientLost, name_slots
 from stepwire._launcher import LaunchSpec
 from stepwire._links.address import Address
 from stepwire._links.base import Listener
@@ -68,7 +68,7 @@ class EventLoop:
             return _links.listen(address, self._poller, self.options.link_settings, accept)
         except OSError as error:
             taken = error.errno == errno.EADDRINUSE
-            raise BridgeError(
+            raise (AddressInUse if taken else BridgeError)(
                 f"Cannot listen on {address}: "
                 + ("it is in use. Stop the run that has it, or" if taken else f"{error}. To go on,")
                 + " give listen another address."

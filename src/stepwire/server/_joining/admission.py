@@ -6,7 +6,7 @@ import math
 
 from gymnasium import spaces
 
-from stepwire._errors import BridgeError, ProtocolError, TooLarge, printable
+from stepwire._errors import OptionError, ProtocolError, TooLarge, printable
 from stepwire._links.base import Link
 from stepwire._wire import auth, values
 from stepwire._wire import messages as m
@@ -119,12 +119,15 @@ class Admission:
                 raise WrongKeys(
                     f"with an action_horizon of {options.action_horizon}, a PlugRL client must "
                     f"hold one env, and this one has {dialect.size}: an episode that ended early "
-                    "would split them. Start one client for each env, or use native clients"
+                    "would split them. Start one client for each env, or use native clients",
+                    "action_horizon",
                 )
         except WrongKeys as error:
             if not self._core.seats and not self.settled:
                 # No client has fitted yet, so the options are the likelier mistake.
-                self._clients.fault = BridgeError(f"The first client does not fit: {error}.")
+                self._clients.fault = OptionError(
+                    f"The first client does not fit: {error}.", error.option, error.value
+                )
             raise
         observations = Layout(dialect.space, "observation")
         client = ClientInfo(self._clients, dialect, link.peer, dialect.features, observations)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
-from stepwire._errors import BridgeError, printable
+from stepwire._errors import OptionError, printable
 from stepwire._wire import messages as m
 from stepwire._wire import spaces
 from stepwire._wire.arrays import decode
@@ -65,9 +65,10 @@ class RunSpaces:
         """Fix the spaces for good."""
         observations, actions = self.so_far(seated)
         if actions is None:
-            raise BridgeError(
+            raise OptionError(
                 "PlugRL clients declare no action space. Give it as the option action_space, "
-                "for example gymnasium.spaces.Box(-1, 1, (7,))."
+                "for example gymnasium.spaces.Box(-1, 1, (7,)).",
+                "action_space",
             )
         self.observations, self.actions = observations, actions
 
