@@ -28,15 +28,15 @@ def alone(envs: list[NearFree], actions: Any, batch: Any) -> float:
 
 def bridged(env: BridgeVectorEnv, actions: Any) -> list[float]:
     """The server's own clocks part the step where its request leaves and the answer is checked."""
-    (member,) = env.server._clients.seated
+    (connection,) = env.server._clients.connections.values()
     sending = receiving = 0.0
-    in_envs, in_all = member.env_seconds, member.total_seconds
+    in_envs, in_all = connection.env_seconds, connection.total_seconds
     for _ in range(STEPS):
-        started, before = time.monotonic(), member.total_seconds
+        started, before = time.monotonic(), connection.total_seconds
         _kept = env.step(actions)
-        receiving += time.monotonic() - member.asked_at - (member.total_seconds - before)
-        sending += member.asked_at - started
-    in_envs, in_all = member.env_seconds - in_envs, member.total_seconds - in_all
+        receiving += time.monotonic() - connection.asked_at - (connection.total_seconds - before)
+        sending += connection.asked_at - started
+    in_envs, in_all = connection.env_seconds - in_envs, connection.total_seconds - in_all
     return [sending + in_all + receiving, sending, in_envs, in_all - in_envs, receiving]
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from benchmarks.envs import atari
 from benchmarks.timing import print_table
-from stepwire._wire.columns import pack_observations, unpack_observations
 from stepwire._wire.layout import Layout
+from stepwire._wire.observations import pack_observations, unpack_observations
 
 ENVS, BATCHES = 8, 60
 

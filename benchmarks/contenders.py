@@ -44,6 +44,13 @@ def subproc(make: Make) -> Contender:
     return _stepping(env, env.action_space)
 
 
+def dummy(make: Make) -> Contender:
+    from stable_baselines3.common.vec_env import DummyVecEnv
+
+    env = DummyVecEnv([make] * NUM_ENVS)
+    return _stepping(env, env.action_space)
+
+
 def bridge(make: Make, link: str, clients: int, count: int = NUM_ENVS, **options: Any) -> Contender:
     if link != "shm":
         options["listen"] = f"{link}://127.0.0.1:0"
@@ -169,7 +176,9 @@ def import_pufferlib() -> Any:
     return pufferlib
 
 
-def puffer(pufferlib: Any, make: Make, workers: int, copy: bool) -> Contender:
+def puffer(pufferlib: Any, make: Make, workers: int) -> Contender:
+    """It overwrites its arrays on the next step, so this adds the copy that makes them safe."""
+
     def create(buf: Any = None, seed: int = 0) -> Any:
         return pufferlib.emulation.GymnasiumPufferEnv(make(), buf=buf)
 
@@ -192,4 +201,4 @@ def puffer(pufferlib: Any, make: Make, workers: int, copy: bool) -> Contender:
         return [array.copy() for array in overwriting()[:4]]
 
     send(signal.SIGSTOP)
-    return Contender(copying if copy else overwriting, partial(send, signal.SIGKILL), awake)
+    return Contender(copying, partial(send, signal.SIGKILL), awake)

@@ -1,5 +1,7 @@
 """The envs that are stepped."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -31,6 +33,25 @@ class NearFree(gymnasium.Env[Any, Any]):
         return self.observation, 1.0, False, self.t == 1000, {}
 
 
+class WithInfos(NearFree):
+    """With five scalars in each step's info, of the types that MuJoCo and Atari envs give."""
+
+    def step(self, action: Any) -> Any:
+        *outcome, _ = super().step(action)
+        x = np.float64(self.t)
+        return *outcome, {"x": x, "v": x, "forward": x, "cost": np.float32(1), "lives": 3}
+
+
+class NewKeys(NearFree):
+    """Its info has a key that it has never had before, on every step."""
+
+    steps = 0
+
+    def step(self, action: Any) -> Any:
+        self.steps += 1
+        return *super().step(action)[:4], {f"key {self.steps}": 1.0}
+
+
 def half_cheetah() -> Any:
     return gymnasium.make("HalfCheetah-v5")
 
@@ -44,3 +65,14 @@ def atari(game: str = "Breakout", preprocess: bool = True) -> Any:
         return gymnasium.make(f"ALE/{game}-v5")
     env = gymnasium.wrappers.AtariPreprocessing(gymnasium.make(f"ALE/{game}-v5", frameskip=1))
     return gymnasium.wrappers.FrameStackObservation(env, 4)
+
+
+ENVS: dict[str, Callable[[], Any]] = {
+    "17 floats": partial(NearFree, "17 floats"),
+    "five infos": partial(WithInfos, "17 floats"),
+    "CartPole": partial(gymnasium.make, "CartPole-v1"),
+    "Pendulum": partial(gymnasium.make, "Pendulum-v1"),
+    "HalfCheetah": half_cheetah,
+    "84x84x4": partial(NearFree, "84x84x4"),
+    "2x224x224x3": partial(NearFree, "2x224x224x3"),
+}

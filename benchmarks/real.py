@@ -1,4 +1,4 @@
-"""Real work: stepping MuJoCo and Atari envs, and the demo's PPO."""
+"""Real work: stepping Atari envs, and the demo's PPO."""
 
 import argparse
 import time
@@ -19,21 +19,20 @@ from stepwire.sb3 import BridgeVecEnv
 
 
 def stepping(rounds: int) -> None:
-    columns = {}
-    for title, make in (("HalfCheetah", envs.half_cheetah), ("Atari Breakout", envs.atari)):
-        made = {
-            "AsyncVectorEnv (16)": c.gymnasium_env(gymnasium.vector.AsyncVectorEnv, make),
-            "SubprocVecEnv (16)": c.subproc(make),
-            "SyncVectorEnv (0)": c.gymnasium_env(gymnasium.vector.SyncVectorEnv, make),
-            "stepwire shm (2)": c.bridge(make, "shm", 2),
-            "stepwire shm (16)": c.bridge(make, "shm", 16),
-        }
-        times = race(made, rounds, 0.15)
-        columns[title] = [
-            f"{speedup(times, name, 'AsyncVectorEnv (16)'):.2f}x, {median(each) * 1e3:.2f} ms"
-            for name, each in times.items()
-        ]
-    print_table(["Contender (processes)", *columns], zip(made, *columns.values(), strict=True))
+    made = {
+        "SyncVectorEnv (0)": c.gymnasium_env(gymnasium.vector.SyncVectorEnv, envs.atari),
+        "AsyncVectorEnv (16)": c.gymnasium_env(gymnasium.vector.AsyncVectorEnv, envs.atari),
+        "stepwire shm (2)": c.bridge(envs.atari, "shm", 2),
+        "stepwire shm (16)": c.bridge(envs.atari, "shm", 16),
+    }
+    if pufferlib := c.import_pufferlib():
+        made["PufferLib (1)"] = c.puffer(pufferlib, envs.atari, 1)
+    times = race(made, rounds, 0.15)
+    rows = (
+        [name, f"{speedup(times, name, 'SyncVectorEnv (0)'):.2f}", f"{median(each) * 1e3:.1f}"]
+        for name, each in times.items()
+    )
+    print_table(["Contender (processes)", "Atari Breakout", "ms a step"], rows)
 
 
 def training(rollouts: int) -> None:

@@ -10,7 +10,7 @@ from statistics import median
 import psutil
 
 from benchmarks import contenders as c
-from benchmarks.envs import NearFree
+from benchmarks.envs import NearFree, NewKeys
 from benchmarks.timing import print_table, race
 from stepwire import BridgeServer
 
@@ -49,6 +49,19 @@ def growth() -> None:
     print_table(["Clients", "Envs", "µs a step", "µs an env", "MB", "MB an env"], rows)
 
 
+def changing_keys() -> None:
+    """An env whose info keys never repeat fills the table of shapes, and must then stay flat."""
+    contender, rows = c.bridge(partial(NewKeys, "17 floats"), "shm", 2), []
+    for turn in range(1, 5):
+        started = time.perf_counter()
+        for _ in range(5000):
+            contender.step()
+        step = (time.perf_counter() - started) / 5000 * 1e6
+        rows.append([f"{turn * 5000:,}", f"{step:,.0f}", f"{memory() / MB:.1f}"])
+    contender.close()
+    print_table(["Steps with new keys", "µs a step", "MB"], rows)
+
+
 def start_up() -> None:
     rows = []
     for listen in ("shm://stepwire-bench", "tcp://127.0.0.1:0", "ws://127.0.0.1:0"):
@@ -82,3 +95,4 @@ def start_up() -> None:
 if __name__ == "__main__":
     start_up()
     growth()
+    changing_keys()

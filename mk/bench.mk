@@ -12,7 +12,7 @@ bench-breakdown bench-real bench-scale bench-compression: bench-%: $(BENCH)/.ins
 
 # Shows that every contender still runs. It judges no time.
 test-bench: $(BENCH)/.installed
-	$(RUN_BENCH).steps --rounds 1 --turn 0.01 --sizes 84x84x4 --only '\([012]\)' --chart $(BENCH)/chart.png
+	$(RUN_BENCH).steps --rounds 1 --turn 0.01 --envs 84x84x4 CartPole --only '\([012]\)' --chart $(BENCH)/chart.png
 SUITES += test-bench
 
 # PufferLib's build downloads a game engine, but its vector env needs only its Python files and gym.

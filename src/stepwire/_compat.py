@@ -52,12 +52,6 @@ def init_vector_env(env: Any, num_envs: int, observation_space: Any, action_spac
     env.action_space = gymnasium.vector.utils.batch_space(action_space, num_envs)
 
 
-def with_final(info: dict[Any, Any], observation: Any, final_info: Any) -> dict[Any, Any]:
-    """A reset's info and the end of the episode before it, in SyncVectorEnv's order."""
-    final = {FINAL_OBS: observation, "final_info": final_info}
-    return {**info, **final} if OLD else {**final, **info}
-
-
 def discrete(n: int, start: int, dtype: np.dtype[Any]) -> spaces.Space[Any]:
     """Discrete took no dtype before 1.2."""
     extra: dict[str, Any] = {} if dtype == np.int64 else {"dtype": dtype.type}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from enum import Enum
 from numbers import Integral, Real
 from typing import Any
 
@@ -51,13 +52,33 @@ class RemoteAttributeError(RemoteError, AttributeError):
 class Diverged(StepError):
     """Verification or a replay found data that differs from what an env took or gave."""
 
+    field = ""  # the first that differs, such as "observation"
+
 
 class BridgeTimeout(StepError, TimeoutError):
     """Clients did not join or answer in time."""
 
 
+class IncompatibleClient(Exception):
+    """A client works, but not in this run. The message tells it why."""
+
+
+class Topic(Enum):
+    """What a client got wrong. Each is also the name of a rule of `stepwire check`."""
+
+    MESSAGES = "messages"
+    SHAPES = "shapes"
+    DTYPES = "dtypes"
+    FINALS = "terminal observations"
+    REUSE = "reuse-feedback-obs"
+
+
 class ProtocolError(BridgeError):
     """The peer's fault: a message that is malformed, too large or out of order."""
+
+    def __init__(self, message: str, topic: Topic = Topic.MESSAGES) -> None:
+        super().__init__(message)
+        self.topic = topic
 
 
 class TooLarge(ProtocolError):

@@ -6,7 +6,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import numpy as np
@@ -26,6 +26,7 @@ except ModuleNotFoundError as error:
 
 from stepwire._wire.messages import class_name
 from stepwire.server._adapters import (
+    AdapterOptions,
     check_handed,
     closed_on_failure,
     is_verifying,
@@ -33,6 +34,9 @@ from stepwire.server._adapters import (
 )
 from stepwire.server._batch import Batch
 from stepwire.server._bridge import BridgeServer
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 __all__ = ["BridgeVecEnv", "PlugRLVecEnv"]
 
@@ -43,7 +47,9 @@ _TERMINAL = "terminal_observation"
 class BridgeVecEnv(VecEnv):
     """Takes a `BridgeServer` or its options, and blocks until all slots are filled."""
 
-    def __init__(self, server: BridgeServer | int | None = None, **options: Any) -> None:
+    def __init__(
+        self, server: BridgeServer | int | None = None, **options: "Unpack[AdapterOptions]"
+    ) -> None:
         self.server = opened = open_server(server, options, "same_step")
         with closed_on_failure(opened, server):
             # VecNormalize changes a Dict space in place.

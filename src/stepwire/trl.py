@@ -3,18 +3,22 @@
 import logging
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium.spaces import Text
 
 from stepwire._errors import Unsupported, check_number
 from stepwire.server._adapters import (
+    AdapterOptions,
     closed_on_failure,
     finish_episodes,
     open_server,
 )
 from stepwire.server._bridge import BridgeServer
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 __all__ = ["BridgeRollout", "env_reward"]
 
@@ -65,7 +69,7 @@ class BridgeRollout:
         *,
         max_turns: int | None = None,
         max_tokens: int | None = None,
-        **options: Any,
+        **options: "Unpack[AdapterOptions]",
     ) -> None:
         check_number("max_turns", max_turns, 1, whole=True, optional=True)
         check_number("max_tokens", max_tokens, 1, whole=True, optional=True)

@@ -54,17 +54,21 @@ def faulty(fault, arguments=PLAIN, module="faulty_client"):
     return f"{variables} exec {PYTHON} -Sc {program} {shlex.quote(fault)} {arguments}"
 
 
-@pytest.mark.parametrize(("link", "env"), [("ws", "Blackjack-v1"), ("tcp", "Pendulum-v1")])
+@pytest.mark.parametrize(
+    ("link", "env"), [("ws", "Blackjack-v1"), ("tcp", "Pendulum-v1"), ("shm", "FrozenLake-v1")]
+)
 def test_our_own_client_passes_every_rule(check, link, env):
     report = check(f"{PYTHON} -m stepwire client {env} --num-envs 2", "--listen", address(link))
     assert report.status == 0 and report.all("passed") == list(report.rules), report.text
     assert set(EVERYTHING.split()[2:]) < set(report.rules)
 
 
-def test_the_client_that_carries_the_faults_is_otherwise_sound(check, monkeypatch):
+@pytest.mark.parametrize("more", ["", "columns"])
+def test_the_client_that_carries_the_faults_is_otherwise_sound(check, monkeypatch, more):
     monkeypatch.setenv("STEPWIRE_TOKEN", "one of the user's own")
-    report = check(faulty("none", EVERYTHING))
-    assert report.status == 0 and report.all("passed") == list(report.rules), report.text
+    report = check(faulty("none", f"{EVERYTHING} {more}"))
+    passed = [rule for rule in report.rules if more or rule != "columns"]
+    assert report.status == 0 and report.all("passed") == passed, report.text
 
 
 def test_what_a_client_lacks_is_not_a_failure(check):
@@ -108,6 +112,12 @@ def test_a_rule_that_was_not_reached_is_not_passed(check):
         ("succeeds when cut off", "", "lost link", "status 0"),
         ("swaps the nonces", "", "token", "its proof is wrong"),
         ("trusts any server", "", "token", "proof was wrong"),
+        ("sends no frame", "columns", "columns", "no frame"),
+        ("announces no shape", "columns", "columns", "named shape 1"),
+        ("swaps its rows", "columns", "columns", "infos .* differ .* at request 2"),
+        ("pads its frames", "columns", "columns", "must end with 16 bytes"),
+        ("ignores byte 0 in a step", "columns mask", "mask", "not to step"),
+        ("runs a request twice", "columns resume", "resume", "another reply"),
         ("ignores byte 0 in a reset", "reset_mask disabled", "reset_mask", "not to be touched"),
         ("always autoresets", "disabled", "disabled", "final observations"),
         ("steps on byte 2", "next_step", "next_step", "not to step"),

@@ -16,7 +16,17 @@ from stepwire.launch import Local
 from stepwire.sb3 import BridgeVecEnv
 from tests.helpers import plugrl_client
 from tests.helpers.envs import Counter
-from tests.helpers.faults import LARGE, MODES, Client, Crash, Mirror, Walk, begin, each_client, kill
+from tests.helpers.faults import (
+    LARGE,
+    MODES,
+    Client,
+    Crash,
+    Truncating,
+    Walk,
+    begin,
+    each_client,
+    kill,
+)
 from tests.helpers.raw import RawClient
 from tests.helpers.support import LINKS, ROOT, address, assert_same, log_rows, pids, until
 
@@ -30,18 +40,6 @@ def truncating(closing, tmp_path):
         return closing(BridgeServer(num_envs, listen=address(link), **usual, **options))
 
     return start
-
-
-class Truncating(Mirror):
-    def foresee(self, mask):
-        for slots, fuse in zip(([0, 1], [2, 3]), self.fuses, strict=True):
-            touched = [slot for slot in slots if mask is None or mask[slot]]
-            if fuse and touched:
-                for slot in slots:
-                    self.envs[slot] = self.make(slot)
-                    first = self.envs[slot].reset()[0]
-                    if slot not in self.over:
-                        self.owed[slot] = first
 
 
 @pytest.mark.parametrize("mode", MODES)

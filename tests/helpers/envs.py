@@ -3,6 +3,7 @@
 import copy
 import os
 import time
+from collections import OrderedDict
 from pathlib import Path
 
 import gymnasium
@@ -93,6 +94,58 @@ class Sampler(gymnasium.Env):
         ).tolist()
         info = {"took": [action], "deep": {"n": len(self.history)}} if chatty else {}
         return self._observe(), self.np_random.normal(), terminated, truncated, info
+
+
+# Values that an info may hold. Under one key, any of the first few can be batched with any other.
+_NUMBERS = [int, float, np.float64, np.float32, np.int16, np.uint8]
+_OTHERS = [
+    lambda n: bool(n % 2),
+    lambda n: np.bool_(n % 2),
+    lambda n: np.float16(n),
+    lambda n: np.complex64(n + 1j),
+    lambda n: None,
+    lambda n: f"text {n}",
+    lambda n: np.full((2, 3), n, np.int32).T,
+    lambda n: np.array(n, ">f4"),
+    lambda n: np.zeros(0),
+    lambda n: (n, np.float32(n), [None, 0.5]),
+    lambda n: [n] * (n % 3),
+    lambda n: np.frombuffer(b"\1\0\x80\x7f", np.float32)[0],  # a signalling NaN
+]
+
+
+class Informer(Sampler):
+    """Its infos' keys, order, types and nesting change from step to step, and from slot to slot.
+
+    With `wild`, one key also holds values that a Gymnasium vector env cannot batch together.
+    """
+
+    def __init__(self, seed=0, wild=False, **arguments):
+        super().__init__(**arguments)
+        self.chance, self.wild, self.habit = np.random.default_rng(seed), wild, seed
+
+    def _info(self, depth=2):
+        # Half of the time it keeps the last shape, with other numbers.
+        self.habit += depth == 2 and bool(self.chance.random() < 0.5)
+        form, info = np.random.default_rng([self.habit % 23, depth]), {}
+        for at in form.permutation(len(_OTHERS) + 4)[: form.integers(5)].tolist():
+            number = int(self.chance.integers(100))
+            if at < len(_OTHERS):
+                info[f"kind {at}"] = _OTHERS[at](number)
+            elif at == len(_OTHERS) and depth:
+                info["inner"] = self._info(depth - 1)
+            else:
+                info[f"number {at % 2}"] = _NUMBERS[form.integers(len(_NUMBERS))](number)
+        if self.wild:
+            kinds = [*_OTHERS, lambda n: 1 << 70 * (n % 2), lambda n: OrderedDict(b=n, a={})]
+            info["wild"] = kinds[self.chance.integers(len(kinds))](int(self.chance.integers(9)))
+        return info
+
+    def reset(self, **arguments):
+        return super().reset(**arguments)[0], self._info()
+
+    def step(self, action):
+        return *super().step(action)[:4], self._info()
 
 
 def _sorted(action):

@@ -17,6 +17,7 @@ from stepwire import BridgeServer, run_client
 from tests.helpers.support import address, assert_same, until
 
 MODES = ["same_step", "next_step", "disabled"]
+PAIRS = [0, 1], [2, 3]  # the slots of a Mirror's clients
 LARGE = 5000  # floats: enough for raw buffers and shared memory
 
 
@@ -97,20 +98,17 @@ class Mirror:
     def __init__(self, server, connect=None, mode="same_step", size=3, **options):
         self.server, self.mode, self.random = server, mode, np.random.default_rng(5)
         self.make, self.fuses = partial(Walk, size=size), ([], [])
-        self.clients = [
-            Client(
-                [partial(self.make, slot, fuse=fuse) for slot in (first, first + 1)],
-                connect or server.addresses[0],
-                first_slot=first,
-                **options,
-            )
-            for first, fuse in zip((0, 2), self.fuses, strict=True)
-        ]
+        makers = [[partial(self.make, s, fuse=self.fuses[s // 2]) for s in at] for at in PAIRS]
+        self.clients = self.start_clients(makers, connect, options)
         self.envs = [self.make(slot) for slot in range(4)]
         self.shown, self.over, self.episodes = [None] * 4, set(), []
         self.owed = {}  # slots yet to be truncated, and their new envs' first observations
         self.returns, self.cut = [0.0] * 4, 0
         self.reset(seed=3)
+
+    def start_clients(self, makers, connect, options):
+        where = connect or self.server.addresses[0]
+        return [Client(two, where, first_slot=2 * at, **options) for at, two in enumerate(makers)]
 
     def foresee(self, mask):
         """Here a crash changes nothing."""
@@ -168,6 +166,20 @@ class Mirror:
             self.reset(mask, **(given if draw < 0.05 else {}))
         else:
             self.step(mask & ~ended if draw < 0.7 or ended.any() else None)
+
+
+class Truncating(Mirror):
+    """For on_client_lost="truncate": a crash gives that client's slots new envs."""
+
+    def foresee(self, mask):
+        for slots, fuse in zip(PAIRS, self.fuses, strict=True):
+            touched = [slot for slot in slots if mask is None or mask[slot]]
+            if fuse and touched:
+                for slot in slots:
+                    self.envs[slot] = self.make(slot)
+                    first = self.envs[slot].reset()[0]
+                    if slot not in self.over:
+                        self.owed[slot] = first
 
 
 def begin(server, raw):

@@ -67,6 +67,7 @@ def advance(envs, request, granted):
     seeds = request.get("seeds", [None] * N)
     seeds = [seeds[0]] * N if FAULT == "one seed for all" else seeds
     outcomes, finals, generators, records = [], [], [], b""
+    infos = [None] * N
     for i, env in enumerate(envs):
         steps, action_digest, final, resets = [(0, False, False)] * length, 0, None, ops[i] == 2
         if ops[i] == 1:
@@ -86,6 +87,7 @@ def advance(envs, request, granted):
                 env.generator = request["generators"][i]
             generators.append([i, env.generator])
             env.reset(seeds[i])
+        infos[i] = {"t": env.t, "x": env.x} if ops[i] == 1 and not resets else None
         if final:
             final = env.observe() if FAULT == "the final is the reset's" else final
             array = {"$": "array", "dtype": "<f4", "shape": [2], "data": final}
@@ -101,6 +103,7 @@ def advance(envs, request, granted):
         "rewards": pack("f" if FAULT == "float32 rewards" else "d", rewards),
         "terminated": bytes(terminated),
         "truncated": bytes(truncated),
+        "infos": infos,
         "finals": [] if FAULT == "no finals" else finals,
         "digests": records if "digest" in granted else b"",
         "generators": generators if "replay" in granted else None,
@@ -113,6 +116,50 @@ def advance(envs, request, granted):
 
     block = lz4.block.compress(reply["observations"][0], store_size=FAULT == "a size prefix")
     return {**reply, "observations": [{"lz4": len(block)}]}, block
+
+
+def read_frame(data):
+    """As the msgpack request that it stands for."""
+    length, seq, autoreset, quiet = struct.unpack_from("<IQ??", data, 4)
+    ops, dtype = data[20 : 20 + N], data[20 + N : 24 + N].rstrip(b"\0").decode()
+    end = 24 + N + N * (length or 1) * int(dtype[2])
+    request = {"type": "step", "seq": seq, "autoreset": autoreset, "ops": ops, "quiet": quiet}
+    request["actions"] = [{"dtype": dtype, "data": data[24 + N : end]}]
+    if length:
+        request |= {"type": "chunk", "length": length, "reset_if": data[end : end + N]}
+        request |= {"seeds": msgpack.unpackb(data[end + N :])} if data[end + N :] else {}
+    return request
+
+
+SHAPES = [
+    {"type": "dict", "keys": ["t", "x"], "items": [{"type": "int"}, {"type": "float"}]},
+    {"type": "array", "dtype": "<f4", "shape": [2]},
+]
+
+
+def write_frame(result, block, first, quiet):
+    infos, finals = result["infos"], {f["env"]: f["observation"]["data"] for f in result["finals"]}
+    extras = {"generators": result["generators"]} if result["generators"] else {}
+    if first and FAULT != "announces no shape":
+        extras["shapes"] = SHAPES
+    if block:
+        extras["observations"] = result["observations"]
+    packed = msgpack.packb(extras) if extras else b""
+    rows = [struct.pack("<qd", info["t"], info["x"]) for info in infos if info]
+    return b"".join(
+        [
+            struct.pack("<IIQd8x", 0, len(packed), result["seq"], 0),
+            *(result[name] for name in ("rewards", "terminated", "truncated")),
+            bytes(bool(info) for info in infos),
+            bytes(2 * (env in finals) for env in range(N)) + bytes(N),
+            result["digests"],
+            packed,
+            *(rows[::-1] if FAULT == "swaps its rows" else rows),
+            *finals.values(),
+            b"" if quiet else block or result["observations"][0],
+            bytes(FAULT == "pads its frames"),
+        ]
+    )
 
 
 def call(envs, request):
@@ -151,6 +198,7 @@ class Stop(Exception):
 
 class Client:
     def __init__(self, envs, old_id=None):
+        self.announced_in = None  # the first reply that was a frame
         self.envs, self.id, self.run, self.reply = envs, old_id or os.urandom(16), None, None
 
     def send(self, header, buffer=b""):
@@ -158,7 +206,8 @@ class Client:
         self.link.send(struct.pack("<I", len(packed)) + packed + buffer)
 
     def receive(self):
-        message = msgpack.unpackb(self.link.receive()[4:])
+        data = self.link.receive()
+        message = msgpack.unpackb(data[4:]) if any(data[:4]) else read_frame(data)
         if message["type"] == "stop":
             raise Stop(message["code"])
         return message
@@ -191,7 +240,14 @@ class Client:
                 self.reply = answer(self.envs, request, welcome["features"])
                 self.reply[0]["seq"], self.run = request["seq"], welcome["run"]
             for _ in range(1 + (FAULT == "answers twice")):
-                self.send(*self.reply)
+                self.send_reply(request, "columns" in welcome["features"])
+
+    def send_reply(self, request, as_frame):
+        if not as_frame or self.reply[0]["type"] != "result" or FAULT == "sends no frame":
+            return self.send(*self.reply)
+        self.announced_in = self.announced_in or request["seq"]
+        first = self.announced_in == request["seq"]
+        return self.link.send(write_frame(*self.reply, first, request.get("quiet")))
 
 
 def main():

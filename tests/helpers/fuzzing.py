@@ -23,20 +23,25 @@ from stepwire._errors import ProtocolError
 from stepwire._links.base import Link
 from stepwire._links.readiness import READ
 from stepwire._links.websocket import _ServerSide
-from stepwire._wire import digests
+from stepwire._wire import digests, frames
 from stepwire._wire import messages as m
-from stepwire._wire.columns import pack_actions
-from stepwire._wire.native import NativeDialect, length_of
-from stepwire._wire.uneventful import is_uneventful
-from stepwire.server._batch import assemble
+from stepwire._wire.actions import pack_actions
+from stepwire._wire.columnar import ColumnarDialect
+from stepwire._wire.columns import Columns
+from stepwire._wire.native import NativeDialect
+from stepwire.gym._infos import batch_infos
+from stepwire.server._batch import raw_infos
 from stepwire.server._clients import Clients
 from stepwire.server._joining.admission import Admission
 from stepwire.server._joining.handshake import PendingConnections
 from stepwire.server._options import Options
+from stepwire.server._recovery.policy import Raise
+from stepwire.server._state import Core, Presence, Seat
 from stepwire.server._status import StatusTracker
+from stepwire.server._stepping.assembly import assemble
 from stepwire.server._stepping.episodes import Episodes
 from tests.helpers import plugrl_client
-from tests.helpers.envs import Sampler
+from tests.helpers.envs import Informer, Sampler
 from tests.helpers.faults import LARGE, Walk
 
 BOX = spaces.Box(-1, 1, (2,), np.float32)
@@ -70,21 +75,22 @@ class _Sink(Link):
         pass
 
 
-def _pending(**options):
-    clients = Clients(Options(2, max_message_bytes=1 << 20, **options))
-    status = partial(StatusTracker(Episodes(2)).figures, clients, [])
-    return PendingConnections(clients.options, Admission(clients), status), clients
+def _pending(**given):
+    options, core = Options(2, max_message_bytes=1 << 20, **given), Core(2, Raise(), 0)
+    clients = Clients(core, 0, None)
+    status = partial(StatusTracker(core, Episodes(2)).figures, clients.connections, [])
+    return PendingConnections(options, Admission(options, core, clients), status), core, clients
 
 
 def _joining(message, before=(HELLO,)):
-    pending, clients = _pending()
+    pending, _, clients = _pending()
     link = _Sink()
     link.receiver = pending.accept("ws", link)
     for data in (*before, message):
         link.receiver.on_message([data])
     clients.check_timers(1e12)
-    for client in clients.seated:
-        client.has_ended()
+    for connection in clients.connections.values():
+        connection.has_ended()
     m.frame(m.Status(pending.status()))
 
 
@@ -92,7 +98,7 @@ def _websocket(before, data):
     def ignore(*arguments):
         pass
 
-    pending, _ = _pending(action_space=BOX)
+    pending, *_ = _pending(action_space=BOX)
     pieces = [piece for piece in (before, data[:7], data[7:]) if piece]
 
     def recv_into(view):
@@ -113,38 +119,56 @@ def _websocket(before, data):
         link._ready(READ)
 
 
-def _decoded(layout, request, digested, message, calm):
-    dialect = NativeDialect(2, layout, 64, digested)
-    dialect._calm = calm
+def _replying(dialect, request, message):
+    """`dialect` has heard the replies before this one."""
+    layout = dialect.layout
     try:
-        reply = dialect.decode([message], request)
+        reply = copy.copy(dialect).decode([message], request)
     except ProtocolError:
-        return None
-    return reply if getattr(reply, "seq", None) == request.seq else None
-
-
-def _replying(layout, request, digested, message):
-    reply = _decoded(layout, request, digested, message, calm=False)
-    if layout.fixed and not digested:
-        quick = _decoded(layout, request, digested, message, calm=True)
-        if is_uneventful(quick):  # the short cut takes only what the full checks take, unchanged
-            fields = {name: getattr(quick, name) for name in m.Result.__struct_fields__}
-            assert m.to_msgpack(m.Result(**fields)) == m.to_msgpack(reply)
-    if type(reply) is m.Result:
-        batch = assemble(layout, [SimpleNamespace(start=0)], [reply], (2, length_of(request)), None)
-        if digested:
+        return
+    if type(reply) is Columns and reply.seq == request.seq:
+        batch = assemble(layout, {Seat(None, 2, None): reply}, (2, m.length_of(request)), None)
+        batch_infos(raw_infos(batch), 2, batch.finals)
+        assert all(isinstance(info, dict) for info in batch.infos.values())
+        if reply.digests:
             ends = {slot: digests.digest(layout, end[0]) for slot, end in batch.finals.items()}
             outcomes = batch.rewards, batch.terminated, batch.truncated
             digests.records(layout, [0, 0], batch.observations, ends, outcomes)
 
 
-def _from_server(message):
+def _from_server(request_frames, message):
     with contextlib.suppress(ProtocolError):
-        m.unframe(m.FROM_SERVER, [message])
+        if message[:4] == frames.MARK:
+            request_frames.read(message)
+        else:
+            m.unframe(m.FROM_SERVER, [message])
 
 
 def _frames(*frames):
     return b"".join(Frame(*frame).serialize(mask=True) for frame in frames)
+
+
+def _conversation(envs, features):
+    """A case for each request to these envs, and for each of their replies."""
+    envs.prepare(features, 64)
+    layouts, checks = (envs.observations, envs.actions), {"depth": 64, "digested": envs.digested}
+    if "columns" in features:
+        dialect = ColumnarDialect(2, *layouts, **checks)
+    else:
+        dialect = NativeDialect(2, envs.observations, **checks)
+    one, two = np.zeros((2, 2), np.float32), np.zeros((2, 2, 2), np.float32)
+    actions = [pack_actions(envs.actions, [a], slice(2), False, 64) for a in (one, two)]
+    requests = [m.Reset([0, 1]), m.Step(actions[0], True), m.Chunk(actions[1], 2, b"\3\3", [1, 2])]
+    requests += [m.Step(actions[0], True)] if "columns" in features else []
+    if envs.observations.space == BOX and "columns" not in features:
+        requests += [m.Call("get", name, [0]) for name in ("values", "missing")]
+    for request in requests:
+        header, buffers = worker.run(envs, request, None, 1 << 20)
+        reply = header + b"".join(buffers)
+        yield partial(_replying, copy.copy(dialect), request), reply
+        assert dialect.decode([reply], request).seq == request.seq
+    for request in requests[1:3]:
+        yield partial(_from_server, frames.RequestFrames(2, *layouts)), dialect.encode(request)
 
 
 def native_cases():
@@ -152,26 +176,18 @@ def native_cases():
     image = spaces.Box(0, 0, (8192,), np.uint8)
     for space, features in ((BOX, []), (NESTED, ["digest", "replay"]), (image, ["lz4"])):
         envs = EnvList([Sampler(space, BOX, ends) for ends in (0, 1)])
-        envs.prepare(features, 64)
         for env in envs.envs:
             env.values = VALUES
-        one, two = np.zeros((2, 2), np.float32), np.zeros((2, 2, 2), np.float32)
-        actions = [pack_actions(envs.actions, [a], slice(2), False, 64) for a in (one, two)]
-        requests = [m.Reset([0, 1]), m.Step(actions[0], True), m.Chunk(actions[1], 2, b"\3\3")]
-        if space is BOX:
-            requests += [m.Call("get", name, [0]) for name in ("values", "missing")]
-        for request in requests:
-            header, buffers = worker.run(envs, request, None, 1 << 20)
-            case = partial(_replying, envs.observations, request, envs.digested)
-            cases.append((case, header + b"".join(buffers)))
+        cases += [*_conversation(envs, features), *_conversation(envs, [*features, "columns"])]
         join = m.frame(introduction(envs, 0))
-        cases += [(_joining, join), (_from_server, m.frame(requests[1]))]
-    for size in (3, LARGE):  # results with no info or flag
-        envs = EnvList([Walk(index, size, ends=0) for index in (0, 1)])
-        step = m.Step(actions[0], True)
-        header, buffers = [worker.run(envs, each, None, 1 << 20) for each in (m.Reset(), step)][1]
-        case = partial(_replying, envs.observations, step, False)
-        cases.append((case, header + b"".join(buffers)))
+        cases.append((_joining, join))
+    for size in (3, LARGE):  # replies with no info or flag
+        cases += _conversation(
+            EnvList([Walk(index, size, ends=0) for index in (0, 1)]), ["columns"]
+        )
+    for seed in range(3):
+        envs = EnvList([Informer(seed + index, ends=0.5, action_space=BOX) for index in (0, 1)])
+        cases += _conversation(envs, ["columns"])
     upgrade = UPGRADE + b"Sec-WebSocket-Protocol: stepwire.v1\r\n\r\n"
     frames = _frames(
         (Opcode.BINARY, HELLO),
@@ -186,24 +202,25 @@ def native_cases():
 def _conversing(options, messages, at, autoreset, message):
     """An infer, a feedback and an infer, of which one is `message`."""
     first, *later = [*messages[:at], message, *messages[at + 1 :]]
-    pending, clients = _pending(action_space=BOX, **options)
+    pending, core, clients = _pending(action_space=BOX, **options)
     link = _Sink()
     link.receiver = pending.accept("ws", link)
     link.receiver.on_upgrade(False, "")
     link.receiver.on_message([first])
-    if clients.core.filled < 2:
+    if core.filled < 2:
         return
     pending.admission.settle()
-    if clients.core.filled < 2:
+    if core.filled < 2:
         return
-    (seat,), run_spaces = clients.core.seats, pending.admission.run_spaces
+    (seat,), run_spaces = core.seats, pending.admission.run_spaces
     actions = pack_actions(run_spaces.actions, [np.zeros((2, 2))], slice(2), False, 64)
-    clients.ask_all([seat], [m.Step(actions, autoreset)])
+    core.start()
+    clients.ask({seat: m.Step(actions, autoreset)}, 1)
     for data in later:
-        if seat.presence == "here":
+        if seat.presence is Presence.HERE:
             link.receiver.on_message([data])
     if seat.reply:
-        assemble(run_spaces.observations, [seat], [seat.reply], (2,), None)
+        assemble(run_spaces.observations, {seat: seat.reply}, (2,), None)
 
 
 class _Camera(plugrl_client.Probe):
@@ -236,7 +253,7 @@ def plugrl_cases():
 CASES = {"native": native_cases, "plugrl": plugrl_cases}
 _ODD = [None, True, 0, -1, 1, 2, 3, 65, 1 << 31, (1 << 64) - 1, 0.5, float("nan"), "", b"", [], {}]
 _ODD += ["<U1", "|b1", ">f8", "<f2", "<c8", "|O", "|S1", "<M8", [0], [2, 0], [0, (1 << 31) - 1]]
-_ODD += [msgpack.ExtType(1, b""), msgpack.Timestamp(0)]
+_ODD += [msgpack.ExtType(1, b""), msgpack.Timestamp(0), "array", "dict", "tuple", "nil"]
 
 
 def corpus(cases):
@@ -260,10 +277,30 @@ def mutate(data, random):
 
     Returns None if the message is not msgpack.
     """
+    if data[1:5] == frames.MARK:
+        return _mutate_frame(data, random)
     framed = data[4:5] == b"\0"
     end = 5 + struct.unpack_from("<I", data, 1)[0] if framed else len(data)
+    header = _mutate_msgpack(data[5 if framed else 1 : end], random)
+    size = struct.pack("<I", len(header or b"")) if framed else b""
+    return header and data[:1] + size + header + data[end:]
+
+
+def _mutate_frame(data, random):
+    """Change one value of its extras, or else one byte of its sizes, flags and shapes' numbers."""
+    size = int.from_bytes(data[5:9], "little")
+    for start in range(33, min(len(data), 200)) if size and random.random() < 0.6 else ():
+        is_map = data[start] >> 4 == 8
+        if is_map and (extras := _mutate_msgpack(data[start : start + size], random)):
+            head = data[:5] + struct.pack("<I", len(extras)) + data[9:start]
+            return head + extras + data[start + size :]
+    at = random.randrange(5, max(6, min(len(data), 80)))
+    return data[:at] + bytes([random.choice([0, 1, 2, 3, 255])]) + data[at + 1 :]
+
+
+def _mutate_msgpack(packed, random):
     try:
-        tree = msgpack.unpackb(data[5 if framed else 1 : end], strict_map_key=False)
+        tree = msgpack.unpackb(packed, strict_map_key=False)
         places = list(_places(tree))
         (holder, key), (other, other_key) = random.choice(places), random.choice(places)
         choice = random.randrange(5)
@@ -272,7 +309,6 @@ def mutate(data, random):
         else:
             moved, odd = copy.deepcopy(other[other_key]), random.choice(_ODD)
             holder[key] = (moved, [holder[key]], odd, odd)[choice - 1]
-        header = msgpack.packb(tree)
+        return msgpack.packb(tree)
     except (ValueError, TypeError, IndexError, RecursionError):
         return None
-    return data[:1] + (struct.pack("<I", len(header)) if framed else b"") + header + data[end:]

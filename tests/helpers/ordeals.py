@@ -40,7 +40,7 @@ def survive_cuts(link, cuts, steps):
     """Returns how many cuts of each kind there were."""
     with (
         BridgeServer(4, listen=address(link), timeout=60) as server,
-        contextlib.closing(Proxy(server.addresses[0], seed=1)) as proxy,
+        contextlib.closing(Proxy(server.addresses[0], seed=6)) as proxy,
     ):
         options = {"num_envs": 2, "env_kwargs": KWARGS}
         clients = [Client(ENV, proxy.address, first_slot=slot, **options) for slot in (0, 2)]

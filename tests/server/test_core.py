@@ -1,19 +1,35 @@
 """The core, driven with no socket."""
 
-from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from stepwire._errors import ProtocolError
-from stepwire.server._state import Core, NoRoom
+from stepwire._errors import BridgeError, ProtocolError
+from stepwire._wire import messages as m
+from stepwire._wire.columns import idle_columns
+from stepwire.server._recovery.policy import Policy, Raise
+from stepwire.server._state import (
+    PHASES,
+    PRESENCES,
+    RUN_STATES,
+    Core,
+    NoRoom,
+    PendingStep,
+    Presence,
+)
+from tests.helpers.support import ROOT
+
+HERE, AWAY, LOST = Presence
 
 
-@dataclass(eq=False)
-class Message:
-    seq: int = 0
+class AskAgain(Policy):
+    """A replacement is simply asked what the lost client was."""
+
+    def recover(self, seat):
+        return (yield seat.task)
 
 
 class Chaos(RuleBasedStateMachine):
@@ -23,10 +39,9 @@ class Chaos(RuleBasedStateMachine):
 
     @initialize(num_envs=st.integers(1, 4), replaceable=st.booleans())
     def start(self, num_envs, replaceable):
-        self.core = Core(num_envs, replaceable)
+        self.core = Core(num_envs, AskAgain() if replaceable else Raise(), max_restarts=99)
         self.asked = {}  # by seat, the open request
         self.said = {}  # by seat, the first reply that answered it
-        self.stepping = False
 
     def pick(self, index, *presence):
         seats = [seat for seat in self.core.seats if seat.presence in presence]
@@ -36,36 +51,33 @@ class Chaos(RuleBasedStateMachine):
     def join(self, size, first_slot):
         before = {seat: (seat.start, seat.client, seat.presence) for seat in self.core.seats}
         try:
-            seat = self.core.join(object(), size, first_slot)
+            seat = self.core.join(SimpleNamespace(), size, first_slot)
         except NoRoom:
             assert {s: (s.start, s.client, s.presence) for s in self.core.seats} == before
             return
         assert seat.size == size
         assert first_slot in (None, seat.start)
         if self.core.started:
-            assert self.core.replaceable
-            assert before[seat][2] == "lost", "it took a live client's slots"
+            assert self.core.policy.replaces
+            assert before[seat][2] is LOST, "it took a live client's slots"
+        assert self.core.recover(seat) == (seat in self.asked)
 
-    @precondition(lambda self: self.core.filled == self.core.num_envs and not self.stepping)
-    @rule()
-    def step(self):
-        self.stepping = True
-        for seat in self.core.seats:
-            if seat.phase == "answered_then_lost":
-                self.core.collect(seat)
-            if seat.phase == "vacant" and seat.presence != "lost":
-                self.core.rebuild(seat)
-            alive, request = seat.phase == "idle", Message()
-            assert self.core.ask(seat, request) == (alive and seat.presence == "here")
-            if alive:
-                self.asked[seat] = request
+    @precondition(lambda self: self.core.filled == self.core.num_envs and not self.core.pending)
+    @rule(left_out=st.sets(st.integers(0, 3), max_size=1))
+    def step(self, left_out):
+        if not self.core.started:
+            self.core.start()
+        self.asked = {seat: m.Reset() for seat in self.core.seats if seat.start not in left_out}
+        self.core.begin_step(PendingStep((self.core.num_envs,), dict(self.asked)))
+        for seat, request in self.asked.items():
+            assert self.core.ask(seat, request, 0) == (seat.presence is HERE)
 
     @rule(index=st.integers(0, 3), off_by=st.sampled_from([0, 0, 0, 0, 0, -1, 1]))
     def speak(self, index, off_by):
-        if seat := self.pick(index, "here"):
-            reply = Message(seat.seq + off_by)
+        if seat := self.pick(index, HERE):
+            reply = idle_columns(seat.seq + off_by, 0, [])
             if seat in self.asked and reply.seq == self.asked[seat].seq:
-                self.core.answer(seat, reply)
+                assert not self.core.answer(seat, reply)
                 del self.asked[seat]
                 self.said[seat] = reply
             else:
@@ -74,26 +86,32 @@ class Chaos(RuleBasedStateMachine):
 
     @rule(index=st.integers(0, 3), event=st.sampled_from(["drop", "resume", "resume", "lose"]))
     def link_event(self, index, event):
-        seat = self.pick(index, "here", *(["away"] if event != "drop" else []))
+        seat = self.pick(index, HERE, *([AWAY] if event != "drop" else []))
         if seat and event == "resume":
-            assert self.core.resume(seat) is self.asked.get(seat)
+            assert self.core.resume(seat) == (seat in self.asked)
+            assert seat.request is self.asked.get(seat)
         elif seat:
-            getattr(self.core, event)(seat)
-            if event == "lose":
-                self.asked.pop(seat, None)
+            getattr(self.core, event)(seat, "by chance")
 
-    @precondition(lambda self: self.stepping and not self.core.unanswered)
+    @precondition(lambda self: self.core.pending and not self.core.unanswered)
     @rule()
     def return_the_step(self):
-        replies = {seat: self.core.collect(seat) for seat in self.core.seats}
+        named = list(self.core.pending.requests)
+        replies = self.core.end_step()
+        assert list(replies) == named
         for seat, reply in replies.items():
-            assert reply is self.said.get(seat), "a reply that its slots did not send for this step"
-        Chaos.steps_returned += None not in replies.values()
-        self.said, self.stepping = {}, False
+            assert reply is self.said[seat], "a reply that its slots did not send for this step"
+        Chaos.steps_returned += bool(replies)
+        self.said = {}
 
     @invariant()
     def the_barrier_holds(self):
         assert self.core.unanswered == len(self.asked)
+
+    @invariant()
+    def a_seat_is_given_up_exactly_when_nobody_can_answer_for_it(self):
+        lost = {seat for seat in self.asked if seat.presence is LOST}
+        assert self.core.given_up.keys() == (set() if self.core.policy.replaces else lost)
 
     @invariant()
     def no_slot_is_held_twice(self):
@@ -110,7 +128,25 @@ def test_no_step_is_returned_that_some_slot_did_not_send():
 
 
 def test_a_client_that_named_no_slot_makes_way_for_one_that_did():
-    core = Core(4, False)
+    core = Core(4, Raise(), 0)
     loose = core.join("loose", 2, None)
     pinned = core.join("pinned", 2, 0)
     assert (list(pinned.slots), list(loose.slots)) == ([0, 1], [2, 3])
+
+
+@pytest.mark.parametrize("event", ["reset", "step", "call", "receive"])
+def test_a_closed_run_refuses_everything_with_its_reason(event):
+    core = Core(1, Raise(), 0)
+    core.end("the first reason"), core.end("a later one"), core.close()
+    with pytest.raises(BridgeError, match="closed: the first reason"):
+        core.check_allowed(event)
+
+
+def test_the_architecture_page_shows_every_state_and_event():
+    page = (ROOT / "docs/architecture.md").read_text()
+    rows = {line.split("`")[1] + "|" + line for line in page.splitlines() if line[:3] == "| `"}
+    for table in (RUN_STATES, PHASES, PRESENCES):
+        for state, events in table.items():
+            moves = [f"{event} → `{target.name}`" for event, target in events.items()]
+            mine = [row for row in rows if row.startswith(f"{state.name}|")]
+            assert any(all(move in row for move in moves) for row in mine), state

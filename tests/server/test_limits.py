@@ -35,7 +35,7 @@ cap = psutil.Process().memory_info().vms + (128 << 20)
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 print(*server.addresses, flush=True)
 sys.stdin.read()
-server.status(), server._loop.check()
+server.status(), server._core.check_health()
 """
 
 

@@ -10,6 +10,7 @@ import threading
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import get_type_hints
 
 import msgpack
 import numpy as np
@@ -20,6 +21,7 @@ from gymnasium import spaces
 
 from stepwire import BridgeError, BridgeServer, BridgeTimeout, ClientLost, RemoteError
 from stepwire.launch import Local
+from stepwire.server._options import AdapterOptions, Options
 from tests.helpers.envs import Counter, Sampler, Troubled
 from tests.helpers.raw import BOX, RawClient, frame
 from tests.helpers.support import LINKS, address, assert_same, log_rows, pids, until
@@ -407,6 +409,11 @@ def test_an_address_in_use_is_a_clear_error_and_frees_the_others(link, closing, 
 def test_a_wrong_option_says_what_to_do(options, error, complaint):
     with pytest.raises(error, match=complaint):
         BridgeServer(**{"num_envs": 1, **options})
+
+
+def test_editors_see_every_option_with_its_type():
+    checked = {name: kind for name, kind in get_type_hints(Options).items() if name != "addresses"}
+    assert get_type_hints(AdapterOptions) == checked
 
 
 def test_the_default_address_is_loopback(closing):

@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from stepwire.gym import BridgeVectorEnv
 from stepwire.sb3 import BridgeVecEnv
 from tests.helpers import strategies
-from tests.helpers.envs import Sampler
+from tests.helpers.envs import Informer, Sampler
 from tests.helpers.support import address, assert_same, log_rows
 from tests.helpers.threads import Threads
 
@@ -26,6 +26,7 @@ runs = st.fixed_dictionaries(
         "ends": st.lists(st.sampled_from([0, 0.2, 0.6, 1]), min_size=1, max_size=4),
         "clients": st.integers(1, 3),
         "seed": st.integers(0, 1 << 40),
+        "informer": st.booleans(),  # whether infos change their keys, types and nesting
         "verify": st.booleans(),
         "compression": st.sampled_from([None, "lz4"]),
     }
@@ -35,6 +36,13 @@ runs = st.fixed_dictionaries(
 @contextlib.contextmanager
 def both(adapter, oracle, link, observations, actions, run, **shared):
     makers = [partial(Sampler, observations, actions, ends) for ends in run["ends"]]
+    if run["informer"]:
+        spaces = {"observation_space": observations, "action_space": actions}
+        wild = adapter is BridgeVecEnv
+        makers = [
+            partial(Informer, run["seed"] + slot // 2, wild, ends=ends, **spaces)
+            for slot, ends in enumerate(run["ends"])
+        ]
     launcher = Threads(makers, min(run["clients"], len(makers)))
     options = {name: run[name] for name in ("verify", "compression")}
     with tempfile.TemporaryDirectory() as folder:

@@ -79,11 +79,11 @@ def caught_at_the_third_step(step, plant, slot, field):
 def plant_in_the_client(monkeypatch, fault, earlier):
     real = ReplyBuilder.finish
 
-    def finish(sheet, request):
-        flags = {name: np.frombuffer(getattr(sheet, name), bool) for name in FLAGS}
-        data = {"observations": sheet.columns[0], "rewards": np.frombuffer(sheet.rewards)}
-        fault(SimpleNamespace(**data, **flags, finals=sheet.reply.finals, earlier=earlier))
-        return real(sheet, request)
+    def finish(reply, *arguments):
+        flags = {name: np.frombuffer(getattr(reply, name), bool) for name in FLAGS}
+        data = {"observations": reply.columns[0], "rewards": np.frombuffer(reply.rewards)}
+        fault(SimpleNamespace(**data, **flags, finals=reply.finals, earlier=earlier))
+        return real(reply, *arguments)
 
     monkeypatch.setattr(ReplyBuilder, "finish", finish)
 

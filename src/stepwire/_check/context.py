@@ -3,13 +3,16 @@
 from dataclasses import dataclass, field
 
 from stepwire._check.harness import Harness
-from stepwire._check.rollout import MODES, Rollout
+from stepwire._check.rollout import Rollout
 from stepwire._check.verdicts import NotChecked, Status
+from stepwire._wire.features import MODES, Feature
 from stepwire.server._batch import Batch
 
 
 @dataclass
 class CheckContext:
+    """It owns the verdicts so far, and the first run, with which later ones are compared."""
+
     harness: Harness
     most_steps: int
     native: bool = True
@@ -34,6 +37,7 @@ class CheckContext:
     def rollout(self, *wanted: str, mode: str | None = None) -> Rollout:
         """A new run from the first one's seeds."""
         usual = self.reference().mode
+        wanted += (Feature.COLUMNS,) * self.passed(Feature.COLUMNS)
         return Rollout(self.harness.session(*wanted), mode or usual).begin()
 
     def run(self, rollout: Rollout, steps: int | None = None) -> Rollout:

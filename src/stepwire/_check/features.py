@@ -1,5 +1,6 @@
 """A rule for each optional feature. Each leans on another only if that one has passed."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,28 @@ from stepwire._check.steps import count_episodes
 from stepwire._check.verdicts import Fault, NotChecked, NotSupported
 from stepwire._errors import printable
 from stepwire._wire import messages as m
+from stepwire._wire.features import Feature
 from stepwire.server._batch import Batch
 
 _FEW = 4
 _AT_THE_END = m.IF_TERMINATED | m.IF_TRUNCATED
 _NO_SUCH = "stepwire_check"
+
+
+def columns(context: CheckContext) -> str:
+    first = context.reference()
+    # An info may hold a time or a count, which no two runs share.
+    repeatable = context.passed("seeding") and context.run(context.rollout()).infos == first.infos
+    rollout = context.run(context.rollout(Feature.COLUMNS))
+    if not rollout.peer.sent_frames:
+        raise Fault("it sent no frame")
+    note = context.compare(rollout, "as columns")
+    if repeatable and rollout.infos != first.infos:
+        step = next(at for at, infos in enumerate(rollout.infos) if infos != first.infos[at])
+        raise Fault(
+            f"its infos or final observations differ from its results' at request {step + 1}"
+        )
+    return note or ("" if repeatable else "but its infos vary, and were not compared")
 
 
 def reset_mask(context: CheckContext) -> str:
@@ -90,11 +108,11 @@ def summed_chunk(context: CheckContext) -> None:
     first, harness = context.reference(), context.harness
     if first.size > 1:
         raise NotSupported("in lockstep, only a client with one env can take chunks")
-    harness.settings.horizon = HORIZON
+    harness.settings.options.action_horizon = HORIZON
     try:
         rollout = Rollout(harness.seat(harness.new_connection()), first.mode).begin()
     finally:
-        harness.settings.horizon = 1
+        harness.settings.options.action_horizon = 1
     for _ in range(context.steps // HORIZON + _FEW):
         rollout.chunk(HORIZON, _AT_THE_END)
 
@@ -157,13 +175,13 @@ def any_dtype(context: CheckContext) -> str:
 
 
 def lz4(context: CheckContext) -> str:
-    rollout = context.run(context.rollout("lz4"), _FEW)
-    unused = "" if rollout.peer.compressed else "though it compressed nothing"
+    rollout = context.run(context.rollout(Feature.LZ4), _FEW)
+    unused = "" if rollout.peer.dialect.has_compressed else "though it compressed nothing"
     return context.compare(rollout, "with compression") or unused
 
 
 def digest(context: CheckContext) -> None:
-    rollout = context.run(context.rollout("digest"))  # which verifies every record
+    rollout = context.run(context.rollout(Feature.DIGEST))  # which verifies every record
     if context.passed("mask"):
         for turn in range(_FEW):
             _masked_step(context, rollout, turn)
@@ -177,7 +195,7 @@ def replay(context: CheckContext) -> None:
             raise Fault(f"it does not list {needed}")
     if not context.passed("digest") or context.statuses["seeding"] == "failed":
         raise NotChecked("digest and seeding must work first")
-    rollout = context.rollout("digest", "replay")
+    rollout = context.rollout(Feature.DIGEST, Feature.REPLAY)
 
     def generators(reset: list[int]) -> list[Any]:
         reported = dict(rollout.result.generators or ())
@@ -215,10 +233,12 @@ def resume(context: CheckContext) -> str:
             new = harness.next_connection("a new connection after a stop with the code wait")
         if not new.native or new.join.id != old.join.id or new.join.run != harness.settings.run:
             raise Fault("it came back with another `id`, or without the `run` from its `welcome`")
-        rollout.peer, new.seq = harness.seat(new), old.seq
+        rollout.peer = harness.seat(new, old.granted)
+        new.resume(old)
 
+    dialect = copy.copy(rollout.peer.dialect)  # which has not heard what the reply announces
     rollout.step()
-    before = rollout.result
+    before, rollout.peer.dialect = rollout.result, dialect
     reconnect(wait=False)
     after = rollout.ask(rollout.request)  # as if the reply had been lost
     fields = "observations", "rewards", "terminated", "truncated"
@@ -232,6 +252,7 @@ def resume(context: CheckContext) -> str:
 def _plain(field: Any) -> Any:
     if isinstance(field, (list, tuple)):
         return [
-            bytes(part) if isinstance(part, (bytes, memoryview)) else repr(part) for part in field
+            bytes(part) if isinstance(part, (bytes, memoryview)) else repr(part.packed)
+            for part in field
         ]
     return field

@@ -14,6 +14,7 @@ from stepwire._links.base import Link, LinkSettings, Listener
 from stepwire._links.poller import Poller
 from stepwire._links.stream import Stream
 from stepwire._wire import messages as m
+from stepwire._wire.features import Feature
 from stepwire.server._options import Options
 
 _TICK = 0.01
@@ -22,6 +23,8 @@ _MOST_PEERS = 64
 
 
 class Harness:
+    """It owns the listener, the client's process and its connections."""
+
     def __init__(self, line: str, address: Address, timeout: float, settings: RunSettings) -> None:
         self.settings = settings
         self.peer: Peer | None = None  # seated
@@ -93,7 +96,7 @@ class Harness:
 
     def session(self, *wanted: str) -> Peer:
         """A seated connection that uses just these of the features that a `welcome` turns on."""
-        if self.peer and self.peer.granted - {"resume"} == set(wanted):
+        if self.peer and self.peer.granted - {Feature.RESUME} == set(wanted):
             return self.peer
         return self.seat(self.new_connection(), wanted)
 

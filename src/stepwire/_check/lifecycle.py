@@ -4,12 +4,12 @@ import secrets
 
 from stepwire._check.context import CheckContext
 from stepwire._check.peer import Peer
-from stepwire._check.rollout import MODES, Rollout
+from stepwire._check.rollout import Rollout
 from stepwire._check.verdicts import Fault, NotSupported
-from stepwire._errors import ProtocolError
+from stepwire._errors import OptionError, ProtocolError, Topic
 from stepwire._wire import auth
 from stepwire._wire import messages as m
-from stepwire._wire.plugrl_data import WrongKeys
+from stepwire._wire.features import MODES
 
 
 def join(context: CheckContext) -> str:
@@ -19,13 +19,13 @@ def join(context: CheckContext) -> str:
         raise Fault("it sent a `proof` though STEPWIRE_TOKEN was empty, which a server refuses")
     try:
         context.harness.seat(peer)
-    except WrongKeys as error:
+    except OptionError as error:
         said = str(error).replace("state_keys", "--state-keys").replace("image_key", "--image-key")
         raise Fault(said) from None
-    except Fault as fault:
+    except ProtocolError as fault:
         if peer.native:
             raise
-        if fault.rule not in ("shapes", "dtypes"):
+        if fault.topic not in (Topic.SHAPES, Topic.DTYPES):
             raise Fault(f"it offered no subprotocol, so it is read as PlugRL: {fault}") from None
         context.features = frozenset(MODES[:1])
         return "PlugRL"  # the first run meets the fault again, and reports it under its own rule
@@ -102,7 +102,7 @@ def token(context: CheckContext) -> None:
         if not auth.accepts_api_key(secret, peer.authorization):
             raise Fault("its Authorization header is not 'Api-Key ' and the token")
         return
-    if not auth.accepts(secret, b"client", peer.nonces, peer.join.proof):
+    if not auth.accepts(secret, b"client", peer.exchange.nonces, peer.join.proof):
         raise Fault("its proof is wrong")
     if not _serves(harness.seat(peer, token=secret)):
         raise Fault("it would not serve a server whose proof was right")

@@ -1,28 +1,27 @@
 """One connection from the client, driven by hand and read with the server's own dialects."""
 
-import math
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-from gymnasium import Space
-from gymnasium.spaces import Box
-
-from stepwire._check.blame import blame
 from stepwire._check.verdicts import Fault
 from stepwire._errors import BridgeError, ProtocolError, printable
 from stepwire._links.base import Link
-from stepwire._wire import auth, plugrl, spaces, values
+from stepwire._wire import frames, plugrl
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer, decode
+from stepwire._wire.columns import Reply
+from stepwire._wire.dialect import Dialect
+from stepwire._wire.features import Feature
 from stepwire._wire.layout import Layout
 from stepwire._wire.native import NativeDialect
-from stepwire._wire.plugrl_data import Selection
-from stepwire.server._client_info import dismiss
+from stepwire.server._client_info import ClientInfo
+from stepwire.server._connection import dismiss
+from stepwire.server._joining.introductions import TokenExchange, read_infer, read_join, welcome
+from stepwire.server._joining.spaces import RunSpaces
 from stepwire.server._options import Options
 
-_DEPTH = values.MAX_DEPTH
 _RANDOM_BYTES = 16
 _MOST_UNREAD = 8
 HORIZON = 3  # of the chunks that a PlugRL client gets
@@ -32,14 +31,16 @@ HORIZON = 3  # of the chunks that a PlugRL client gets
 class RunSettings:
     """What the server's side holds, over all connections."""
 
-    action_space: Space[Any] | None
-    selection: Selection
+    options: Options
+    spaces: RunSpaces
     run: bytes
-    horizon: int = 1
 
 
 class Peer:
-    dialect: NativeDialect | plugrl.PlugRLDialect
+    """It owns one connection's unread messages, and the number of its last request."""
+
+    client: ClientInfo
+    dialect: Dialect
     observations: Layout
     actions: Layout
     join: m.Join
@@ -50,23 +51,23 @@ class Peer:
         self.link, self._settings, self._wait = link, settings, wait
         self.native = True
         self.authorization = ""
-        self.nonces = b""
+        self.exchange = TokenExchange()
         self.inbox: deque[Sequence[Buffer] | ProtocolError] = deque()
         self.down = ""  # why, once it is
         self.features: frozenset[str] = frozenset()  # that it lists
         self.granted: frozenset[str] = frozenset()  # that it was asked to use
         self.seq = 0
         self.unknown_key = False  # whether to add one to the next request, as a later server may
-        self.compressed = self.reused = False  # whether it has, so far
+        self.reused = self.sent_frames = False  # whether it has, so far
 
     def on_upgrade(self, native: bool, authorization: str) -> bool:
         self.native, self.authorization = native, authorization
         if not native:
-            space = self._settings.action_space
-            dim = math.prod(space.shape) if isinstance(space, Box) else None
-            metadata = decode(m.ANYTHING, plugrl.metadata(0, self._settings.horizon, dim))
-            del metadata["data"]["num_envs"]  # as many as the client turns out to have
-            self.link.send(m.to_msgpack(metadata))
+            horizon, dim = (
+                self._settings.options.action_horizon,
+                self._settings.spaces.action_dim([]),
+            )
+            self.link.send(plugrl.metadata(None, horizon, dim))
         return True
 
     def on_message(self, parts: Sequence[Buffer]) -> None:
@@ -82,7 +83,8 @@ class Peer:
 
     def dismiss(self, code: m.StopCode) -> None:
         if not self.down:
-            dismiss(self.link, self.native, code, "stepwire check is trying this on purpose")
+            dialect = NativeDialect if self.native else plugrl.PlugRLDialect
+            dismiss(self.link, dialect, code, "stepwire check is trying this on purpose")
             self.down = "it was dismissed"
 
     def next(self, due: str) -> Sequence[Buffer]:
@@ -100,11 +102,7 @@ class Peer:
             self._infer = self.next("an `infer`")[0]
             return
         hello = self._expect(m.Hello)
-        if m.VERSION not in hello.versions:
-            raise Fault(f"its `versions` lacks {m.VERSION}")
-        nonce = auth.nonce()
-        self.nonces = hello.nonce + nonce
-        self.link.send(m.frame(m.Challenge(m.VERSION, nonce)))
+        self.link.send(m.frame(self.exchange.challenge(hello)))
         self.join = self._expect(m.Join)
         for name, given in (("nonce", hello.nonce), ("id", self.join.id)):
             if len(given) != _RANDOM_BYTES:
@@ -120,45 +118,28 @@ class Peer:
 
     def seat(self, wanted: Collection[str] = (), token: str | None = None) -> None:
         """Read its spaces and welcome it, with the proof that `token` gives."""
-        most = Options.max_envs_per_client
-        self.granted = self.features & {"resume", *wanted}
-        if not self.native:
-            self._seat_plugrl(most)
-            return
-        join = self.join
-        if not 1 <= join.num_envs <= most:
-            raise Fault(f"it has {join.num_envs} envs, and a client may have 1 to {most}")
-        self.observations, self.actions = (
-            Layout(spaces.build(decode(m.ANYTHING, described), _DEPTH), root)
-            for described, root in (
-                (join.observation_space, "observation"),
-                (join.action_space, "action"),
+        settings = self._settings
+        options, self.granted = settings.options, self.features & {Feature.RESUME, *wanted}
+        if self.native:
+            client = read_join(self.join, "", options, settings.spaces, self.granted)
+            self.link.send(welcome(settings.run, self.granted, options, self.exchange.proof(token)))
+        else:
+            client = read_infer(self._infer, "", options, settings.spaces)
+        actions = client.actions or settings.spaces.actions
+        if actions is None:
+            raise BridgeError(
+                "The client speaks PlugRL, which declares no action space. Give it with "
+                "--action-space, as in box:7 or discrete:2."
             )
-        )
-        if join.metadata:
-            values.unpack(decode(m.ANYTHING, join.metadata))
-        digested = "digest" in self.granted
-        self.dialect = NativeDialect(join.num_envs, self.observations, _DEPTH, digested)
-        proof = auth.prove(token, b"server", self.nonces)
-        limits = Options.max_message_bytes, _DEPTH
-        self.link.send(m.frame(m.Welcome(self._settings.run, sorted(self.granted), *limits, proof)))
+        client.dialect.bind(client.observations, actions)
+        self.client, self.dialect, self.features = client, client.dialect, client.features
+        self.observations, self.actions = client.observations, actions
 
-    def _seat_plugrl(self, most: int) -> None:
-        try:
-            self.dialect = plugrl.PlugRLDialect(self._infer, self._settings.selection, _DEPTH, most)
-            if self._settings.action_space is None:
-                raise BridgeError(
-                    "The client speaks PlugRL, which declares no action space. Give it with "
-                    "--action-space, as in box:7 or discrete:2."
-                )
-            self.observations = Layout(self.dialect.space, "observation")
-            self.actions = Layout(self._settings.action_space, "action")
-            self.dialect.bind(self.observations, self.actions)
-        except ProtocolError as error:
-            raise Fault(str(error), blame(error)) from None
-        self.features = self.dialect.features
+    def resume(self, earlier: "Peer") -> None:
+        """Go on where a connection that was cut left off, with the shapes that it announced."""
+        self.seq, self.dialect, self.client = earlier.seq, earlier.dialect, earlier.client
 
-    def send(self, request: m.Request) -> m.Reply | None:
+    def send(self, request: m.Request) -> Reply | None:
         """Returns the reply if it needs no message. A request that has a number keeps it."""
         request.seq = self.seq = request.seq or self.seq + 1
         message = self.dialect.encode(request)
@@ -167,19 +148,15 @@ class Peer:
         if self.unknown_key:
             header = {**m.unframe(m.ANYTHING, [message]), "from_a_later_version": [1]}
             message, self.unknown_key = m.frame(cast(m.Message, header)), False
-        self.link.send(message)
+        self.link.post(message)
         return None
 
-    def ask(self, request: m.Request) -> m.Reply:
-        reply: m.Reply | m.Leave | None = self.send(request)
+    def ask(self, request: m.Request) -> Reply:
+        reply: Reply | m.Leave | None = self.send(request)
         due = f"the answer to a `{type(request).__name__.lower()}`"
         while reply is None:
             parts = self.next(due if self.native else "a `feedback` or the `infer` after it")
-            try:
-                reply = self.dialect.decode(parts, request)
-            except ProtocolError as error:
-                native = (parts, self.observations, self.dialect.size) if self.native else None
-                raise Fault(str(error), blame(error, native)) from None
+            reply = self.dialect.decode(parts, request)
             self._note_savings(parts)
         if isinstance(reply, m.Leave):
             raise Fault(f"it left while {due} was due: {printable(reply.reason)}")
@@ -191,6 +168,5 @@ class Peer:
         """The dialects hide these, and the report should not pass what was never tried."""
         if not self.native:
             self.reused = self.reused or decode(m.ANYTHING, parts[0]).get("reuse") is not None
-        elif "lz4" in self.granted and not self.compressed:
-            columns = getattr(m.unframe(m.FROM_CLIENT, parts), "observations", ())
-            self.compressed = any(type(column) is m.Compressed for column in columns)
+        else:
+            self.sent_frames |= parts[0][:4] == frames.MARK

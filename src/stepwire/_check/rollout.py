@@ -12,17 +12,19 @@ import numpy as np
 
 from stepwire._check.peer import Peer
 from stepwire._check.verdicts import Fault
-from stepwire._errors import printable
+from stepwire._errors import Diverged, printable
 from stepwire._wire import digests, values
 from stepwire._wire import messages as m
-from stepwire._wire.columns import pack_actions
-from stepwire._wire.native import length_of
-from stepwire.server._batch import Batch, assemble
-from stepwire.server._state import Seat
+from stepwire._wire.actions import pack_actions
+from stepwire._wire.columns import Columns
+from stepwire._wire.features import Feature
+from stepwire.server._batch import Batch
+from stepwire.server._state import PendingStep, Seat
+from stepwire.server._stepping.assembly import assemble
+from stepwire.server._stepping.verify import Verifier
 
 # Past a signed 32-bit int, as half of the seeds that SB3 draws are.
 SEED = 3_000_000_000
-MODES = ("same_step", "disabled", "next_step")
 _DISTINCT_ACTIONS = 4099
 
 
@@ -40,23 +42,26 @@ class Event(NamedTuple):
 
 
 class Rollout:
+    """One run of a client's envs. It owns the events that each has given so far."""
+
     def __init__(self, peer: Peer, mode: str) -> None:
         self.peer, self.mode = peer, mode
         self.size = peer.dialect.size
         self.envs = range(self.size)
         self.events: list[list[Event]] = [[] for _ in self.envs]
+        self.infos: list[Any] = []  # of each request, with its final ones, as msgpack
         self.taken = [0] * self.size
         self.over: set[int] = set()  # ended, and not yet reset
         self.retype: dict[np.dtype[Any], str] = {}  # other dtypes to send actions in
         self.request: m.Advance
-        self.result: m.Result
+        self.result: Columns
         self._space = copy.deepcopy(peer.actions.space)
         self._space.seed(0)
         self._samples: list[list[Any]] = []
 
     def seeds(self, offset: int = 0) -> list[Any] | None:
         """Counting up, since some vector envs take only the first."""
-        if "seed" not in self.peer.features:
+        if Feature.SEED not in self.peer.features:
             return None
         return [SEED + offset * self.size + env for env in self.envs]
 
@@ -76,22 +81,19 @@ class Rollout:
             m.SKIP if envs is not None and env not in envs else m.RESET if env in resets else m.STEP
             for env in self.envs
         ]
-        columns = self._actions(1)
-        request = self._step_request(columns)
+        columns = [column[0] for column in self._actions(1)]
+        request = m.Step(self._pack(columns), self.mode == "same_step")
         request.ops = None if set(ops) == {m.STEP} else bytes(ops)
         return self._advance(request, ops, columns)
 
     def abandon_step(self) -> None:
         """Send a step, and do not wait for the answer."""
-        self.peer.send(self._step_request(self._actions(1)))
-
-    def _step_request(self, columns: list[list[Any]]) -> m.Step:
-        return m.Step(self._pack([column[0] for column in columns]), self.mode == "same_step")
+        actions = self._pack([column[0] for column in self._actions(1)])
+        self.peer.send(m.Step(actions, self.mode == "same_step"))
 
     def chunk(self, length: int, rule: int, seeds: list[Any] | None = None) -> Batch:
-        columns = self._actions(length)
-        packed = self._pack([np.stack(column, axis=1) for column in columns])
-        request = m.Chunk(packed, length, bytes([rule]) * self.size, seeds)
+        columns = [np.stack(column, axis=1) for column in self._actions(length)]
+        request = m.Chunk(self._pack(columns), length, bytes([rule]) * self.size, seeds)
         return self._advance(request, [m.STEP] * self.size, columns)
 
     def go_on(self, masks: bool, envs: Collection[int] | None = None) -> Batch | None:
@@ -121,23 +123,26 @@ class Rollout:
     def _pack(self, columns: Sequence[Any]) -> list[Any]:
         return pack_actions(self.peer.actions, columns, slice(None), False, values.MAX_DEPTH)
 
-    def ask(self, request: m.Advance) -> m.Result:
+    def ask(self, request: m.Advance) -> Columns:
         reply = self.peer.ask(request)
         if isinstance(reply, m.Failure):
             kind = type(request).__name__.lower()
             raise Fault(f"it answered a `{kind}` with a failure: {printable(reply.message)}")
-        assert isinstance(reply, m.Result)
+        assert isinstance(reply, Columns)
         self.request, self.result = request, reply
         return reply
 
     def _advance(self, request: m.Advance, ops: list[int], columns: Any) -> Batch:
-        layout, shape = self.peer.observations, (self.size, length_of(request))
+        layout, shape = self.peer.observations, (self.size, m.length_of(request))
         result = self.ask(request)
-        batch = assemble(layout, [Seat(None, self.size, None)], [result], shape, None)
+        replies = {Seat(self.peer.client, self.size, None): result}
+        batch = assemble(layout, replies, shape, None)
+        self.infos.append(m.to_msgpack(values.pack([batch.infos, batch.finals], values.ANY_DEPTH)))
         shown = digests.digest_rows(layout, layout.split(batch.observations), [0] * self.size)
         finals = {env: digests.digest(layout, final[0]) for env, final in batch.finals.items()}
-        if "digest" in self.peer.granted:
-            self._verify(batch, ops, columns or [], finals)
+        if Feature.DIGEST in self.peer.granted:
+            given = shape if isinstance(request, m.Chunk) else shape[:1]
+            self._verify(PendingStep(given, {}, columns, ops=np.array(ops)), batch, replies)
         seeds = getattr(request, "seeds", None)
         for env, op in enumerate(ops):
             if op == m.STEP:
@@ -171,16 +176,13 @@ class Rollout:
         if op == m.SKIP and env in batch.infos:
             raise Fault(f"env {env} was not to be touched, yet it has an info")
 
-    def _verify(self, batch: Batch, ops: list[int], columns: Any, finals: dict[int, int]) -> None:
-        given = [0] * self.size
-        for step in zip(*columns, strict=True):
-            given = digests.digest_rows(self.peer.actions, step, given)
-        given = [digest * (op == m.STEP) for digest, op in zip(given, ops, strict=True)]
-        outcomes = batch.rewards, batch.terminated, batch.truncated
-        right = digests.records(self.peer.observations, given, batch.observations, finals, outcomes)
-        found = np.frombuffer(self.result.digests, right.dtype)
-        if difference := digests.first_difference(right, found):
-            raise Fault("env {}'s record has the wrong {}".format(*difference))
+    def _verify(self, pending: PendingStep, batch: Batch, replies: dict[Seat, Columns]) -> None:
+        verifier = Verifier(self.peer.observations, self.peer.actions)
+        verifier.note_actions(pending)
+        try:
+            verifier.check_batch(batch, replies, 0)
+        except Diverged as error:
+            raise Fault(f"env {error.slots[0]}'s record has the wrong {error.field}") from None
 
     def compare(self, first: "Rollout", how: str) -> None:
         """Raise unless every env gave what it gave in the first rollout, as far as both went."""

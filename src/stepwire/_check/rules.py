@@ -6,31 +6,33 @@ from typing import TypeAlias
 from stepwire._check import features, lifecycle, steps
 from stepwire._check.context import CheckContext
 from stepwire._check.verdicts import (
+    FAULTS,
     NATIVE_FIXES,
     PLUGRL_FIXES,
-    Fault,
     NotChecked,
     NotSupported,
     Verdict,
+    rule_of,
 )
-from stepwire._errors import ProtocolError
+from stepwire._wire.features import Feature
 
 # It raises, or passes and may return a note.
 Rule: TypeAlias = Callable[[CheckContext], str | None]
 
 _FEATURES: dict[str, Rule] = {
-    "reset_mask": features.reset_mask,
-    "disabled": features.disabled,
-    "next_step": features.next_step,
-    "no_autoreset": features.no_autoreset,
-    "mask": features.mask,
-    "chunk": features.chunk,
-    "call": features.call,
-    "any_dtype": features.any_dtype,
-    "lz4": features.lz4,
-    "digest": features.digest,
-    "replay": features.replay,
-    "resume": features.resume,
+    Feature.COLUMNS: features.columns,  # first, since a server that can use it always does
+    Feature.RESET_MASK: features.reset_mask,
+    Feature.DISABLED: features.disabled,
+    Feature.NEXT_STEP: features.next_step,
+    Feature.NO_AUTORESET: features.no_autoreset,
+    Feature.MASK: features.mask,
+    Feature.CHUNK: features.chunk,
+    Feature.CALL: features.call,
+    Feature.ANY_DTYPE: features.any_dtype,
+    Feature.LZ4: features.lz4,
+    Feature.DIGEST: features.digest,
+    Feature.REPLAY: features.replay,
+    Feature.RESUME: features.resume,
 }
 
 
@@ -48,10 +50,10 @@ def run_rules(context: CheckContext) -> Iterator[Verdict]:
     rules["seeding"] = steps.seeding
     if context.native:
         rules |= {
-            name: rule if name in context.features else _unlisted
+            str(name): rule if name in context.features else _unlisted
             for name, rule in _FEATURES.items()
         }
-        if "resume" not in context.features:
+        if Feature.RESUME not in context.features:
             rules["lost link"] = lifecycle.lost_link
         rules["refusal"] = lifecycle.refusal
     else:
@@ -72,8 +74,8 @@ def _first_run(context: CheckContext) -> Iterator[Verdict]:
     failure = None
     try:
         steps.first_run(context)
-    except (Fault, ProtocolError) as fault:
-        name = fault.rule if isinstance(fault, Fault) and fault.rule in rules else "messages"
+    except FAULTS as fault:
+        name = rule_of(fault) if rule_of(fault) in rules else "messages"
         failure = _fail(context, name, fault)
     for name, rule in rules.items():
         yield failure if failure and failure.rule == name else _try(context, name, rule)
@@ -94,7 +96,7 @@ def _try(context: CheckContext, name: str, rule: Rule) -> Verdict:
         verdict = Verdict(name, "not supported", str(reason))
     except NotChecked as reason:
         verdict = Verdict(name, "not checked", str(reason))
-    except (Fault, ProtocolError) as fault:
+    except FAULTS as fault:
         return _fail(context, name, fault)
     context.statuses[name] = verdict.status
     return verdict

@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple, TypeAlias
 
+from stepwire._errors import IncompatibleClient, ProtocolError
+
 Status: TypeAlias = Literal["passed", "failed", "not supported", "not checked"]
 
 
@@ -19,6 +21,16 @@ class Fault(Exception):
     def __init__(self, detail: str, rule: str = "messages") -> None:
         super().__init__(detail)
         self.rule = rule
+
+
+# The check's own, and those of the server's code that it runs.
+FAULTS = Fault, ProtocolError, IncompatibleClient
+
+
+def rule_of(fault: Exception) -> str:
+    if isinstance(fault, ProtocolError):
+        return fault.topic.value
+    return fault.rule if isinstance(fault, Fault) else "messages"
 
 
 class NotSupported(Exception):
@@ -50,6 +62,9 @@ NATIVE_FIXES = {
     "`stop` with the code wait.",
     "seeding": "Give each env a generator of its own, and draw on nothing else. Seed it from its "
     "entry of `seeds`, and let it go on when there is none.",
+    "columns": "Read a request that begins with four zero bytes as a frame. Answer with the fixed "
+    "part, then the extras, the rows and the observations, and announce each shape before or with "
+    "its first row.",
     "reset_mask": "In a `reset`, leave an env whose byte of `ops` is 0 as it is, and send its "
     "last observation again.",
     "disabled": "When `autoreset` is false, reset nothing and send no `finals`.",

@@ -18,7 +18,8 @@ from stepwire._cli import arguments
 from stepwire._errors import BridgeError, printable
 from stepwire._links.address import Address
 from stepwire._wire import auth
-from stepwire._wire.plugrl_data import Selection
+from stepwire.server._joining.spaces import RunSpaces
+from stepwire.server._options import Options
 
 _MOST_ACTIONS = 1 << 20
 
@@ -86,10 +87,11 @@ def _action_space(text: str) -> Any:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        selection = Selection(args.state_keys, args.image_key, None)
+        keys = {"state_keys": args.state_keys, "image_key": args.image_key}
+        options = Options(1, action_space=args.action_space, **keys)
+        settings = RunSettings(options, RunSpaces(options), auth.nonce())
     except ValueError:
         raise BridgeError("--state-keys and --image-key must not share a name.") from None
-    settings = RunSettings(args.action_space, selection, auth.nonce())
     counts: Counter[str] = Counter()
     with contextlib.closing(Harness(args.client, args.listen, args.timeout, settings)) as harness:
         for verdict in run_rules(CheckContext(harness, args.steps)):

@@ -11,19 +11,22 @@ from stepwire._client.envs import Envs
 from stepwire._errors import BridgeError, Unsupported
 from stepwire._wire import digests
 from stepwire._wire import messages as m
-from stepwire._wire.columns import unpack_actions
+from stepwire._wire.actions import unpack_actions
+from stepwire._wire.features import Feature
 
 _FINAL_OBS = ("final_obs", "final_observation")  # simulators use either, on any Gymnasium
 _FINAL_KEYS = {*_FINAL_OBS, "final_info"}
 # What each autoreset mode can give the trainer. With none of its own, we can add same-step resets.
-_OFFERS = {
-    "same_step": {"same_step"},
-    "next_step": {"next_step"},
-    "disabled": {"same_step", "disabled", "reset_mask"},
+_OFFERS: dict[str, set[Feature]] = {
+    "same_step": {Feature.SAME_STEP},
+    "next_step": {Feature.NEXT_STEP},
+    "disabled": {Feature.SAME_STEP, Feature.DISABLED, Feature.RESET_MASK},
 }
 
 
 class BatchedEnvs(Envs):
+    """A vector env, whose results it divides into the rows that single envs would give."""
+
     def __init__(self, env: Any) -> None:
         self.env, self.mode = env, _compat.mode_of(env)
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space, env)
@@ -32,7 +35,7 @@ class BatchedEnvs(Envs):
         # Other vector envs may take a reset_mask and silently reset everything.
         standard = (gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv)
         masks = isinstance(env.unwrapped, standard) and _compat.AutoresetMode
-        self.features = frozenset(_OFFERS[self.mode] | ({"reset_mask"} if masks else set()))
+        self.features = frozenset(_OFFERS[self.mode] | ({Feature.RESET_MASK} if masks else set()))
 
     def advance(self, request: m.Advance) -> None:
         self._action_digests = [0] * self.size
@@ -44,9 +47,9 @@ class BatchedEnvs(Envs):
             assert isinstance(request, m.Reset)
             self._seen, batched = self._reset(request)
             infos = self._unbatch(batched)
-        self.reply_builder.put_all(self._seen)
-        for index, info in infos.items():
-            self.reply_builder.put_info(index, info)
+        self.reply.put_all(self._seen)
+        for index in sorted(infos):
+            self.reply.put_info(index, infos[index])
 
     def _reset(self, request: m.Reset) -> Any:
         seeds: Any = self.per_env(request.seeds)
@@ -68,8 +71,8 @@ class BatchedEnvs(Envs):
             self._action_digests = digests.of_those_that_step(taken, request.ops)
         actions = self.actions.join([tuple(c) if type(c) is list else c for c in columns])
         seen, rewards, terminated, truncated, batched = self.env.step(actions)
-        reply_builder = self.reply_builder
-        targets: Any = reply_builder.rewards, reply_builder.terminated, reply_builder.truncated
+        reply = self.reply
+        targets: Any = reply.rewards, reply.terminated, reply.truncated
         for own, given, target in zip(
             self._outcome, (rewards, terminated, truncated), targets, strict=True
         ):
@@ -105,7 +108,7 @@ class BatchedEnvs(Envs):
         return finals if loose else self._rows(finals)
 
     def _finish(self, index: int, observation: Any, info: Any) -> None:
-        self.reply_builder.put_final(index, observation, info)
+        self.reply.put_final(index, observation, info)
         if self.digested:
             self._finals[index] = digests.digest(self.observations, observation)
 
@@ -132,13 +135,13 @@ class BatchedEnvs(Envs):
         is_flags = isinstance(batched, np.ndarray) and batched.ndim == 1 and batched.dtype == bool
         return batched.item(index) if is_flags else batched[index]
 
-    def attest(self, request: m.Advance, result: m.Result) -> None:
+    def attest(self, request: m.Advance) -> None:
         layout = self.observations
         columns = [
             leaf.conform(column, (self.size,)) if leaf.fixed else column
             for leaf, column in zip(layout.leaves, layout.split(self._seen), strict=True)
         ]
-        result.digests = digests.records(
+        self.reply.digests[:] = digests.records(
             layout, self._action_digests, layout.join(columns), self._finals, self._outcome
         ).tobytes()
 

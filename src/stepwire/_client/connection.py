@@ -13,9 +13,12 @@ from stepwire._links.poller import Poller
 from stepwire._wire import auth
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer
+from stepwire._wire.frames import MARK, RequestFrames
 
 
 class Connection:
+    """It owns the link, if there is one, and the messages that have come and not been read."""
+
     def __init__(
         self,
         connect: str,
@@ -36,6 +39,7 @@ class Connection:
         self.link: Link | None = None
         self.inbox: deque[Any] = deque()
         self.why_down = ""
+        self.frames: RequestFrames | None = None  # how to read them, if it serves envs
 
     def open(self, introduce: Callable[[bytes], m.Message]) -> Any:
         """Dial, shake hands, and send what `introduce` makes of the proof.
@@ -101,7 +105,10 @@ class Connection:
 
     def on_message(self, parts: Sequence[Buffer]) -> None:
         try:
-            self.inbox.append(m.unframe(m.FROM_SERVER, parts))
+            if self.frames and parts[0][:4] == MARK:
+                self.inbox.append(self.frames.read(parts[0]))
+            else:
+                self.inbox.append(m.unframe(m.FROM_SERVER, parts))
         except ProtocolError as error:
             self.on_protocol_error(error)
 

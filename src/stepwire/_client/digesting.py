@@ -1,5 +1,6 @@
 """Digests what one env takes and gives, right beside it, for verification and replay."""
 
+import struct
 from typing import Any
 
 from stepwire._wire import values
@@ -10,6 +11,8 @@ _NO_STEP = SUB_STEP.pack(0.0, False, False)
 
 
 class DigestingEnv:
+    """Stands in for an env's `step` and `reset`, and owns the digests of the open request."""
+
     def __init__(self, env: Any, observations: Layout, actions: Layout, replay: bool) -> None:
         self._env, self._observations, self._actions = env, observations, actions
         self._replay = replay
@@ -21,10 +24,14 @@ class DigestingEnv:
         self.generator: Any = None  # the env's random state before its reset, if it had one
 
     def step(self, action: Any) -> Any:
-        self._action = digest(self._actions, action, self._action, cast=False)
-        result = observation, reward, terminated, truncated, _ = self._env.step(action)
-        self.saw(observation)
-        self._steps += SUB_STEP.pack(reward, terminated, truncated)
+        self._action = digest(self._actions, action, self._action, False)
+        result = self._env.step(action)
+        try:
+            observation, reward, terminated, truncated, _ = result
+            self._steps += SUB_STEP.pack(reward, terminated, truncated)
+        except (TypeError, ValueError, struct.error):
+            return result  # for the caller to say what is wrong with it
+        self._observation = digest(self._observations, observation)
         return result
 
     def reset(self, **arguments: Any) -> Any:

@@ -10,17 +10,22 @@ from stepwire._client import calls
 from stepwire._client.digesting import DigestingEnv
 from stepwire._client.making import close_envs
 from stepwire._client.replies import ReplyBuilder
+from stepwire._errors import BridgeError
 from stepwire._wire import messages as m
 from stepwire._wire import values
-from stepwire._wire.columns import unpack_actions, unpack_rows
+from stepwire._wire.actions import unpack_actions
+from stepwire._wire.features import MODES, Feature
 from stepwire._wire.layout import Layout
-from stepwire._wire.native import length_of, must_reset
 
 _NEVER_RESET: Any = object()
-_STEP_RETURNS = (
-    "the env's step must return (observation, reward, terminated, truncated, info), with one "
-    "number for the reward and for each flag"
-)
+
+
+def _wrong_result(error: Exception) -> BridgeError:
+    return BridgeError(
+        "the env's step must return (observation, reward, terminated, truncated, info), with one "
+        f"number for the reward and for each flag ({error}). A reward that is a vector is not "
+        "served: have a wrapper make one number of it, and put the vector in the info"
+    )
 
 
 class Envs(ABC):
@@ -40,19 +45,22 @@ class Envs(ABC):
     def prepare(self, features: Sequence[str], depth: int) -> None:
         """Begin a run, with the features that its server chose."""
         self.depth = depth
-        self.digested = "digest" in features
-        self.reply_builder = ReplyBuilder(self.observations, self.size, depth, "lz4" in features)
+        self.digested = Feature.DIGEST in features
+        self.reply = ReplyBuilder(self.observations, self.size, depth, features)
 
     def per_env(self, packed: list[Any] | None) -> list[Any]:
-        return [values.unpack(value, self.depth) for value in packed or [None] * self.size]
+        return values.unpack_each(packed or [None] * self.size, self.depth)
 
     @abstractmethod
     def advance(self, request: m.Advance) -> None:
         """Run a reset, step or chunk, and put what comes of it in the reply."""
 
     @abstractmethod
-    def attest(self, request: m.Advance, result: m.Result) -> None:
-        """Add the digests of the request just run."""
+    def attest(
+        self,
+        request: m.Advance,
+    ) -> Any:
+        """Put the digests of the request just run in the reply. Returns its `generators`."""
 
     @abstractmethod
     def call(self, request: m.Call, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -63,9 +71,17 @@ class Envs(ABC):
 
 
 class EnvList(Envs):
+    """Envs that are stepped one after another. It owns each one's last observation."""
+
     features = frozenset(
-        {"same_step", "next_step", "disabled", "no_autoreset", "mask", "reset_mask"}
-        | {"chunk", "replay"}
+        {
+            *MODES,
+            Feature.NO_AUTORESET,
+            Feature.MASK,
+            Feature.RESET_MASK,
+            Feature.CHUNK,
+            Feature.REPLAY,
+        }
     )
 
     def __init__(self, envs: list[Any]) -> None:
@@ -80,7 +96,9 @@ class EnvList(Envs):
         super().prepare(features, depth)
         layouts = self.observations, self.actions
         self._digesting = [
-            DigestingEnv(env, *layouts, "replay" in features) for env in self.envs if self.digested
+            DigestingEnv(env, *layouts, Feature.REPLAY in features)
+            for env in self.envs
+            if self.digested
         ]
         self._runners = self._digesting or self.envs
         self._last = [_NEVER_RESET] * self.size
@@ -96,23 +114,27 @@ class EnvList(Envs):
             self._reset(request)
 
     def _step(self, request: m.Step) -> None:
-        reply_builder, last = self.reply_builder, self._last
-        actions = unpack_rows(self.actions, request.actions, self.size, self.depth)
-        rewards, ndarray = reply_builder.rewards, np.ndarray
+        reply, last, size, ops = self.reply, self._last, self.size, request.ops
+        columns = unpack_actions(self.actions, request.actions, (size,), self.depth)
+        actions = self.actions.rows(columns, size)
+        rewards, ndarray = reply.rewards, np.ndarray
         dtype, shape = self._usual
-        column: Any = dtype is not None and reply_builder.columns[0]
-        ops = request.ops
+        column: Any = dtype is not None and reply.columns[0]
         index = 0
         try:
             for index, env in enumerate(self._runners):
                 if ops is None or ops[index] == m.STEP:
-                    seen, rewards[index], terminated, truncated, info = env.step(actions[index])
-                    if terminated or truncated:
-                        reply_builder.terminated[index] = bool(terminated)
-                        reply_builder.truncated[index] = bool(truncated)
-                        if request.autoreset:
-                            reply_builder.put_final(index, seen, info)
-                            seen, info = env.reset()
+                    result = env.step(actions[index])
+                    try:
+                        seen, rewards[index], terminated, truncated, info = result
+                        if terminated or truncated:
+                            reply.terminated[index] = bool(terminated)
+                            reply.truncated[index] = bool(truncated)
+                    except (TypeError, ValueError) as error:
+                        raise _wrong_result(error) from None
+                    if (terminated or truncated) and request.autoreset:
+                        reply.put_final(index, seen, info)
+                        seen, info = env.reset()
                 elif ops[index] == m.RESET:
                     seen, info = env.reset()
                 else:
@@ -122,35 +144,30 @@ class EnvList(Envs):
                 if type(seen) is ndarray and seen.dtype is dtype and seen.shape == shape:
                     column[index] = seen
                 else:
-                    reply_builder.put(index, seen)
+                    reply.put(index, seen)
                 if info:
-                    reply_builder.put_info(index, info)
-        except (TypeError, ValueError) as error:
-            if error.__traceback__ and error.__traceback__.tb_next is None:  # not the env's own
-                raise TypeError(f"{_STEP_RETURNS} ({error})") from None
-            raise
+                    reply.put_info(index, info)
         finally:
             self.at = index
 
     def _chunk(self, request: m.Chunk) -> None:
-        reply_builder, length = self.reply_builder, request.length
+        reply, length = self.reply, request.length
         columns = unpack_actions(self.actions, request.actions, (self.size, length), self.depth)
         seeds = self.per_env(request.seeds)
         for index in self._chosen(request):
             env, start = self._runners[index], index * length
             actions = self.actions.rows([column[index] for column in columns], length)
             for at, action in enumerate(actions, start):
-                seen, reply_builder.rewards[at], terminated, truncated, info = env.step(action)
-                reply_builder.terminated[at], reply_builder.truncated[at] = (
-                    bool(terminated),
-                    bool(truncated),
-                )
+                result = env.step(action)
+                try:
+                    seen, reply.rewards[at], terminated, truncated, info = result
+                    reply.terminated[at], reply.truncated[at] = bool(terminated), bool(truncated)
+                except (TypeError, ValueError) as error:
+                    raise _wrong_result(error) from None
             span = slice(start, start + length)
             rule = request.reset_if[index]
-            if must_reset(
-                rule, 1 in reply_builder.terminated[span], 1 in reply_builder.truncated[span]
-            ):
-                reply_builder.put_final(index, seen, info)
+            if m.must_reset(rule, 1 in reply.terminated[span], 1 in reply.truncated[span]):
+                reply.put_final(index, seen, info)
                 seen, info = env.reset() if seeds[index] is None else env.reset(seed=seeds[index])
             self._show(index, seen, info)
 
@@ -176,21 +193,20 @@ class EnvList(Envs):
 
     def _show(self, index: int, observation: Any, info: Any) -> None:
         self._last[index] = observation
-        self.reply_builder.put(index, observation)
+        self.reply.put(index, observation)
         if info:
-            self.reply_builder.put_info(index, info)
+            self.reply.put_info(index, info)
 
     def _repeat(self, index: int) -> None:
         if self._last[index] is not _NEVER_RESET:
-            self.reply_builder.put(index, self._last[index])
+            self.reply.put(index, self._last[index])
             if self.digested:  # as in-process, a call may have changed an array that the env reuses
                 self._digesting[index].saw(self._last[index])
 
-    def attest(self, request: m.Advance, result: m.Result) -> None:
-        length = length_of(request)
-        result.digests = b"".join([digesting.record(length) for digesting in self._digesting])
-        states = [(i, w.generator) for i, w in enumerate(self._digesting) if w.generator]
-        result.generators = states or None
+    def attest(self, request: m.Advance) -> Any:
+        length, envs = m.length_of(request), self._digesting
+        self.reply.digests[:] = b"".join([env.record(length) for env in envs])
+        return [(index, env.generator) for index, env in enumerate(envs) if env.generator] or None
 
     def call(self, request: m.Call, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
         return calls.apply_each(map(self._blame, request.envs), request, args, kwargs)

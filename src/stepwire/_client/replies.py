@@ -1,60 +1,79 @@
 """Collects what the envs give during one request, and makes the reply."""
 
-from array import array
-from collections.abc import Sequence
-from typing import Any
+import struct
+from collections.abc import Collection, Sequence
+from math import isnan
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from stepwire._wire import columns, values
+from stepwire._wire import frames, values
 from stepwire._wire import messages as m
-from stepwire._wire.arrays import Buffer
+from stepwire._wire.arrays import Buffer, raw_bytes
+from stepwire._wire.features import Feature
 from stepwire._wire.layout import Layout
+from stepwire._wire.observations import INLINE_BYTES, pack_observations
+from stepwire._wire.shapes import ShapeWriter
 
 _MAX_DROPPED = 100
 
+Framed: TypeAlias = tuple[bytes, Sequence[Buffer]]  # a message, and the raw buffers after it
+
+
+class _FinalRows(NamedTuple):
+    env: int
+    observation_shape: int
+    info_shape: int
+    rows: bytes
+
 
 class ReplyBuilder:
-    """Everything is copied as it is given, since envs reuse their arrays and dicts.
+    """It owns the columns of the reply in the making, and the shapes that its infos have.
 
-    The reply is made of views of what the envs write to, so that a usual step has nothing to pack.
+    Everything is copied as it is given, since envs reuse their arrays and dicts. For a server
+    without the feature `columns`, no info has a shape, and the reply is a msgpack `result`.
     """
 
-    def __init__(self, layout: Layout, size: int, depth: int, compress: bool) -> None:
+    def __init__(self, layout: Layout, size: int, depth: int, features: Collection[str]) -> None:
         self.layout, self.size, self.depth = layout, size, depth
-        self._compress = compress
+        self._compress, self._digested = Feature.LZ4 in features, Feature.DIGEST in features
+        self._shapes = ShapeWriter(depth) if Feature.COLUMNS in features else None
+        self._flat_shapes = self._shapes.flat if self._shapes else {}
         self._own: list[Any] = [
             np.zeros((size, *leaf.shape), leaf.dtype) if leaf.fixed else [None] * size
             for leaf in layout.leaves
         ]
-        self._packed = columns.pack_observations(self._own, compress=False)
-        self._placed: list[Any] = [own if type(own) is list else None for own in self._own]
-        self._dropped: list[str] = []
+        raw = [raw_bytes(own) for own in self._own if type(own) is not list and own.size]
+        small = layout.nbytes * size < INLINE_BYTES
+        self._inline, self._raw = raw if small else [], [] if small else raw
         self._memory: Any = None
         self._shared: dict[tuple[int, ...], list[Any]] = {}
+        self._dropped: list[str] = []
         self._reported = 0
         self._resize(1)
+        self.begin(1, None, None)
 
     def begin(self, length: int, into: list[int] | None, memory: Any) -> None:
         if length != self._length:
             self._resize(length)
-        self.rewards[:] = self._no_rewards
-        self.terminated[:] = self.truncated[:] = self._no_flags
-        reply = self.reply
-        reply.infos = reply.finals = reply.dropped = None
+        self._fixed[:] = self._zeros
+        self._info_rows: dict[int, bytes] = {}
+        self._info_values: list[Any] | None = None
+        self.finals: list[Any] = []
         self.columns = self._own if into is None else self._columns_in(memory, tuple(into))
 
     def _resize(self, length: int) -> None:
-        count = self.size * length
-        self._no_rewards, self._no_flags = array("d", bytes(8 * count)), bytes(count)
-        self.rewards = self._no_rewards[:]
-        self.terminated, self.truncated = bytearray(count), bytearray(count)
-        self.outcome: dict[str, Any] = {
-            "rewards": memoryview(self.rewards).cast("B"),
-            "terminated": self.terminated,
-            "truncated": self.truncated,
-        }
-        self.reply = m.Result(seq=0, **self.outcome)
+        """The columns are views of a frame's fixed part, so that nothing is left to pack."""
+        sizes = frames.reply_columns(self.size, length, self._digested)
+        self._zeros = bytes(frames.REPLY_HEAD.size + sum(sizes))
+        self._fixed = memoryview(bytearray(self._zeros))
+        at, views = frames.REPLY_HEAD.size, []
+        for size in sizes:
+            views.append(self._fixed[at : at + size])
+            at += size
+        rewards, self.terminated, self.truncated, self._info_shapes, self._final_shapes = views[:5]
+        self.rewards: Any = rewards.cast("d")
+        self.digests = views[5]
         self._length = length
 
     def _columns_in(self, memory: Any, offsets: tuple[int, ...]) -> list[Any]:
@@ -68,9 +87,12 @@ class ReplyBuilder:
         return self._shared[offsets]
 
     def put(self, env: int, observation: Any) -> None:
-        parts = self.layout.split(observation)
-        for leaf, column, part in zip(self.layout.leaves, self.columns, parts, strict=True):
-            column[env] = leaf.conform(part) if leaf.fixed else values.pack(part, self.depth)
+        parts, columns = self.layout.split(observation), self.columns
+        for index, leaf in enumerate(self.layout.leaves):
+            part = parts[index]
+            columns[index][env] = (
+                leaf.conform(part) if leaf.fixed else values.pack(part, self.depth)
+            )
 
     def put_all(self, observations: Any) -> None:
         parts = self.layout.split(observations)
@@ -78,50 +100,118 @@ class ReplyBuilder:
             if leaf.fixed:
                 column[:] = leaf.conform(part, (self.size,))
             else:
-                column[:] = [values.pack(value, self.depth) for value in part]
+                column[:] = values.pack_each(part, self.depth)
 
     def put_info(self, env: int, info: Any) -> None:
-        reply = self.reply
-        if reply.infos is None:
-            reply.infos = [None] * self.size
-        reply.infos[env] = self._pack_info(info)
+        """Call it in the order of the envs."""
+        if type(info) is dict:
+            numbers = info.values()
+            if flat := self._flat_shapes.get((*info, *map(type, numbers))):
+                number, pack, float32_keys = flat
+                try:
+                    for key in float32_keys:
+                        if isnan(info[key]):
+                            break
+                    else:
+                        self._info_rows[env] = pack(*numbers)
+                        self._info_shapes[env] = number
+                        return
+                except struct.error:  # an int past 64 bits
+                    pass
+        if written := self._write_info(info):
+            self._info_shapes[env], self._info_rows[env] = written
+        else:
+            self._info_values = self._info_values or [None] * self.size
+            self._info_values[env] = values.pack_info(info, self._drop, self.depth)
+
+    def _write_info(self, info: Any) -> tuple[int, bytes] | None:
+        if not isinstance(info, dict):
+            raise TypeError(f"the env's info is a {type(info).__name__}, and must be a dict")
+        return self._shapes.write(info) if self._shapes else None
 
     def put_final(self, env: int, observation: Any, info: Any) -> None:
+        """Call it in the order of the envs."""
         self.layout.check(observation)
-        reply = self.reply
-        if reply.finals is None:
-            reply.finals = []
+        last_info = self._write_info(info) if info else (0, b"")
+        if self._shapes and last_info and (seen := self._shapes.write(observation)):
+            self.finals.append(_FinalRows(env, seen[0], last_info[0], seen[1] + last_info[1]))
+            return
         try:
             packed = values.pack(observation, self.depth)
         except values.CannotTravel:  # it is only like an array, as a tensor or LazyFrames is
             pairs = zip(self.layout.leaves, self.layout.split(observation), strict=True)
             parts = [np.asarray(part) if leaf.fixed else part for leaf, part in pairs]
             packed = values.pack(self.layout.join(parts), self.depth)
-        reply.finals.append(m.Final(env, packed, self._pack_info(info or {})))
-
-    def _pack_info(self, info: Any) -> Any:
-        if not isinstance(info, dict):
-            raise TypeError(f"the env's info is a {type(info).__name__}, and must be a dict")
-        return values.pack_info(info, self._drop, self.depth)
+        self.finals.append(
+            m.Final(env, packed, values.pack_info(info or {}, self._drop, self.depth))
+        )
 
     def _drop(self, key: str) -> None:
         if key not in self._dropped and len(self._dropped) < _MAX_DROPPED:
             self._dropped.append(key)
 
-    def finish(self, request: m.Advance) -> Sequence[Buffer]:
-        """Complete the reply. Returns the raw buffers that follow it."""
-        reply = self.reply
-        reply.seq = request.seq
-        if self._dropped:
-            reply.dropped = self._dropped[self._reported :] or None
-            self._reported = len(self._dropped)
-        buffers: Sequence[Buffer] = ()
+    def outcome(self) -> dict[str, Any]:
+        """The rewards and flags, as fields of a message."""
+        rewards = self.rewards.cast("B")
+        return {"rewards": rewards, "terminated": self.terminated, "truncated": self.truncated}
+
+    def finish(self, request: m.Advance, seconds: float, generators: Any) -> Framed:
+        if self._shapes is None:
+            entries, buffers = self._observation_entries(request)
+            result = m.Result(
+                seq=request.seq,
+                seconds=seconds,
+                observations=entries,
+                digests=bytes(self.digests),
+                **self.outcome(),
+                **self._values(self.finals, generators),
+            )
+            return m.frame(result), buffers
+
+        parts: list[Any] = [self._fixed, b"", *self._info_rows.values()]
+        final_values = []
+        for final in self.finals:
+            if type(final) is _FinalRows:
+                self._final_shapes[final.env] = final.observation_shape
+                self._final_shapes[self.size + final.env] = final.info_shape
+                parts.append(final.rows)
+            else:
+                final_values.append(final)
+        placed, entries = request.into is not None, None
+        buffers = ()
         if request.quiet:
-            reply.observations = []
-        elif request.into is not None:
-            reply.observations = self._placed
-        elif self._compress:
-            reply.observations, buffers = columns.pack_observations(self._own, compress=True)
-        else:
-            reply.observations, buffers = self._packed
-        return buffers
+            pass
+        elif self._compress or not self.layout.fixed:
+            entries, buffers = self._observation_entries(request)
+        elif not placed:
+            parts += self._inline
+            buffers = self._raw
+        shapes = self._shapes.unannounced
+        if shapes or entries or self._info_values or final_values or generators:
+            extras = frames.Extras(shapes, entries, **self._values(final_values, generators))
+            parts[1] = m.to_msgpack(extras)
+        frames.REPLY_HEAD.pack_into(
+            self._fixed, 0, frames.MARK, len(parts[1]), request.seq, seconds, placed
+        )
+        return b"".join(parts), buffers
+
+    def _observation_entries(self, request: m.Advance) -> tuple[Any, Sequence[Buffer]]:
+        if request.quiet:
+            return [], ()
+        if request.into is not None:
+            return [own if type(own) is list else None for own in self._own], ()
+        return pack_observations(self._own, self._compress)
+
+    def _values(self, finals: list[m.Final], generators: Any) -> dict[str, Any]:
+        return {
+            "infos": self._info_values,
+            "finals": finals or None,
+            "generators": generators,
+            "dropped": self._dropped[self._reported :] or None,
+        }
+
+    def delivered(self) -> None:
+        """The finished reply goes to the server, so what it announces need not be said again."""
+        self._reported = len(self._dropped)
+        if self._shapes and self._shapes.unannounced:
+            self._shapes.unannounced = []

@@ -5,6 +5,7 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -13,14 +14,25 @@ from stepwire import _process
 from stepwire._client import worker
 from stepwire._client.connection import Connection
 from stepwire._client.envs import Envs
+from stepwire._client.replies import Framed
 from stepwire._errors import BridgeError, printable
 from stepwire._links.poller import BackgroundPoller
 from stepwire._wire import auth, spaces, values
 from stepwire._wire import messages as m
+from stepwire._wire.features import Feature
+from stepwire._wire.frames import RequestFrames
 
 log = logging.getLogger("stepwire")
 
-_FEATURES = {"seed", "call", "resume", "digest", "any_dtype", "lz4"}
+_FEATURES = {
+    Feature.SEED,
+    Feature.CALL,
+    Feature.RESUME,
+    Feature.DIGEST,
+    Feature.ANY_DTYPE,
+    Feature.COLUMNS,
+    Feature.LZ4,
+}
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
 
 
@@ -49,6 +61,8 @@ def introduction(envs: Envs, first_slot: int | None) -> m.Join:
 
 
 class Session:
+    """It owns the number of the last request that was run, and that request's reply."""
+
     def __init__(
         self,
         envs: Envs,
@@ -59,20 +73,22 @@ class Session:
     ) -> None:
         self._envs, self._connection = envs, connection
         self._join = introduction(envs, first_slot)
+        connection.frames = RequestFrames(envs.size, envs.observations, envs.actions)
         self._patience, self._reconnect_timeout = connect_timeout, reconnect_timeout
         self._lock = threading.Lock()  # held for I/O, and free while the envs run
         self._welcome: m.Welcome | None = None
         self.served = 0  # the number of the last request that was run
-        self._reply: worker.Framed = b"", ()
+        self._reply: Framed = b"", ()
         self._replied_on: object = None  # the link that the reply went out on
         self._ending: m.Stop | BridgeError | None = None
         self._down_since: float | None = time.monotonic()
         self._next_timers = 0.0
+        self._wait_period = connection.settings.keepalive / 2
 
     def run(self) -> m.Stop:
         """Serve until the server says stop."""
         background = BackgroundPoller(
-            self._lock, self._serve_in_background, min(1.0, self._connection.settings.keepalive / 2)
+            self._lock, self._serve_in_background, min(1.0, self._wait_period)
         )
         try:
             return self._serve()
@@ -86,21 +102,13 @@ class Session:
             self._connection.hang_up()
 
     def _serve(self) -> m.Stop:
-        connection, inbox, poller = (
-            self._connection,
-            self._connection.inbox,
-            self._connection.poller,
-        )
-        period, wait = connection.settings.keepalive / 2, poller.poll
+        connection, poller = self._connection, self._connection.poller
+        wait = poller.poll
         while True:
             with self._lock:
                 self._send_reply()
-                if connection.link and not inbox:
-                    wait(period)
-                request = inbox[0] if inbox and connection.link else None
-                if type(request) is m.Step and request.seq == self.served + 1:
-                    inbox.popleft()
-                elif type(request := self._next_request(period)) is m.Stop:
+                request = self._next_request(wait)
+                if type(request) is m.Stop:
                     return request
                 self.served, self._replied_on = request.seq, None
                 memory = None
@@ -115,34 +123,36 @@ class Session:
         """At most once on each link: a second copy would be a result that nobody asked for."""
         link = self._connection.link
         if link is not self._replied_on and link and self.served:
-            header, buffers = self._reply
-            link.send(header, buffers)
+            message, buffers = self._reply
+            link.post(message, buffers)
             self._replied_on = link
 
-    def _next_request(self, period: float) -> Any:
+    def _next_request(self, wait: Callable[[float], bool]) -> Any:
         connection = self._connection
         while True:
             if connection.inbox:
                 message = connection.inbox.popleft()
+                ahead = message.seq - self.served if isinstance(message, m.Request) else -1
+                if ahead == 1 and connection.link:
+                    return message
                 if type(message) is m.Stop:
                     return message
-                if not isinstance(message, m.Request) or not 0 <= message.seq - self.served <= 1:
+                if ahead not in (0, 1):
                     raise connection.blame(
                         message if isinstance(message, Exception) else "out of order"
                     )
-                if message.seq > self.served and connection.link:
-                    return message
                 self._send_reply()  # it ran already, and the answer was lost with the old link
-            elif isinstance(self._ending, BridgeError):
-                raise self._ending
             elif self._ending:
+                if isinstance(self._ending, BridgeError):
+                    raise self._ending
                 return self._ending
             elif connection.link is None:
                 self._connect()
             else:
-                self._check_timers()
-                if connection.link and not connection.inbox:
-                    connection.poller.poll(period)
+                wait(self._wait_period)
+                if not connection.inbox:
+                    self._check_timers()
+                    wait = connection.poller.poll
 
     def _check_timers(self) -> None:
         now = time.monotonic()

@@ -2,40 +2,33 @@
 
 import time
 import traceback
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from stepwire._client.envs import Envs
+from stepwire._client.replies import Framed
 from stepwire._errors import BridgeError
 from stepwire._wire import messages as m
 from stepwire._wire import values
-from stepwire._wire.arrays import Buffer
-from stepwire._wire.native import length_of
 
 _clock = time.perf_counter
 
-Framed: TypeAlias = tuple[bytes, Sequence[Buffer]]
-
 
 def run(envs: Envs, request: Any, memory: Any, limit: int) -> Framed:
-    started = _clock()
-    reply: m.Reply
-    buffers: Sequence[Buffer]
+    started, reply, kind = _clock(), envs.reply, type(request)
     envs.at = None
     try:
-        if type(request) is m.Call:
-            reply, buffers = _call(envs, request), ()
+        if kind is m.Call:
+            returned = _call(envs, request)
+            returned.seconds = _clock() - started
+            framed: Framed = m.frame(returned), ()
         else:
-            reply_builder = envs.reply_builder
-            reply_builder.begin(length_of(request), request.into, memory)
+            reply.begin(request.length if kind is m.Chunk else 1, request.into, memory)
             envs.advance(request)
-            reply, buffers = reply_builder.reply, reply_builder.finish(request)
-            if envs.digested:
-                envs.attest(request, reply)
+            generators = envs.attest(request) if envs.digested else None
+            framed = reply.finish(request, _clock() - started, generators)
         envs.at = None
-        reply.seconds = _clock() - started
-        header = m.frame(reply)
-        size = len(header) + sum(map(len, buffers)) if buffers else len(header)
+        message, buffers = framed
+        size = len(message) + sum(map(len, buffers)) if buffers else len(message)
         if size > limit:
             raise BridgeError(
                 f"its reply has {size} bytes, past the limit of {limit}. Raise the server's "
@@ -43,13 +36,15 @@ def run(envs: Envs, request: Any, memory: Any, limit: int) -> Framed:
             )
     except Exception as error:
         return m.frame(_failure(envs, request, error, limit)), ()
-    return header, buffers
+    if kind is not m.Call:
+        reply.delivered()
+    return framed
 
 
 def _call(envs: Envs, request: m.Call) -> m.Returned:
     if request.name.startswith("_") and request.op != "wrapped":
         raise BridgeError(f"'{request.name}' begins with an underscore, so it is private")
-    args = [values.unpack(value, envs.depth) for value in request.args]
+    args = values.unpack_each(request.args, envs.depth)
     kwargs = {name: values.unpack(value, envs.depth) for name, value in request.kwargs.items()}
     results = envs.call(request, args, kwargs)
     methods = [i for i, value in enumerate(results) if request.op == "get" and callable(value)]
@@ -66,7 +61,7 @@ def _failure(envs: Envs, request: m.Request, error: Exception, limit: int) -> m.
 
     ours = isinstance(error, BridgeError)
     # Envs before the one that raised may have finished episodes.
-    outcome = envs.reply_builder.outcome if isinstance(request, (m.Step, m.Chunk)) else {}
+    outcome = envs.reply.outcome() if isinstance(request, (m.Step, m.Chunk)) else {}
     return m.Failure(
         seq=request.seq,
         env=envs.at,

@@ -53,6 +53,8 @@ class Receiver(Protocol):
 
 
 class Link(ABC):
+    """One connection, which carries whole messages in order until it is down."""
+
     receiver: Receiver
     peer: str  # for people to read
     limit: int  # the largest message it will receive
@@ -61,6 +63,10 @@ class Link(ABC):
     @abstractmethod
     def send(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:
         """Never blocks or raises. `buffers` must stay as they are until the peer has answered."""
+
+    def post(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:
+        """`send`, for a request or its reply. It may overtake what the peer has not yet read."""
+        self.send(message, buffers)
 
     @abstractmethod
     def close(self, reason: str = "") -> None:

@@ -1,5 +1,6 @@
 """Waits on all of a process's links, in whichever thread is free to."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -8,14 +9,25 @@ from typing import Any
 from stepwire._links.readiness import READ, Readiness
 
 TICK = 0.05
-# About ten times what it costs to put a process to sleep and wake it again.
-SPIN = 300e-6
+# The 64-bit words of a mailbox's header that say that it holds a message, and that its reader must
+# be woken.
+FULL, ASLEEP = 0, 5
+# The longest that it stays awake, and the most waits that it sleeps through when that has not paid.
+_SPIN = 1e-3
+_LONGEST_REST = 512
+# On a CPU that reorders a write and a later read, a message that comes just as its reader falls
+# asleep can miss the flag. So the reader looks once more, this much later.
+_SECOND_LOOK = 0.01
 _MOST_EVENTS = 32
 _clock = time.perf_counter
+_yield = getattr(os, "sched_yield", lambda: None)
 
 
 class Poller:
-    """Not thread-safe: its owner holds a lock around every use, of it and of its links."""
+    """It owns the descriptors, mailboxes and timers that a process's links wait on.
+
+    Not thread-safe: its owner holds a lock around every use, of it and of its links.
+    """
 
     def __init__(self) -> None:
         self._ready = Readiness()
@@ -26,7 +38,8 @@ class Poller:
         self.timers: list[Callable[[float], None]] = []
         self.lingering: dict[Callable[[], None], float] = {}  # closing links and their deadlines
         self._streak = 0
-        self._spin_pays = True
+        self.mailboxes: list[tuple[memoryview, Callable[[], None]]] = []
+        self._rest = self._next_rest = 0  # in waits
 
     def add(self, fd: int, callback: Callable[[int], object]) -> None:
         self._ready.register(fd, READ)
@@ -39,36 +52,76 @@ class Poller:
         if self._callbacks.pop(fd, None):
             self._ready.unregister(fd)
 
+    def watch_mailbox(self, header: memoryview, take: Callable[[], None]) -> None:
+        self.mailboxes = [*self.mailboxes, (header, take)]  # anew, since a loop may be reading it
+
+    def forget_mailbox(self, header: memoryview) -> None:
+        self.mailboxes = [each for each in self.mailboxes if each[0] is not header]
+
     def poll(self, timeout: float) -> bool:
         """Serve what is ready, or wait up to `timeout` for it. Returns whether anything was."""
+        if self._serve_unsignalled():
+            return True
+        if not timeout or not self.mailboxes:
+            return self._serve_descriptors(timeout)
+        mailboxes = self.mailboxes
+        for header, _ in mailboxes:
+            header[ASLEEP] = 1
+        try:
+            return (
+                self._serve_unsignalled()
+                or self._serve_descriptors(min(timeout, _SECOND_LOOK))
+                or self._serve_unsignalled()
+                or self._serve_descriptors(max(timeout - _SECOND_LOOK, 0))
+            )
+        finally:
+            for header, _ in mailboxes:
+                header[ASLEEP] = 0
+
+    def _serve_unsignalled(self) -> bool:
+        """Serve the links whose messages make no descriptor ready."""
         served = False
-        if self.eager:
-            for serve in self.eager:
-                served = serve() or served
-            if served:
-                self._streak += 1
-                if self._streak & 31:  # now and then the other links get a turn regardless
-                    return True
-                timeout = 0
-        for fd, events in self._look(timeout, _MOST_EVENTS):
-            served = True
+        for header, take in self.mailboxes:
+            if header[FULL]:
+                take()
+                served = True
+        for serve in self.eager:
+            served = serve() or served
+        if served:
+            self._streak += 1
+            if not self._streak & 31:  # now and then the other links get a turn regardless
+                self._serve_descriptors(0)
+        return served
+
+    def _serve_descriptors(self, timeout: float) -> bool:
+        ready = self._look(timeout, _MOST_EVENTS)
+        for fd, events in ready:
             if fd in self._callbacks:  # an earlier one may have closed it
                 self._callbacks[fd](events)
-        return served
+        return bool(ready)
 
     def spin(self, timeout: float) -> bool:
-        """`poll`, but stay awake for a moment first, if the last wait was that short.
+        """`poll`, but stay awake for a moment first, giving way to any process that needs the core.
 
-        It spins on the sockets rather than on shared memory, so the kernel orders the two
-        processes' writes and it is as safe on ARM as on x86.
+        A wait that outlasts the moment has wasted it, or shows that something else keeps the core.
+        Each such wait doubles the number of the next ones that go straight to sleep.
         """
-        until = _clock() + SPIN
-        while self._spin_pays and _clock() < until:
-            if self.poll(0):
-                return True
-        served = self.poll(timeout)
-        self._spin_pays = _clock() < until
-        return served
+        if self._rest:
+            self._rest -= 1
+            return self.poll(timeout)
+        until, tries = _clock() + _SPIN, 0
+        while not self._serve_unsignalled():
+            tries += 1
+            if (not tries & 7 or not self.mailboxes) and self._serve_descriptors(0):
+                break
+            _yield()
+            if _clock() > until:
+                self._rest = self._next_rest
+                self._next_rest = min(2 * self._next_rest + 1, _LONGEST_REST)
+                return self.poll(timeout)
+        if self._next_rest:
+            self._next_rest -= 1 + self._next_rest // 16
+        return True
 
     def check_timers(self, now: float) -> None:
         for timer in list(self.timers):

@@ -1,19 +1,21 @@
-"""shm://: a Unix socket for messages, and a region of memory that both ends can map.
+"""shm://: a Unix socket, a region of memory for batches, and a mailbox for each connection.
 
 The socket's name is abstract and the region anonymous, so a killed process leaves nothing behind.
 Each end checks that the other runs as the same user.
 """
 
+import contextlib
 import os
 import socket
 import struct
 from collections.abc import Callable, Sequence
 
 from stepwire import _process
-from stepwire._errors import BridgeError
+from stepwire._errors import BridgeError, ProtocolError
 from stepwire._links.address import Address
 from stepwire._links.base import Link, LinkSettings, Receiver
-from stepwire._links.poller import Poller
+from stepwire._links.mailbox import Mailbox
+from stepwire._links.poller import ASLEEP, FULL, Poller
 from stepwire._links.readiness import READ
 from stepwire._links.region import Region
 from stepwire._links.stream import Acceptor, Stream
@@ -24,7 +26,63 @@ _pack_size, _unpack_size = _SIZE.pack, _SIZE.unpack_from
 _CREDENTIALS = struct.Struct("iII")
 
 
+# Each costs the server a descriptor, and so many clients have no cores to stay awake on.
+_MOST_MAILBOXES = 64
+_WAKE_UP = _pack_size(0)  # an empty message
+
+
 class _ShmStream(Stream):
+    """Messages go by the socket, or by the mailbox once the peer is known to read it."""
+
+    _mailbox: Mailbox | None = None
+    _outbox: Mailbox | None = None  # the same, once it may be used
+
+    def watch(self, mailbox: Mailbox) -> None:
+        self._mailbox = mailbox
+        self.poller.watch_mailbox(mailbox.incoming, self._take_mail)
+
+    def _take_mail(self) -> None:
+        self._outbox = mailbox = self._mailbox
+        if mailbox is None:  # an earlier message has closed this link
+            return
+        try:
+            message = mailbox.take()
+            if len(message) > self.limit:
+                raise self.too_large(len(message))
+        except ProtocolError as error:
+            self.receiver.on_protocol_error(error)
+        else:
+            self.receiver.on_message([message])
+
+    def _take_older_mail(self) -> None:
+        """Mail is older than whatever has come by the socket, the end of the connection too."""
+        if self._mailbox and self._mailbox.incoming[FULL]:
+            self._take_mail()
+
+    def fail(self, reason: str) -> None:
+        self._take_older_mail()
+        super().fail(reason)
+
+    def post(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:
+        mailbox = self._outbox
+        if buffers or mailbox is None or not mailbox.put(message):
+            self.send(message, buffers)
+        elif mailbox.outgoing[ASLEEP]:
+            self.write(_WAKE_UP)
+
+    def close(self, reason: str = "") -> None:
+        self._forget_mailbox()
+        super().close()
+
+    def abort(self) -> None:
+        self._forget_mailbox()
+        super().abort()
+
+    def _forget_mailbox(self) -> None:
+        if self._mailbox:
+            self.poller.forget_mailbox(self._mailbox.incoming)
+        self._mailbox = self._outbox = None
+
     def measure(self, data: bytes) -> int:
         if len(data) < 4:
             return 0
@@ -34,7 +92,9 @@ class _ShmStream(Stream):
         return 4 + size
 
     def deliver(self, frame: Buffer) -> None:
-        self.receiver.on_message([frame[4:]])
+        self._take_older_mail()
+        if len(frame) > 4 and self.state == "open":
+            self.receiver.on_message([frame[4:]])
 
     def send(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:
         size = len(message) + sum(map(len, buffers)) if buffers else len(message)
@@ -48,6 +108,10 @@ class _ClientSide(_ShmStream):
         super().__init__(sock, poller, f"process {pid}", limit)
         self._pid = pid  # 0 if it is in a namespace that this process cannot see
         poller.timers.append(self._look)
+
+    def watch(self, mailbox: Mailbox) -> None:
+        super().watch(mailbox)
+        self._outbox = mailbox  # a server that offers one reads it
 
     def _look(self, now: float) -> None:
         """A fork of the trainer keeps the socket open after the trainer's death."""
@@ -89,8 +153,17 @@ def listen(
         peer = _peer(sock)
         if peer is None:
             raise PermissionError
-        socket.send_fds(sock, [b"\0"], [listener.region.fd])
+        with contextlib.ExitStack() as afterwards:
+            fds, mailbox = [listener.region.fd], None
+            if len(poller.mailboxes) < _MOST_MAILBOXES:
+                with contextlib.suppress(OSError):  # the socket will do
+                    memory = afterwards.enter_context(contextlib.closing(Region.create()))
+                    mailbox = Mailbox(memory, server=True)
+                    fds.append(memory.fd)
+            socket.send_fds(sock, [b"\0"], fds)
         link = _ShmStream(sock, poller, f"process {peer}", settings.max_message_bytes)
+        if mailbox:
+            link.watch(mailbox)
         link.region = listener.region
         link.receiver = accept(link)
 
@@ -112,11 +185,14 @@ def dial(address: Address, poller: Poller, settings: LinkSettings, receiver: Rec
         peer = _peer(sock)
         if peer is None:
             raise BridgeError(f"{address} belongs to another user; choose another name.")
-        fds = socket.recv_fds(sock, 1, 1)[1]
+        fds = socket.recv_fds(sock, 1, 2)[1]
         if not fds:
             raise ConnectionResetError("the connection closed")
         os.set_inheritable(fds[0], False)
         link = _ClientSide(sock.dup(), poller, peer, settings.max_message_bytes)
     link.region = Region(fds[0])
+    for fd in fds[1:]:
+        with contextlib.closing(Region(fd)) as memory, contextlib.suppress(OSError):
+            link.watch(Mailbox(memory, server=False))
     link.receiver = receiver
     return link

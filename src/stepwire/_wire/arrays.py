@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 import msgspec
 import numpy as np
 
-from stepwire._errors import ProtocolError, printable
+from stepwire._errors import ProtocolError, Topic, printable
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Buffer: TypeAlias = bytes | bytearray | memoryview
@@ -27,7 +27,9 @@ def parse_dtype(typestr: str) -> np.dtype[Any]:
             return np.dtype(typestr)
         except (TypeError, ValueError):
             pass
-    raise ProtocolError(f"the dtype '{printable(typestr, 40)}' is not allowed; use one like '<f4'")
+    raise ProtocolError(
+        f"the dtype '{printable(typestr, 40)}' is not allowed; use one like '<f4'", Topic.DTYPES
+    )
 
 
 def parse_shape(shape: Any) -> tuple[int, ...]:
@@ -37,7 +39,7 @@ def parse_shape(shape: Any) -> tuple[int, ...]:
                 break
         else:
             return tuple(shape)
-    raise ProtocolError(f"{printable(shape, 80)} is not a shape")
+    raise ProtocolError(f"{printable(shape, 80)} is not a shape", Topic.SHAPES)
 
 
 def parse_array(typestr: Any, shape: Any, data: Any) -> Array:
@@ -46,7 +48,9 @@ def parse_array(typestr: Any, shape: Any, data: Any) -> Array:
         raise ProtocolError("an array needs a str `dtype`, a list `shape` and bin `data`")
     dtype, shape = parse_dtype(typestr), parse_shape(shape)
     if not dtype.itemsize or math.prod(shape) * dtype.itemsize != len(data):
-        raise ProtocolError(f"{len(data)} bytes are not a {typestr} array of shape {shape}")
+        raise ProtocolError(
+            f"{len(data)} bytes are not a {typestr} array of shape {shape}", Topic.SHAPES
+        )
     try:
         array: Array = np.ndarray(shape, dtype, data)
     except ValueError as error:
@@ -56,6 +60,12 @@ def parse_array(typestr: Any, shape: Any, data: Any) -> Array:
         if points.max() > 0x10FFFF:
             raise ProtocolError("a text array holds values that are not Unicode")
     return array
+
+
+def size_topic(sent: int, count: int, width: int) -> Topic:
+    """The likelier mistake behind `sent` bytes, where `count` numbers of `width` were due."""
+    # Half floats are rare, and half the rows is the likelier mistake.
+    return Topic.DTYPES if count and sent / count in {1, 4, 8} - {width} else Topic.SHAPES
 
 
 def raw_bytes(array: Array) -> memoryview:

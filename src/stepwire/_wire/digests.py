@@ -27,7 +27,23 @@ def record_type(length: int) -> np.dtype[Any]:
     return np.dtype([*hashes, ("steps", sub_step, (length,))])
 
 
-def digest(layout: Layout, value: Any, seed: int = 0, *, cast: bool = True) -> int:
+def read_records(data: bytes, length: int) -> Array:
+    return np.frombuffer(data, record_type(length))
+
+
+def no_records(count: int, length: int) -> bytes:
+    return bytes(count * record_type(length).itemsize)
+
+
+def of_idle_envs(earlier: bytes, count: int) -> bytes:
+    """The records of envs that only show again what they showed with the `earlier` ones."""
+    length = (len(earlier) // count - HASHES.size) // SUB_STEP.size
+    idle = np.zeros(count, record_type(1))
+    idle["observation"] = read_records(earlier, length)["observation"]
+    return idle.tobytes()
+
+
+def digest(layout: Layout, value: Any, seed: int = 0, cast: bool = True) -> int:
     """An observation is digested in its space's dtype, an action (`cast=False`) in its own."""
     plain = layout.plain
     data: Any

@@ -16,7 +16,13 @@ from stepwire._wire.arrays import Array
 _FIXED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
+class WrongShape(ValueError):
+    """A value does not have its space's shape. Any other ValueError here is about its dtype."""
+
+
 class Leaf:
+    """One part of a space that is not a Dict or Tuple, and the checks of its values."""
+
     def __init__(self, space: Any, path: tuple[Any, ...], root: str) -> None:
         self.space = space
         self.path = path
@@ -29,7 +35,7 @@ class Leaf:
     def conform(self, value: Any, batch: tuple[int, ...] = ()) -> Array:
         """`value` in a fixed leaf's dtype, cast as Gymnasium would, and never broadcast."""
         array = self.numbers(value, batch)
-        if array.dtype == self.dtype:
+        if array.dtype is self.dtype or array.dtype == self.dtype:
             return array
         with np.errstate(all="ignore"):
             cast = array.astype(self.dtype)
@@ -45,26 +51,34 @@ class Leaf:
         try:
             array: Array = np.asarray(value)
         except ValueError:
-            raise ValueError(f"{self.name} has rows of different lengths") from None
+            raise WrongShape(f"{self.name} has rows of different lengths") from None
         if array.shape != batch + self.shape:
             what = f"a batch of {batch[0]} from {self.space}" if batch else self.space
-            raise ValueError(
+            raise WrongShape(
                 f"{self.name} has shape {array.shape}, but {what} needs {batch + self.shape}"
             )
-        if array.dtype.kind not in "biuf":
+        if array.dtype is not self.dtype and array.dtype.kind not in "biuf":
             raise ValueError(f"{self.name} has dtype {array.dtype}, but {self.space} needs numbers")
         return array
 
 
 class Layout:
+    """A space's leaves, and the way between one of its values and a list with one for each leaf."""
+
     def __init__(self, space: Space[Any], root: str) -> None:
         self.space = space
         self.leaves = [Leaf(part, path, root) for path, part in _walk(space, ())]
         self.bare = not isinstance(space, (spaces.Dict, spaces.Tuple))
         self.fixed = all(leaf.fixed for leaf in self.leaves)
         self.nbytes = sum(leaf.nbytes for leaf in self.leaves)
-        # Most spaces are one array, and a step's code takes short cuts for them.
+        # The one leaf, if the whole space is one array.
         self.plain = self.leaves[0] if self.bare and self.leaves[0].fixed else None
+
+    def equals(self, other: "Layout") -> bool:
+        def form(layout: Layout) -> list[object]:  # Gymnasium's == ignores the order of keys
+            return [(leaf.path, leaf.dtype, leaf.shape) for leaf in layout.leaves]
+
+        return self is other or (form(self) == form(other) and self.space == other.space)
 
     def split(self, value: Any) -> list[Any]:
         """The leaves of one value, or the columns of a batch."""

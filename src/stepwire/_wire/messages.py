@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import msgspec
 
-from stepwire._errors import ProtocolError
+from stepwire._errors import ProtocolError, Topic
 from stepwire._wire.arrays import Buffer, decode
 
 VERSION = 1
@@ -169,10 +169,10 @@ class Returned(Message):
     seconds: float = 0.0
 
 
-Reply: TypeAlias = Result | Failure | Returned
-
 FROM_STRANGER: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(Hello | Join | Watch)
-FROM_CLIENT: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(Reply | Leave)
+FROM_CLIENT: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(
+    Result | Failure | Returned | Leave
+)
 FROM_SERVER: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(
     Challenge | Welcome | Status | Stop | Reset | Step | Chunk | Call
 )
@@ -214,6 +214,32 @@ def class_name(kind: type) -> str:
     return f"{kind.__module__.partition('.')[0]}.{kind.__qualname__}"
 
 
-def blank(count: int) -> dict[str, Any]:
-    """The rewards and flags of envs that did nothing."""
-    return {"rewards": bytes(8 * count), "terminated": bytes(count), "truncated": bytes(count)}
+def length_of(request: Request) -> int:
+    """How many sub-steps a request's answer has."""
+    return request.length if type(request) is Chunk else 1
+
+
+def check_flags(flags: bytes) -> None:
+    if flags.strip(b"\0\1"):
+        raise ProtocolError("`terminated` and `truncated` must hold only 0 and 1", Topic.DTYPES)
+
+
+def must_reset(rule: int, terminated: bool, truncated: bool) -> bool:
+    return bool(rule & (ALWAYS | IF_TERMINATED * terminated | IF_TRUNCATED * truncated))
+
+
+def due_for_reset(request: Advance, terminated: bytes, truncated: bytes) -> list[int]:
+    """The envs that a client resets by itself before it answers with these flags."""
+    if type(request) is Step and request.autoreset:
+        due = [env for env, flag in enumerate(terminated) if flag or truncated[env]]
+    elif type(request) is Chunk:
+        spans = (slice(at, at + request.length) for at in range(0, len(terminated), request.length))
+        due = [
+            env
+            for env, (rule, span) in enumerate(zip(request.reset_if, spans, strict=True))
+            if must_reset(rule, 1 in terminated[span], 1 in truncated[span])
+        ]
+    else:
+        return []
+    ops = request.ops
+    return due if ops is None else [env for env in due if ops[env] != SKIP]

@@ -1,79 +1,74 @@
-"""The server's side of the native dialect: requests out, checked replies in."""
+"""The server's side of the native dialect, for clients that send their results as msgpack."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import DecodeError
-
-from stepwire._errors import ProtocolError
-from stepwire._wire import columns, digests, uneventful, values
+from stepwire._errors import ProtocolError, Topic
+from stepwire._wire import digests, values
 from stepwire._wire import messages as m
-from stepwire._wire.arrays import Buffer, decode
+from stepwire._wire.arrays import Buffer, decode, size_topic
+from stepwire._wire.columns import Columns, Reply, idle_columns
+from stepwire._wire.dialect import Dialect
+from stepwire._wire.features import Feature
 from stepwire._wire.layout import Layout
+from stepwire._wire.observations import unpack_observations
 
 
-def length_of(request: m.Request) -> int:
-    """How many sub-steps a request's answer has."""
-    return request.length if type(request) is m.Chunk else 1
+class NativeDialect(Dialect):
+    """It owns the checks of a native client's replies, which hold for frames too."""
 
-
-def check_flags(flags: bytes) -> None:
-    if flags.strip(b"\0\1"):
-        raise ProtocolError("`terminated` and `truncated` must hold only 0 and 1")
-
-
-class NativeDialect:
     name = "native"
-    encode = staticmethod(m.frame)
+    declares_spaces = True
+    resets_itself = False
 
     def __init__(
-        self, size: int, layout: Layout, depth: int, digested: bool, verified: bool = False
+        self,
+        size: int,
+        layout: Layout,
+        depth: int,
+        features: frozenset[str] = frozenset(),
+        *,
+        digested: bool = False,
+        verified: bool = False,
+        vector_mode: object = None,
     ) -> None:
-        self.size = size
-        self.layout = layout
-        self.depth = depth
-        self.digested, self.verified = digested, verified
-        self.quiet_flags = bytes(size)
-        self._usual = uneventful.decoders(size, layout) if layout.fixed and not digested else None
-        self._calm = False  # whether the last result was uneventful, as the next will likely be
+        """`vector_mode` is the autoreset mode of the VectorEnv that the client serves, if any."""
+        self.size, self.layout, self.depth, self.features = size, layout, depth, features
+        self.casts_actions = Feature.ANY_DTYPE not in features
+        self._digested, self._verified, self._vector_mode = digested, verified, vector_mode
 
-    def unfinished(self) -> m.Result | None:
-        """A native answer arrives whole or not at all."""
-        return None
+    @staticmethod
+    def stop_message(code: m.StopCode, reason: str) -> tuple[bytes, str]:
+        return m.frame(m.Stop(code, reason)), ""
 
-    def decode(
-        self, parts: Sequence[Buffer], request: m.Request | None
-    ) -> m.Reply | m.Leave | None:
-        """The client's message, with its values unpacked, if it fits the request."""
+    def can_give(self, offered: Layout, wanted: Layout) -> bool:
+        return offered.equals(wanted)
+
+    def explain_lack(self, feature: str) -> str:
+        if not self._vector_mode:
+            return f"It does not list the feature '{feature}'."
+        return (
+            f"It serves a VectorEnv whose autoreset mode is {str(self._vector_mode)[:20].upper()!r}"
+            ". Have its factory make single envs, or a VectorEnv with another mode."
+        )
+
+    def encode(self, request: m.Request) -> bytes:
+        return m.frame(request)
+
+    def decode(self, parts: Sequence[Buffer], request: m.Request | None) -> Reply | m.Leave:
         header, rest = m.split(parts)
-        if self._calm and self._usual and type(request) is m.Step:
-            inline, placed, raw = self._usual
-            usual = raw if rest else inline if request.into is None else placed
-            try:
-                result = usual(header)
-            except (DecodeError, ValueError):
-                pass
-            else:
-                if result.terminated == result.truncated == self.quiet_flags:
-                    if rest:
-                        result.observations = list(result.observations)
-                        self._unpack_observations(result, rest, request)
-                    return result
-        return self._open(decode(m.FROM_CLIENT, header), rest, request)
-
-    def _open(
-        self, reply: Any, rest: Sequence[Buffer], request: m.Request | None
-    ) -> m.Reply | m.Leave:
+        reply = decode(m.FROM_CLIENT, header)
         kind = type(reply)
-        if kind is m.Leave or request is None or reply.seq != request.seq:
-            pass  # whether it may speak now is for the lockstep core to say
+        if kind is m.Leave:
+            pass
+        elif request is None or reply.seq != request.seq:
+            return idle_columns(reply.seq, 0, [])
         elif kind is m.Result and isinstance(request, m.Advance):
-            self._calm = not reply.infos
-            self._open_result(reply, rest, request)
+            return self._read_result(reply, rest, request)
         elif kind is m.Returned and type(request) is m.Call:
             if len(reply.values) != len(request.envs):
                 raise ProtocolError(f"it returned {len(reply.values)} values for {request.envs}")
-            reply.values = [values.unpack(value, self.depth) for value in reply.values]
+            reply.values = values.unpack_each(reply.values, self.depth)
         elif kind is m.Failure:
             if reply.env is not None:
                 self._check_env(reply.env)
@@ -81,67 +76,86 @@ class NativeDialect:
                 self._check_outcome(reply, request)
         else:
             raise ProtocolError(f"a {kind.__name__.lower()} does not answer its request")
-        message: m.Reply | m.Leave = reply
+        message: Reply | m.Leave = reply
         return message
 
-    def _open_result(self, result: m.Result, rest: Sequence[Buffer], request: m.Advance) -> None:
-        size = self.size
+    def _read_result(self, result: m.Result, rest: Sequence[Buffer], request: m.Advance) -> Columns:
         if type(request) is m.Reset:
-            result.rewards = bytes(8 * size)
-            result.terminated = result.truncated = self.quiet_flags
-        ended = self._check_outcome(result, request)
+            columns = idle_columns(result.seq, self.size, [])
+        else:
+            self._check_outcome(result, request)
+            columns = Columns(result.seq, result.rewards, result.terminated, result.truncated, [])
         if not request.quiet:
-            self._unpack_observations(result, rest, request)
-        if result.infos is not None:
-            if len(result.infos) != size:
-                raise ProtocolError(f"it sent {len(result.infos)} infos for {size} envs")
-            result.infos = [self._info(info) for info in result.infos]
-        for final in result.finals or ():
-            self._open_final(final)
-        if self.digested:
-            if len(result.digests) != size * digests.record_type(length_of(request)).itemsize:
+            columns.observations = self._read_observations(result.observations, rest, request)
+        if self._digested:
+            if (
+                len(result.digests)
+                != self.size * digests.record_type(m.length_of(request)).itemsize
+            ):
                 raise ProtocolError("`digests` must hold one record for each env")
-            for env, _ in result.generators or ():
+            columns.digests = result.digests
+        columns.seconds = result.seconds
+        self._read_values(result, columns)
+        self._check_finals(columns, request)
+        return columns
+
+    def _read_observations(
+        self, entries: list[Any], rest: Sequence[Buffer], request: m.Advance
+    ) -> list[Any]:
+        placed = request.into is not None
+        self.has_compressed = self.has_compressed or m.Compressed in map(type, entries)
+        return unpack_observations(self.layout, entries, rest, self.size, placed, self.depth)
+
+    def _read_values(self, sent: Any, columns: Columns) -> None:
+        """Add the infos, finals and the rest that a result or a frame's extras hold as values."""
+        if sent.infos is not None:
+            if len(sent.infos) != self.size:
+                message = f"it sent {len(sent.infos)} infos for {self.size} envs"
+                raise ProtocolError(message, Topic.SHAPES)
+            infos = enumerate(map(self._info, sent.infos))
+            columns.infos = {env: info for env, info in infos if info}
+            self.sent_as_values += len(columns.infos)
+        if sent.finals:
+            for final in sent.finals:
+                self._check_env(final.env)
+                final.observation = values.unpack(final.observation, self.depth)
+                final.info = self._info(final.info)
+                self._check_final(final)
+            columns.finals = sorted([*columns.finals, *sent.finals], key=lambda final: final.env)
+            self.sent_as_values += len(sent.finals)
+        if self._digested:
+            for env, _ in sent.generators or ():
                 self._check_env(env)
-        # Verification names the slot and field instead.
-        if (ended or result.finals or type(request) is m.Chunk) and not self.verified:
-            self._check_finals(result, request)
+            columns.generators = sent.generators
+        columns.dropped = sent.dropped
 
-    def _unpack_observations(
-        self, result: m.Result, rest: Sequence[Buffer], request: m.Advance
-    ) -> None:
-        entries, placed = result.observations, request.into is not None
-        columns.unpack_observations(self.layout, entries, rest, self.size, placed, self.depth)
+    def _check_outcome(self, outcome: m.Outcome, request: m.Request) -> None:
+        count = self.size * m.length_of(request)
+        fields = (outcome.rewards, 8), (outcome.terminated, 1), (outcome.truncated, 1)
+        for data, width in fields:
+            if len(data) != count * width:
+                raise ProtocolError(
+                    f"it must send {count} float64 `rewards` and {count} bytes each of "
+                    "`terminated` and `truncated`",
+                    size_topic(len(data), count, width),
+                )
+        m.check_flags(outcome.terminated + outcome.truncated)
 
-    def _check_outcome(self, outcome: m.Outcome, request: m.Request) -> bool:
-        """Whether any flag is set."""
-        count = self.size * length_of(request)
-        terminated, truncated = outcome.terminated, outcome.truncated
-        if len(outcome.rewards) != 8 * count or not len(terminated) == len(truncated) == count:
-            raise ProtocolError(
-                f"it must send {count} float64 `rewards` and {count} bytes each of "
-                "`terminated` and `truncated`"
-            )
-        if terminated == truncated == self.quiet_flags:
-            return False
-        check_flags(terminated + truncated)
-        return True
-
-    def _open_final(self, final: m.Final) -> None:
-        self._check_env(final.env)
-        final.observation = values.unpack(final.observation, self.depth)
-        final.info = self._info(final.info)
+    def _check_final(self, final: m.Final) -> None:
         try:
             self.layout.check(final.observation)
         except ValueError as error:
-            raise ProtocolError(f"env {final.env}'s final {error}") from None
+            raise ProtocolError(f"env {final.env}'s final {error}", Topic.FINALS) from None
 
-    def _check_finals(self, result: m.Result, request: m.Advance) -> None:
-        due = due_for_reset(request, result, self.size)
-        sent = sorted(final.env for final in result.finals or ())
+    def _check_finals(self, columns: Columns, request: m.Advance) -> None:
+        if self._verified:  # verification names the slot and field instead
+            return
+        due = m.due_for_reset(request, columns.terminated, columns.truncated)
+        sent = [final.env for final in columns.finals]
         if sent != due:
             raise ProtocolError(
-                f"it sent final observations for envs {sent}, but they are due for envs {due}"
+                f"it sent final observations for envs {sent}, but they are due for envs {due}",
+                Topic.FINALS,
             )
 
     def _check_env(self, env: int) -> None:
@@ -153,28 +167,3 @@ class NativeDialect:
         if not isinstance(info, dict):
             raise ProtocolError("an info must be a map")
         return info
-
-
-def due_for_reset(request: m.Advance, outcome: m.Outcome, size: int) -> list[int]:
-    """The envs that a client resets by itself before it answers."""
-    if type(request) is m.Chunk:
-        rules = request.reset_if
-    elif type(request) is m.Step and request.autoreset:
-        rules = bytes([m.IF_TERMINATED | m.IF_TRUNCATED]) * size
-    else:
-        return []
-    length = length_of(request)
-    return [
-        env
-        for env, rule in enumerate(rules)
-        if (request.ops is None or request.ops[env] != m.SKIP)
-        and must_reset(
-            rule,
-            1 in outcome.terminated[env * length : (env + 1) * length],
-            1 in outcome.truncated[env * length : (env + 1) * length],
-        )
-    ]
-
-
-def must_reset(rule: int, terminated: bool, truncated: bool) -> bool:
-    return bool(rule & (m.ALWAYS | m.IF_TERMINATED * terminated | m.IF_TRUNCATED * truncated))

@@ -1,4 +1,4 @@
-"""The PlugRL v1 dialect, translated to and from native requests and results.
+"""The PlugRL v1 dialect, translated to and from requests and columns.
 
 A PlugRL client drives: it sends `infer`, gets an `action`, and sends `feedback`. Holding back the
 action until the trainer steps makes that lockstep. A step is answered once both the feedback and
@@ -11,16 +11,19 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from stepwire._errors import ProtocolError
+from stepwire._errors import IncompatibleClient, OptionError, ProtocolError, Topic, printable
 from stepwire._version import __version__
 from stepwire._wire import messages as m
-from stepwire._wire.arrays import Array, Buffer, decode, raw_bytes
-from stepwire._wire.columns import unpack_actions
+from stepwire._wire.actions import unpack_actions
+from stepwire._wire.arrays import Array, Buffer, decode
+from stepwire._wire.columns import Columns, idle_columns, observation_columns
+from stepwire._wire.dialect import Dialect
+from stepwire._wire.features import Feature
 from stepwire._wire.layout import Layout
-from stepwire._wire.native import check_flags, length_of
 from stepwire._wire.plugrl_data import (
     Observation,
     Selection,
+    can_fill,
     pack_array,
     split_info,
     unpack_array,
@@ -56,7 +59,7 @@ class Feedback(_Message):
 _DECODER: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(Infer | Feedback)
 
 
-def metadata(num_envs: int, action_horizon: int, action_dim: int | None) -> bytes:
+def metadata(num_envs: int | None, action_horizon: int, action_dim: int | None) -> bytes:
     data = {
         "protocol_version": 1,
         "server": "stepwire",
@@ -65,15 +68,19 @@ def metadata(num_envs: int, action_horizon: int, action_dim: int | None) -> byte
         "features": ["reuse-feedback-obs"],
         "num_envs": num_envs,
         "lockstep": True,
+        "action_dim": action_dim,
     }
-    if action_dim is not None:
-        data["action_dim"] = action_dim
+    data = {key: value for key, value in data.items() if value is not None}
     return m.to_msgpack({"message_type": "metadata", "data": data})
 
 
-class PlugRLDialect:
+class PlugRLDialect(Dialect):
+    """It owns the observations that the next action is for, and a feedback until its infer."""
+
     name = "PlugRL"
-    observations: Layout
+    declares_spaces = False
+    resets_itself = True
+    casts_actions = False
     actions: Layout
 
     def __init__(self, first_message: Buffer, selection: Selection, depth: int, most: int) -> None:
@@ -89,34 +96,58 @@ class PlugRLDialect:
         if len(self._rows) != self.size:
             raise ProtocolError("`env_indices` names an env twice")
         if infer.reuse is not None and self._vector(infer.reuse, "reuse", "b").any():
-            raise ProtocolError("it reused an observation before any feedback")
+            raise ProtocolError("it reused an observation before any feedback", Topic.REUSE)
         self._vector(infer.step_ids, "step_ids", "iu")
         self.space = selection.infer_space(infer.data, self.size)
         self._selection, self._depth = selection, depth
         self._infer, self._order = infer, self._order_of(infer)
         self._current: list[Any] = []  # what the next action is for
         self._terminal: dict[int, list[Any]] = {}  # shown instead, until the trainer resets
-        self._feedback: tuple[list[Any], m.Result] | None = None  # its observations, and the rest
+        self._feedback: tuple[list[Any], Columns] | None = None  # its observations, and the rest
+        chunks = {Feature.SUMMED_CHUNK} if self.size == 1 else set()
+        self.features = frozenset(
+            {Feature.SAME_STEP, Feature.DISABLED, Feature.RESET_MASK, *chunks}
+        )
 
-    @property
-    def features(self) -> frozenset[str]:
-        chunks = {"summed_chunk"} if self.size == 1 else set()
-        return frozenset({"same_step", "disabled", "reset_mask", *chunks})
+    @staticmethod
+    def stop_message(code: m.StopCode, reason: str) -> tuple[bytes, str]:
+        return b"", RESYNC if code in ("resync", "wait") else STOP
+
+    def can_give(self, offered: Layout, wanted: Layout) -> bool:
+        return can_fill(offered, wanted)
+
+    def check_horizon(self, horizon: int) -> None:
+        if horizon > 1 and self.size > 1:
+            raise OptionError(
+                f"with an action_horizon of {horizon}, a PlugRL client must hold one env, and this "
+                f"one has {self.size}: an episode that ended early would split them. Start one "
+                "client for each env, or use native clients",
+                "action_horizon",
+            )
+
+    def check_actions(self, actions: Layout) -> None:
+        if not actions.plain:
+            raise IncompatibleClient(
+                f"a PlugRL client takes one array, not {printable(actions.space)}"
+            )
+
+    def explain_lack(self, feature: str) -> str:
+        return "A PlugRL client drives and resets its own envs; `stepwire client` can do this."
 
     def bind(self, observations: Layout, actions: Layout) -> None:
         """Fix the spaces, which other clients may have had a say in."""
-        self.observations, self.actions = observations, actions
+        self.layout, self.actions = observations, actions
         self._current = self._selection.columns(self._infer.data, self.size, observations)
 
-    def encode(self, request: m.Request) -> bytes | m.Reply:
+    def encode(self, request: m.Request) -> bytes | Columns:
         """The action message, or for a reset the answer itself."""
         size = self.size
         if not isinstance(request, (m.Step, m.Chunk)):
             assert isinstance(request, m.Reset)
             ops = request.ops
             self._terminal = {e: row for e, row in self._terminal.items() if ops and not ops[e]}
-            return self._with_observations(m.Result(seq=request.seq, **m.blank(size)))
-        (action,) = unpack_actions(self.actions, request.actions, (size, length_of(request)), 0)
+            return self._with_observations(idle_columns(request.seq, size, []))
+        (action,) = unpack_actions(self.actions, request.actions, (size, m.length_of(request)), 0)
         if action.dtype == np.float16:
             action = action.astype(np.float32)
         if self._order is not None:
@@ -124,7 +155,7 @@ class PlugRLDialect:
         data = {"env_ids": self._infer.env_indices, "action": pack_array(action.swapaxes(0, 1))}
         return m.to_msgpack({"message_type": "action", "data": data})
 
-    def unfinished(self) -> m.Result | None:
+    def unfinished(self) -> Columns | None:
         """A feedback that no infer has followed, with a final for each episode that it ended."""
         if self._feedback is None:
             return None
@@ -132,9 +163,7 @@ class PlugRLDialect:
         result.finals = [self._final(env, last, result) for env in self._ended(result)]
         return result
 
-    def decode(
-        self, parts: Sequence[Buffer], request: m.Request | None
-    ) -> m.Reply | m.Leave | None:
+    def decode(self, parts: Sequence[Buffer], request: m.Request | None) -> Columns | None:
         message = decode(_DECODER, parts[0])
         due: Any = None if request is None else Infer if self._feedback else Feedback
         if request is None or type(message) is not due:
@@ -148,7 +177,7 @@ class PlugRLDialect:
         self._feedback = None
         return result
 
-    def _read_feedback(self, feedback: Feedback, request: m.Request) -> tuple[list[Any], m.Result]:
+    def _read_feedback(self, feedback: Feedback, request: m.Request) -> tuple[list[Any], Columns]:
         data, order = feedback.data, self._order_of(feedback)
         outcome = [
             self._vector(data.rewards, "rewards", "fiu").astype("<f8", copy=False),
@@ -159,43 +188,40 @@ class PlugRLDialect:
         if order is not None:
             outcome = [column[order] for column in outcome]
             infos = infos and [infos[row] for row in order]
-        length = length_of(request)
+        length = m.length_of(request)
         if length > 1:
             outcome = _spread(outcome, length, infos[0] if infos else {})
         rewards, terminated, truncated = (column.tobytes() for column in outcome)
-        check_flags(terminated + truncated)
-        return self._columns(data.obs, order), m.Result(
-            seq=request.seq,
-            rewards=rewards,
-            terminated=terminated,
-            truncated=truncated,
-            infos=infos,
-        )
+        m.check_flags(terminated + truncated)
+        result = Columns(request.seq, rewards, terminated, truncated, [])
+        if infos:
+            result.infos = dict(enumerate(infos))
+            self.sent_as_values += self.size
+        return self._columns(data.obs, order), result
 
-    def _ended(self, result: m.Result) -> list[int]:
+    def _ended(self, result: Columns) -> list[int]:
         if 1 not in result.terminated and 1 not in result.truncated:
             return []
         flags = np.frombuffer(result.terminated + result.truncated, bool)
         ended: list[int] = np.flatnonzero(flags.reshape(2, self.size, -1).any(axis=(0, 2))).tolist()
         return ended
 
-    def _final(self, env: int, last: list[Any], result: m.Result) -> m.Final:
+    def _final(self, env: int, last: list[Any], result: Columns) -> m.Final:
         """The feedback's info moves here, since it is not about the next episode."""
         parts = [c[env].copy() if isinstance(c, np.ndarray) else c[env] for c in last]
-        info = {}
-        if result.infos:
-            info, result.infos[env] = result.infos[env], {}
-        return m.Final(env, self.observations.join(parts), info)
+        info = result.infos.pop(env, {}) if result.infos else {}
+        return m.Final(env, self.layout.join(parts), info)
 
     def _read_infer(
-        self, infer: Infer, last: list[Any], result: m.Result, request: m.Request
-    ) -> m.Result:
+        self, infer: Infer, last: list[Any], result: Columns, request: m.Request
+    ) -> Columns:
         ended = self._ended(result)
         self._infer, self._order = infer, self._order_of(infer)
         self._current = self._next_observations(infer, last, ended)
-        for env, info in enumerate(result.infos or ()):
-            if env not in ended:
-                info.pop("episode", None)  # its rows mean nothing for envs that go on
+        if result.infos:
+            for env in result.infos.keys() - ended:
+                result.infos[env].pop("episode", None)  # its rows mean nothing for envs that go on
+            result.infos = {env: info for env, info in result.infos.items() if info}
         if type(request) is m.Step and not request.autoreset:
             self._terminal = {env: [column[env] for column in last] for env in ended}
         elif ended:
@@ -211,18 +237,17 @@ class PlugRLDialect:
         envs = np.arange(self.size) if self._order is None else np.argsort(self._order)
         fresh = envs[~reuse].tolist()
         if not set(ended) <= set(fresh):
-            raise ProtocolError("it reused an observation after its episode had ended")
-        sent = self._selection.columns(infer.data, len(fresh), self.observations)
+            raise ProtocolError("it reused an observation after its episode had ended", Topic.REUSE)
+        sent = self._selection.columns(infer.data, len(fresh), self.layout)
         return _replace_rows(last, {env: [c[row] for c in sent] for row, env in enumerate(fresh)})
 
-    def _with_observations(self, result: m.Result) -> m.Result:
+    def _with_observations(self, result: Columns) -> Columns:
         shown = _replace_rows(self._current, self._terminal) if self._terminal else self._current
-        entries: list[Any] = [c if type(c) is list else raw_bytes(c) for c in shown]
-        result.observations = entries
+        result.observations = observation_columns(shown)
         return result
 
     def _columns(self, observation: Observation, order: list[int] | None) -> list[Any]:
-        columns = self._selection.columns(observation, self.size, self.observations)
+        columns = self._selection.columns(observation, self.size, self.layout)
         if order is None:
             return columns
         return [[c[row] for row in order] if type(c) is list else c[order] for c in columns]

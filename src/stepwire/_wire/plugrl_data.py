@@ -9,17 +9,13 @@ import msgspec
 import numpy as np
 from gymnasium import Space, spaces
 
-from stepwire._errors import OptionError, ProtocolError, printable
+from stepwire._errors import OptionError, ProtocolError, Topic, printable
 from stepwire._wire.arrays import Array, parse_array, parse_dtype
-from stepwire._wire.layout import Layout, Leaf
+from stepwire._wire.layout import Layout, Leaf, WrongShape
 from stepwire._wire.values import deeper
 
 TEXT = "text"
 _USUAL = {typestr: np.dtype(typestr) for typestr in ("<i8", "<f4", "<f8", "|b1")}
-
-
-class WrongKeys(OptionError):
-    """The trainer's options ask for what a PlugRL client does not give."""
 
 
 class Observation(msgspec.Struct):
@@ -38,7 +34,9 @@ def unpack_array(data: Any, name: str, kinds: str = "biufUS") -> Array:
         raise ProtocolError(f"`{printable(name, 80)}` must be an array")
     array = parse_array(data.get(b"dtype"), data.get(b"shape"), data.get(b"data"))
     if array.dtype.kind not in kinds:
-        raise ProtocolError(f"`{printable(name, 80)}` cannot have the dtype {array.dtype}")
+        raise ProtocolError(
+            f"`{printable(name, 80)}` cannot have the dtype {array.dtype}", Topic.DTYPES
+        )
     return array
 
 
@@ -52,7 +50,9 @@ def unpack_vector(data: Any, name: str, kinds: str, size: int) -> Array:
                 return np.frombuffer(raw, dtype)
     array = unpack_array(data, name, kinds)
     if array.shape != (size,):
-        raise ProtocolError(f"`{name}` has shape {array.shape}, but the client has {size} envs")
+        raise ProtocolError(
+            f"`{name}` has shape {array.shape}, but the client has {size} envs", Topic.SHAPES
+        )
     return array
 
 
@@ -109,8 +109,11 @@ class Selection:
         try:
             picked = self.pick(observation, count)
             return [_fit(leaf, picked[leaf.path], count) for leaf in layout.leaves]
-        except (WrongKeys, ValueError) as error:
+        except OptionError as error:
             raise ProtocolError(str(error)) from None
+        except ValueError as error:
+            topic = Topic.SHAPES if isinstance(error, WrongShape) else Topic.DTYPES
+            raise ProtocolError(str(error), topic) from None
 
 
 def can_fill(inferred: Layout, declared: Layout) -> bool:
@@ -145,7 +148,8 @@ def _image(observation: Observation, key: str, count: int) -> Any:
     image = unpack_array(observation.images[key], key, "u")
     if image.itemsize != 1 or image.ndim != 4 or len(image) != count:
         raise ProtocolError(
-            f"the image '{key}' must be uint8 [{count}, h, w, c], not {image.shape}"
+            f"the image '{key}' must be uint8 [{count}, h, w, c], not {image.shape}",
+            Topic.SHAPES if image.itemsize == 1 else Topic.DTYPES,
         )
     return image
 
@@ -157,7 +161,9 @@ def _state(observation: Observation, key: str, count: int) -> Any:
         raise _wrong_keys("state_keys", key, observation)
     state = unpack_array(observation.states[key], key, "biuf")
     if not state.ndim or len(state) != count:
-        raise ProtocolError(f"the state '{key}' has shape {state.shape}, not {count} rows")
+        raise ProtocolError(
+            f"the state '{key}' has shape {state.shape}, not {count} rows", Topic.SHAPES
+        )
     return state if state.ndim == 2 else state.reshape(count, math.prod(state.shape[1:]))
 
 
@@ -171,12 +177,12 @@ def _text(text: Any, count: int) -> list[str]:
     return text
 
 
-def _wrong_keys(option: str, key: str, observation: Observation) -> WrongKeys:
+def _wrong_keys(option: str, key: str, observation: Observation) -> OptionError:
     def listing(arrays: dict[str, Any]) -> str:
         named = [f"{k!r} {unpack_array(a, k).shape[1:]}" for k, a in arrays.items()]
         return printable(", ".join(named) or "none")
 
-    return WrongKeys(
+    return OptionError(
         f"{option} names '{key}', which the PlugRL client does not send. Its states are: "
         f"{listing(observation.states)}. Its images are: {listing(observation.images)}. "
         "Choose among them with state_keys and image_key",
@@ -190,7 +196,9 @@ def split_info(data: dict[str, Any], count: int, depth: int) -> list[dict[str, A
     info = _unpack(data, depth)
     nested = [v for value in info.values() if type(value) is dict for v in value.values()]
     if count > 1 and not any(_per_env(value, count) for value in [*info.values(), *nested]):
-        raise ProtocolError(f"`info` is not empty, yet none of its values has {count} rows")
+        raise ProtocolError(
+            f"`info` is not empty, yet none of its values has {count} rows", Topic.SHAPES
+        )
     return [_row(info, env, count) for env in range(count)]
 
 

@@ -6,7 +6,7 @@ sends is unpickled or imported.
 
 import struct
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -64,16 +64,20 @@ def pack(value: Any, depth: int = MAX_DEPTH) -> Any:
     if isinstance(value, Mapping):
         return _pack_mapping(value, {key: pack(item, depth) for key, item in value.items()}, depth)
     if isinstance(value, list):
-        return [pack(item, depth) for item in value]
+        return pack_each(value, depth)
     if isinstance(value, GraphInstance):
-        return {"$": "graph", "items": [pack(item, depth) for item in value]}
+        return {"$": "graph", "items": pack_each(value, depth)}
     for tag, collection in _COLLECTIONS.items():
         if isinstance(value, collection):
-            return {"$": tag, "items": [pack(item, depth) for item in value]}
+            return {"$": tag, "items": pack_each(value, depth)}
     if isinstance(value, np.ndarray):
-        items = [pack(item, depth) for item in value.flat]
+        items = pack_each(value.flat, depth)
         return {"$": "objects", "shape": list(value.shape), "items": items}
     return _pack_rare(value, depth)
+
+
+def pack_each(items: Iterable[Any], depth: int) -> list[Any]:
+    return [pack(item, depth) for item in items]
 
 
 def _pack_text(text: str) -> Any:
@@ -168,10 +172,14 @@ def unpack(data: Any, depth: int = MAX_DEPTH) -> Any:
         raise ProtocolError("msgpack extension types are not allowed")
     depth = deeper(depth)
     if kind is list:
-        return [unpack(item, depth) for item in data]
+        return unpack_each(data, depth)
     return {
         key: item if type(item) in _SCALARS else unpack(item, depth) for key, item in data.items()
     }
+
+
+def unpack_each(items: Iterable[Any], depth: int) -> list[Any]:
+    return [unpack(item, depth) for item in items]
 
 
 def deeper(depth: int) -> int:
@@ -205,7 +213,7 @@ def _unpack_tagged(data: dict[str, Any], depth: int) -> Any:
     if tag in ("dict", "ordered"):
         pairs = ((unpack(key, depth), unpack(item, depth)) for key, item in data["items"])
         return dict(pairs) if tag == "dict" else OrderedDict(pairs)
-    items = [unpack(item, depth) for item in data["items"]]
+    items = unpack_each(data["items"], depth)
     if tag == "graph":
         return GraphInstance(*items)
     if tag == "complex":

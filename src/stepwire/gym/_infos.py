@@ -1,44 +1,111 @@
 """Batches infos as Gymnasium's vector envs do, except where that would change a value."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from stepwire import _compat
 from stepwire._wire.arrays import Array
+from stepwire._wire.shapes import Part
+from stepwire.server._adapters import InfoColumns
+
+# What some slots have at one place in their infos: a value for one slot, or else a part of a
+# shape, with the table that has a row for each of the slots.
+_Entry: TypeAlias = tuple[Sequence[int], Any, Array | None]
 
 
-def batch_infos(infos: Mapping[int, Mapping[Any, Any]], num_envs: int) -> dict[Any, Any]:
-    """A column for each key, and under `_key` the mask of the slots that have it."""
-    by_key: dict[Any, dict[int, Any]] = {}
-    for slot, info in infos.items():
-        for key, value in info.items():
-            by_key.setdefault(key, {})[slot] = value
+def batch_infos(
+    infos: Mapping[int, Mapping[Any, Any]] | InfoColumns,
+    num_envs: int,
+    finals: Mapping[int, tuple[Any, Any]] | None = None,
+) -> dict[Any, Any]:
+    """A column for each key, and under `_key` the mask of the slots that have it.
+
+    Rows become columns as they are, with no dict made for their slots.
+    """
+    entries: list[_Entry] = []
+    if isinstance(infos, InfoColumns):
+        entries += [(slots, shape.root, table) for slots, shape, table in infos.tables()]
+        infos = infos.values
+    entries += [((slot,), info, None) for slot, info in infos.items()]
+    if finals:
+        ends: list[_Entry] = [
+            ((slot,), {_compat.FINAL_OBS: observation, "final_info": info}, None)
+            for slot, (observation, info) in finals.items()
+        ]
+        entries = entries + ends if _compat.OLD else ends + entries  # as SyncVectorEnv adds them
+    if len(entries) > 1:
+        entries.sort(key=lambda entry: entry[0][0])  # keys come in the order of their first slots
+    return _batch(entries, num_envs)
+
+
+def _batch(dicts: list[_Entry], num_envs: int) -> dict[Any, Any]:
+    by_key: dict[Any, list[_Entry]] = {}
+    for slots, source, table in dicts:
+        for key, value in (source if table is None else source.by_key).items():
+            by_key.setdefault(key, []).append((slots, value, table))
     batched: dict[Any, Any] = {}
-    for key, values in by_key.items():
-        batched[key] = _column(key, values, num_envs)
-        batched[f"_{key}"] = mask = np.zeros(num_envs, bool)
-        mask[slice(None) if len(values) == num_envs else list(values)] = True
+    everyone = np.ones(num_envs, bool)
+    for key, entries in by_key.items():
+        batched[key] = _column(key, entries, num_envs)
+        if len(entries[0][0]) == num_envs:
+            batched[f"_{key}"] = everyone.copy()
+        else:
+            batched[f"_{key}"] = mask = np.zeros(num_envs, bool)
+            for slots, _, _ in entries:
+                mask[slots[0] if len(slots) == 1 else slots] = True
     return batched
 
 
-def _column(key: Any, values: dict[int, Any], num_envs: int) -> Any:
-    given = list(values.values())
-    if key != _compat.FINAL_OBS:
-        if _compat.NESTED_INFOS and all(isinstance(value, dict) for value in given):
-            return batch_infos(values, num_envs)
-        stacked = _stack(given)
-        if stacked is not None:
-            if len(given) == num_envs:
-                return stacked
-            column = np.zeros((num_envs, *stacked.shape[1:]), stacked.dtype)
-            column[list(values)] = stacked
-            return column
-    column = np.full(num_envs, None, object)
+def _column(key: Any, entries: list[_Entry], num_envs: int) -> Any:
+    stackable = key != _compat.FINAL_OBS
+    if stackable and (column := _stack_rows(entries, num_envs)) is not None:
+        return column
+    if stackable and _compat.NESTED_INFOS and all(map(_is_dict, entries)):
+        return _batch(entries, num_envs)
+    values: dict[int, Any] = {}
+    for slots, value, table in entries:
+        values.update(zip(slots, [value] if table is None else value.values(table), strict=True))
+    in_order = sorted(values)
+    if stackable and (stacked := _stack([values[slot] for slot in in_order])) is not None:
+        if len(values) == num_envs:
+            return stacked
+        column = np.zeros((num_envs, *stacked.shape[1:]), stacked.dtype)
+        column[in_order] = stacked
+        return column
+    column = np.empty(num_envs, object)
     for slot, value in values.items():
         column[slot] = value
     return column
+
+
+def _is_dict(entry: _Entry) -> bool:
+    _, value, table = entry
+    return isinstance(value, dict) if table is None else bool(value.is_dict)
+
+
+def _stack_rows(entries: list[_Entry], num_envs: int) -> Array | None:
+    """One array, if all entries are rows of one kind of number that Gymnasium stacks."""
+    slots, first, table = entries[0]
+    if table is None or not _is_stacked(first):
+        return None
+    rows: Array = table[first.field]
+    if len(slots) == num_envs:
+        return rows.copy()
+    column = np.zeros((num_envs, *rows.shape[1:]), rows.dtype)
+    for slots, part, table in entries:
+        if table is None or part.node != first.node:
+            return None
+        column[slots] = table[part.field]
+    return column
+
+
+def _is_stacked(part: Part) -> bool:
+    node = part.node
+    if node.type == "array":
+        return _compat.NESTED_INFOS
+    return bool(part.field) and (node.type, node.dtype) != ("scalar", "|b1")
 
 
 def _stack(values: Sequence[Any]) -> Array | None:

@@ -1,13 +1,14 @@
 """One remote env, for trainers that take no vector env."""
 
 import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import numpy as np
 
 from stepwire._wire.layout import Layout
 from stepwire.server._adapters import (
+    AdapterOptions,
     check_handed,
     is_verifying,
     open_server,
@@ -15,11 +16,16 @@ from stepwire.server._adapters import (
 from stepwire.server._batch import Batch
 from stepwire.server._bridge import BridgeServer
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 
 class BridgeEnv(gymnasium.Env[Any, Any]):
     """A plain env with no autoreset. Takes a `BridgeServer` of one slot, or its options."""
 
-    def __init__(self, server: BridgeServer | None = None, **options: Any) -> None:
+    def __init__(
+        self, server: BridgeServer | None = None, **options: "Unpack[AdapterOptions]"
+    ) -> None:
         if server is None:
             options.setdefault("num_envs", 1)
         count = options["num_envs"] if server is None else getattr(server, "num_envs", server)

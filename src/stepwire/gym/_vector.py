@@ -10,15 +10,19 @@ from stepwire import _compat
 from stepwire._errors import BridgeError, name_slots
 from stepwire.gym._infos import batch_infos
 from stepwire.server._adapters import (
+    AdapterOptions,
     check_handed,
     check_mask,
     is_verifying,
     open_server,
+    raw_infos,
 )
 from stepwire.server._batch import Batch
 from stepwire.server._bridge import BridgeServer
 
 if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
     _VectorEnv = gymnasium.vector.VectorEnv[Any, Any, Any]
 else:
     _VectorEnv = gymnasium.vector.VectorEnv
@@ -35,11 +39,12 @@ class BridgeVectorEnv(_VectorEnv):
         *,
         autoreset_mode: Any = "SameStep",
         episode_stats: bool | None = None,
-        **options: Any,
+        **options: "Unpack[AdapterOptions]",
     ) -> None:
         self._mode: Any = _compat.mode_name(autoreset_mode)
         self._episode_stats = self._EPISODE_STATS if episode_stats is None else episode_stats
         self.server = server = open_server(server, options, self._mode)
+        self._verifying = is_verifying(server)
         spaces = copy.deepcopy((server.observation_space, server.action_space))
         _compat.init_vector_env(self, server.num_envs, *spaces)
         self.autoreset_mode = _compat.mode_value(self._mode)
@@ -62,7 +67,7 @@ class BridgeVectorEnv(_VectorEnv):
             options = dict(options)
             mask = options.pop("reset_mask")
         batch = self.server.reset(seed, options, mask)
-        return batch.observations, batch_infos(batch.infos, self.num_envs)
+        return batch.observations, batch_infos(raw_infos(batch), self.num_envs)
 
     def step(self, actions: Any, mask: Any = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """With a bool `mask`, only its true slots step."""
@@ -83,23 +88,19 @@ class BridgeVectorEnv(_VectorEnv):
 
     def step_wait(self) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         batch = self.server.recv()
-        infos = self._infos(batch) if batch.infos or batch.finals or batch.episodes else {}
-        if is_verifying(self.server):
+        infos, sent = {}, raw_infos(batch)
+        if sent or batch.finals:
+            infos = batch_infos(sent, self.num_envs, batch.finals)
+        if self._episode_stats:
+            self._add_episode_stats(infos, batch)
+        if self._verifying:
             ended = np.flatnonzero(infos.get(f"_{_compat.FINAL_OBS}", ())).tolist()
             finals = {slot: infos[_compat.FINAL_OBS][slot] for slot in ended}
             outcomes = batch.rewards, batch.terminated, batch.truncated
             check_handed(self.server, batch.observations, finals, outcomes)
         return batch.observations, batch.rewards, batch.terminated, batch.truncated, infos
 
-    def _infos(self, batch: Batch) -> dict[str, Any]:
-        each = batch.infos
-        if batch.finals:
-            for slot, (observation, info) in batch.finals.items():
-                each[slot] = _compat.with_final(each.get(slot, {}), observation, info)
-            each = dict(sorted(each.items()))
-        infos = batch_infos(each, self.num_envs)
-        if not self._episode_stats:
-            return infos
+    def _add_episode_stats(self, infos: dict[str, Any], batch: Batch) -> None:
         if "episode" in infos:  # a trainer would read the envs' own as these statistics
             infos["client_episode"] = infos.pop("episode")
             infos["_client_episode"] = infos.pop("_episode")
@@ -109,7 +110,6 @@ class BridgeVectorEnv(_VectorEnv):
             for key, column in zip("rlt", zip(*batch.episodes.values(), strict=True), strict=True):
                 stats[key][ended] = column
             infos["episode"], infos["_episode"] = stats, stats["l"] > 0
-        return infos
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, or get the attribute if it is not one."""

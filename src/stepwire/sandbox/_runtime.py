@@ -1,15 +1,19 @@
 """The trainer's side: the runtime that grpo-in-sandbox's `Agent.run` takes."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 from stepwire._errors import Unsupported, check_number
 from stepwire.gym import BridgeEnv
 from stepwire.sandbox._env import NOT_RUN, CommandEnv
 from stepwire.server._adapters import (
+    AdapterOptions,
     closed_on_failure,
 )
 from stepwire.server._bridge import BridgeServer
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class BridgeRuntime:
@@ -18,7 +22,9 @@ class BridgeRuntime:
     Exit codes are in grpo-in-sandbox's form: "0", or "Error: Exit code N".
     """
 
-    def __init__(self, server: BridgeServer | None = None, **options: Any) -> None:
+    def __init__(
+        self, server: BridgeServer | None = None, **options: "Unpack[AdapterOptions]"
+    ) -> None:
         if (server.num_envs if server else options.get("num_envs", 1)) != 1:
             raise ValueError("A BridgeRuntime has one slot. Make one runtime for each agent.")
         self._env = env = BridgeEnv(server, **options)

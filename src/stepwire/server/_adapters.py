@@ -5,35 +5,48 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from stepwire._launcher import Launcher
-from stepwire._wire.arrays import Array
+from stepwire._wire.features import Feature
+from stepwire.server._batch import InfoColumns, raw_infos
 from stepwire.server._bridge import BridgeServer
+from stepwire.server._options import AdapterOptions
 from stepwire.server._stepping.arguments import check_mask
+from stepwire.server._stepping.features import require_of
+from stepwire.server._stepping.verify import Outcomes
 
 __all__ = [
+    "AdapterOptions",
+    "InfoColumns",
     "check_handed",
     "check_mask",
     "closed_on_failure",
     "finish_episodes",
     "is_verifying",
     "open_server",
+    "raw_infos",
     "require_chunks",
 ]
 
 
 def open_server(
-    server: BridgeServer | int | None, options: dict[str, Any], mode: str
+    server: BridgeServer | int | None, options: Mapping[str, Any], mode: str
 ) -> BridgeServer:
     """An adapter's server, given or made, once its clients are there and can serve `mode`."""
     if isinstance(server, BridgeServer):
         if options:
             raise TypeError(f"Give a BridgeServer or its options, not both: {', '.join(options)}.")
-        server._require_mode(mode)
+        _require_mode(server, mode)
         return server
     if isinstance(server, (str, list, tuple, Launcher)) or callable(server):
         raise TypeError("To have the bridge start envs, pass launcher=stepwire.launch.Local(...).")
     made = BridgeServer(**options) if server is None else BridgeServer(server, **options)
-    made._guard(made._require_mode, mode)
+    made._guard(_require_mode, made, mode)
     return made
+
+
+def _require_mode(server: BridgeServer, mode: str) -> None:
+    with server._lock:
+        server.wait()
+        server._requests.check_mode(mode)
 
 
 @contextlib.contextmanager
@@ -49,19 +62,19 @@ def closed_on_failure(opened: BridgeServer, given: object) -> Iterator[None]:
 
 def require_chunks(server: BridgeServer, why: str) -> None:
     """Raise Unsupported unless every client can run a chunk of several actions."""
-    others = [seat for seat in server._seats() if "summed_chunk" not in seat.client.features]
-    server._require("chunk", others, why)
+    others = [seat for seat in server._seats() if Feature.SUMMED_CHUNK not in seat.client.features]
+    require_of(others, Feature.CHUNK, why)
 
 
 def is_verifying(server: BridgeServer) -> bool:
-    return server._verifying
+    return server._options.verify
 
 
 def check_handed(
     server: BridgeServer,
     observations: Any,
     finals: Mapping[int, Any],
-    outcomes: tuple[Array | None, Array | None, Array | None],
+    outcomes: Outcomes,
     folded: bool = False,
 ) -> None:
     """Under `verify`, compare what an adapter is about to hand over with what the envs gave.
@@ -69,9 +82,12 @@ def check_handed(
     `outcomes` is the rewards and both flags, with None for any that the trainer does not see.
     With `folded`, termination hides truncation and rewards are float32, as in SB3.
     """
-    server._check_handed(observations, finals, outcomes, folded=folded)
+    if verifier := server._stepper.verifier:
+        server._guard(verifier.check, observations, finals, outcomes, folded)
 
 
 def finish_episodes(server: BridgeServer, slots: Sequence[int]) -> None:
     """These episodes have reached an adapter's own limit, so they count as finished."""
-    server._finish_episodes(slots)
+    with server._lock:
+        server._episodes.finish(slots)
+        server._guard(server._episodes.write)

@@ -1,23 +1,13 @@
-"""What a step returns, and how the clients' replies become one."""
+"""What a reset, step or chunk returns."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from operator import attrgetter, itemgetter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
+from stepwire._wire.arrays import Array, Buffer
+from stepwire._wire.shapes import Shape
 
-from stepwire._wire import messages as m
-from stepwire._wire.arrays import Array
-from stepwire._wire.layout import Layout
-from stepwire.server._state import Seat
-from stepwire.server._stepping.buffers import BatchBuffers
-
-_FLOAT, _BOOL = np.dtype("<f8"), np.dtype(bool)
-_array, _join = np.ndarray, bytearray().join  # what it joins is writable
-# With these, no Python runs for each client.
-_FIRST, _OBSERVATIONS, _REWARDS = itemgetter(0), attrgetter("observations"), attrgetter("rewards")
-_TERMINATED, _TRUNCATED = attrgetter("terminated"), attrgetter("truncated")
+Infos = dict[int, dict[Any, Any]]
 
 
 class Episode(NamedTuple):
@@ -27,6 +17,28 @@ class Episode(NamedTuple):
 
 
 @dataclass(slots=True)
+class InfoColumns:
+    """A batch's infos as they came: rows, grouped by their shape, and those that were values."""
+
+    values: Infos = field(default_factory=dict)
+    rows: dict[Shape, tuple[list[int], list[Buffer]]] = field(default_factory=dict)  # with slots
+
+    def tables(self) -> Iterator[tuple[Sequence[int], Shape, Array]]:
+        for shape, (slots, rows) in self.rows.items():
+            yield slots, shape, shape.table(b"".join(rows), len(slots))
+
+    def by_slot(self) -> Infos:
+        infos = dict(self.values)
+        for slots, shape, table in self.tables():
+            if shape.root.parts:
+                infos.update(zip(slots, shape.root.values(table), strict=True))
+        return infos if len(self.rows) + bool(self.values) < 2 else dict(sorted(infos.items()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self.by_slot(),)
+
+
+@dataclass(init=False)
 class Batch:
     """One reset, step or chunk of all slots. Everything in it is the trainer's to keep or change.
 
@@ -37,61 +49,39 @@ class Batch:
     rewards: Array  # float64 [slots], or [slots, sub-steps] after a chunk; so are the flags
     terminated: Array
     truncated: Array
-    infos: dict[int, dict[Any, Any]]  # those that go with `observations`
+    infos: Infos  # those that go with `observations`
     finals: dict[int, tuple[Any, dict[Any, Any]]]  # the observation and info before an autoreset
     episodes: dict[int, Episode]  # those that ended
 
-
-def assemble(
-    layout: Layout,
-    seats: Sequence[Seat[Any]],
-    replies: Sequence[m.Result],
-    shape: tuple[int, ...],
-    buffers: BatchBuffers | None,
-) -> Batch:
-    observations = join_observations(layout, seats, replies, shape[0], buffers)
-    batch = Batch(observations, *outcomes(replies, shape), {}, {}, {})
-    for index, reply in enumerate(replies):
-        if reply.infos:
-            numbered = enumerate(reply.infos, seats[index].start)
-            batch.infos.update({slot: info for slot, info in numbered if info})
-        if reply.finals:
-            start = seats[index].start
-            batch.finals.update({start + f.env: (f.observation, f.info) for f in reply.finals})
-    return batch
+    def __init__(
+        self,
+        observations: Any,
+        rewards: Array,
+        terminated: Array,
+        truncated: Array,
+        infos: Infos | InfoColumns,
+        finals: dict[int, tuple[Any, dict[Any, Any]]],
+        episodes: dict[int, Episode],
+    ) -> None:
+        self.observations, self.rewards = observations, rewards
+        self.terminated, self.truncated = terminated, truncated
+        self._infos, self.finals, self.episodes = infos, finals, episodes
 
 
-def join_observations(
-    layout: Layout,
-    seats: Sequence[Seat[Any]],
-    replies: Sequence[m.Result],
-    count: int,
-    buffers: BatchBuffers | None,
-) -> Any:
-    """With `buffers`, the chosen one becomes the batch, and may hold some rows already."""
-    if buffers is None and (leaf := layout.plain):
-        data = _join(map(_FIRST, map(_OBSERVATIONS, replies)))
-        return _array((count, *leaf.shape), leaf.dtype, data)
-    slab = buffers.take() if buffers else None
-    columns: list[Any] = []
-    for index, leaf in enumerate(layout.leaves):
-        parts: list[Any] = [reply.observations[index] for reply in replies]
-        if not leaf.fixed:
-            columns.append(tuple(value for part in parts for value in part))
-        elif slab is None:
-            columns.append(_array((count, *leaf.shape), leaf.dtype, _join(parts)))
-        else:
-            columns.append(slab[index])
-            for at, part in enumerate(parts):
-                if part is not None:
-                    rows = slab[index][seats[at].rows]
-                    rows[:] = _array(rows.shape, leaf.dtype, part)
-    return layout.join(columns)
+def _get_infos(batch: Batch) -> Infos:
+    if isinstance(batch._infos, InfoColumns):
+        batch._infos = batch._infos.by_slot()
+    return batch._infos
 
 
-def outcomes(replies: Sequence[m.Outcome], shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
-    return (
-        _array(shape, _FLOAT, _join(map(_REWARDS, replies))),
-        _array(shape, _BOOL, _join(map(_TERMINATED, replies))),
-        _array(shape, _BOOL, _join(map(_TRUNCATED, replies))),
-    )
+def _set_infos(batch: Batch, infos: Infos) -> None:
+    batch._infos = infos
+
+
+# The dicts are made on first use. In the class's body, this would be taken for the field's default.
+Batch.infos = property(_get_infos, _set_infos)  # type: ignore[assignment]
+
+
+def raw_infos(batch: Batch) -> Infos | InfoColumns:
+    """For an adapter that can take the columns as they are."""
+    return batch._infos

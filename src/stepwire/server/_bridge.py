@@ -2,8 +2,10 @@
 
 import atexit
 import os
+import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 
 import numpy as np
 from gymnasium import Space
@@ -14,18 +16,25 @@ from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
 from stepwire._wire.layout import Layout
 from stepwire.server._batch import Batch
-from stepwire.server._client_info import ClientInfo
 from stepwire.server._event_loop import EventLoop
-from stepwire.server._options import Options
-from stepwire.server._state import Seat
+from stepwire.server._options import Options, ServerOptions
+from stepwire.server._recovery import choose_policy
+from stepwire.server._recovery.policy import remote_error
+from stepwire.server._state import RUN_STATES, Core, PendingStep, Phase, RunState, Seat
 from stepwire.server._status import StatusTracker
 from stepwire.server._stepping import features
 from stepwire.server._stepping.episodes import Episodes
-from stepwire.server._stepping.requests import PendingStep, RequestBuilder
+from stepwire.server._stepping.requests import RequestBuilder
 from stepwire.server._stepping.stepper import Stepper
+from stepwire.server._stepping.verify import Verifier
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 T = TypeVar("T")
 Autoreset = Literal["same_step", "next_step", "disabled"]
+
+_servers: "weakref.WeakSet[BridgeServer]" = weakref.WeakSet()
 
 
 class BridgeServer:
@@ -35,23 +44,25 @@ class BridgeServer:
     clients waits for them.
     """
 
-    _requests: RequestBuilder
+    _requests: RequestBuilder  # once the spaces are fixed
+    _stepper: Stepper  # once the run has started
 
-    def __init__(self, num_envs: int | None = None, **options: Any) -> None:
-        self._options = Options.parse({"num_envs": num_envs, **options})
-        self.num_envs = self._options.num_envs
-        path = self._options.episode_log
+    def __init__(self, num_envs: int | None = None, **options: "Unpack[ServerOptions]") -> None:
+        self._options = chosen = Options.parse({"num_envs": num_envs, **options})
+        self.num_envs = chosen.num_envs
         self._episodes = Episodes(self.num_envs)
-        self._loop = EventLoop(self._options, StatusTracker(self._episodes))
+        self._policy = choose_policy(
+            chosen.on_client_lost, chosen.max_replay_bytes, self._episodes.over
+        )
+        self._core = Core(self.num_envs, self._policy, chosen.max_restarts)
+        self._loop = EventLoop(chosen, self._core, StatusTracker(self._core, self._episodes))
         self._clients, self._lock = self._loop.clients, self._loop.lock
         self._spaces: tuple[Layout, Layout] | None = None
-        self._run: Stepper | None = None
-        self._verifying = self._options.verify
-        self._needs_reset = True
-        self._closed = False
-        self._pid = os.getpid()
+        self._in_a_fork = False
+        _servers.add(self)
         atexit.register(self.close)
-        self._episodes.log = self._guard(EpisodeLog, path) if path else None
+        if chosen.episode_log:
+            self._episodes.log = self._guard(EpisodeLog, chosen.episode_log)
         self._guard(self._loop.open)
 
     def __reduce__(self) -> NoReturn:
@@ -87,8 +98,7 @@ class BridgeServer:
     @property
     def metadata(self) -> dict[str, Any]:
         """The first client's env's."""
-        metadata = self._seats()[0].client.metadata
-        return {key: value for key, value in metadata.items() if key != "vector_autoreset_mode"}
+        return dict(self._seats()[0].client.metadata)
 
     @property
     def episode_returns(self) -> Array:
@@ -107,26 +117,25 @@ class BridgeServer:
     def wait(self) -> None:
         """Block until every slot is filled. Until the first request, clients may come and go."""
         with self._lock:
-            if not self._loop.core.started:
+            if not self._core.started:
                 self._guard(self._loop.wait_for_clients)
-                run_spaces = self._loop.admission.run_spaces
-                assert run_spaces.observations and run_spaces.actions
                 if self._spaces is None:
-                    self._spaces = run_spaces.observations, run_spaces.actions
-                    self._requests = RequestBuilder(
-                        self._clients, self._episodes, run_spaces.actions
-                    )
-                self._guard(features.require_for_options, self._clients)
+                    fixed = self._loop.admission.run_spaces
+                    assert fixed.observations and fixed.actions
+                    self._spaces = fixed.observations, fixed.actions
+                    parts = self._options, self._core, self._episodes
+                    self._requests = RequestBuilder(*parts, fixed.actions)
+                self._guard(features.require_for_options, self._core, self._options)
 
     def _layouts(self) -> tuple[Layout, Layout]:
         self.wait()
         assert self._spaces
         return self._spaces
 
-    def _seats(self) -> list[Seat[ClientInfo]]:
+    def _seats(self) -> list[Seat]:
         with self._lock:
             self.wait()
-            return self._loop.core.seats
+            return self._core.seats
 
     def supports(self, feature: str) -> bool:
         """Whether every client lists a feature of docs/protocol.md."""
@@ -136,15 +145,7 @@ class BridgeServer:
         """Raise Unsupported unless every client lists the feature."""
         with self._lock:
             self.wait()
-            features.require(self._clients, feature, why=why)
-
-    def _require(self, feature: str, seats: Sequence[Seat[ClientInfo]], why: str) -> None:
-        features.require(self._clients, feature, seats, why)
-
-    def _require_mode(self, autoreset: str) -> None:
-        with self._lock:
-            self.wait()
-            self._requests.check_mode(autoreset)
+            features.require_of_all(self._core, feature, why)
 
     def status(self) -> dict[str, Any]:
         """What `stepwire status --json` shows. From another thread, it waits for the step."""
@@ -154,11 +155,9 @@ class BridgeServer:
     def reset(self, seeds: Any = None, options: Any = None, mask: Any = None) -> Batch:
         """Reset all slots, or those in `mask`. `seeds` and `options` are one, or one per slot."""
         with self._lock:
-            self._ready(mask is not None and not np.all(mask))
+            self._check_allowed("reset" if mask is None or np.all(mask) else "step")
             self._send(self._requests.reset(seeds, options, mask))
-            batch = self.recv()
-            self._needs_reset = False
-            return batch
+            return self.recv()
 
     def step(self, actions: Any, mask: Any = None, autoreset: Autoreset = "same_step") -> Batch:
         """`send`, then `recv`."""
@@ -169,8 +168,8 @@ class BridgeServer:
     def send(self, actions: Any, mask: Any = None, autoreset: Autoreset = "same_step") -> None:
         """Start a step of all slots, or of those in `mask`."""
         with self._lock:
-            self._ready(True)
-            self._send(self._requests.step(actions, mask, autoreset))
+            self._check_allowed("step")
+            self._send(self._requests.step(actions, mask, autoreset, self._loop.spin))
 
     def step_chunk(
         self,
@@ -187,43 +186,60 @@ class BridgeServer:
         entry of `seeds`. The infos are those of the last sub-step.
         """
         with self._lock:
-            self._ready(True)
+            self._check_allowed("step")
             ending = autoreset, max_episode_steps, ignore_terminations
-            self._send(self._requests.chunk(actions, *ending, seeds))
+            self._send(self._requests.chunk(actions, *ending, seeds, self._loop.spin))
             return self.recv()
 
-    def _ready(self, needs_episodes: bool) -> None:
-        """Raise unless a new request may be made. The lock must be held until it is sent."""
-        if os.getpid() != self._pid:
-            raise BridgeError("This bridge belongs to another process. Make it after the fork.")
-        run, clients = self._run, self._clients
-        if clients.ending or clients.fault:
-            self._guard(self._loop.check)
-        if run and run.order:
-            raise BridgeError("A step has been sent and not yet received. Receive it first.")
-        if needs_episodes and self._needs_reset:
-            raise BridgeError("Reset all slots first, as at the start and after an env's error.")
-        if run is None:
+    def _check_allowed(self, event: str) -> None:
+        """Raise unless the trainer may do this now. The lock must be held until it is done."""
+        core = self._core
+        if core.ending or core.fault:
+            self._guard(core.check_health)
+        if event not in RUN_STATES[core.state]:
+            core.check_allowed(event)
             self.wait()
 
-    def _started(self) -> Stepper:
-        if self._run is None:
-            self._run = Stepper(self._loop, self._episodes, *self._layouts())
-        return self._run
+    def _start(self) -> None:
+        observations, actions = self._layouts()
+        verifier = Verifier(observations, actions) if self._options.verify else None
+        region_of = (lambda _: None) if self._policy.needs_observations else self._clients.region_of
+        self._stepper = Stepper(self._core.seats, observations, self._episodes, verifier, region_of)
+        self._core.start()
 
-    def _send(self, order: PendingStep) -> None:
-        self._guard(self._started().send, order)
+    def _send(self, pending: PendingStep) -> None:
+        core = self._core
+        try:
+            if not core.started:
+                self._start()
+            self._stepper.prepare(pending)
+            if core.any_lost and not self._policy.replaces:
+                self._raise_loss(pending.step)
+            core.begin_step(pending)
+            self._clients.ask(pending.requests, pending.step)
+        except BaseException as error:
+            self._end_after(error)
+            raise
+
+    def _raise_loss(self, step: int) -> None:
+        """No env takes a step once the run is known to be over. Asking a lost seat gives it up."""
+        seat = next(seat for seat in self._core.seats if seat.phase is Phase.VACANT)
+        self._clients.ask({seat: m.Reset()}, step)
+        self._loop.wait_for_answers()
 
     def recv(self) -> Batch:
         """Finish the step that `send` started."""
         with self._lock:
-            if self._run is None or self._run.order is None:
-                self._loop.check()
-                raise BridgeError("There is no step to receive. Send one first.")
+            core = self._core
+            pending = core.pending
+            if pending is None:
+                core.check_allowed("receive")
+            assert pending
             try:
-                return self._guard(self._run.receive)
-            except RemoteError:
-                self._needs_reset = True
+                self._loop.wait_for_answers()
+                return self._stepper.finish(pending, core.end_step())
+            except BaseException as error:
+                self._end_after(error)
                 raise
 
     def call(
@@ -244,62 +260,87 @@ class BridgeServer:
         except IndexError:
             raise IndexError(f"the slots are 0 to {every[-1]}, and {slots} names another") from None
         with self._lock:
-            self._ready(False)
+            self._check_allowed("call")
             calls = self._requests.calls(op, name, args, kwargs or {}, chosen)
-            replies = self._guard(self._started().call, calls) if calls else []
+            replies = self._guard(self._exchange, calls) if calls else {}
             if name == "reset" and op in ("call", "get_or_call"):  # it cuts the episodes short
                 self._episodes.restart([s for s in chosen if s not in self._episodes.over])
         results: dict[int, list[Any]] = {}  # by slot, which may be named more than once
-        for (seat, call), reply in zip(calls.items(), replies, strict=True):
+        for seat, reply in replies.items():
             for index, value in enumerate(reply.values):
-                slot = seat.start + call.envs[index]
+                slot = seat.start + calls[seat].envs[index]
                 result = self._method(name, slot) if index in reply.methods else value
                 results.setdefault(slot, []).append(result)
         return [results[slot].pop(0) for slot in chosen]
 
+    def _exchange(self, calls: Mapping[Seat, m.Call]) -> dict[Seat, m.Returned]:
+        if not self._core.started:
+            self._start()
+        self._clients.ask(calls, self._episodes.step)
+        self._loop.wait_for_answers()
+        replies = self._core.collect(calls)
+        for seat, reply in replies.items():
+            if isinstance(reply, m.Failure):
+                raise remote_error(seat, reply, f"on '{calls[seat].name}'")
+        return replies
+
     def _method(self, name: str, slot: int) -> Callable[..., Any]:
         return lambda *args, **kwargs: self.call("call", name, args, kwargs, [slot])[0]
 
-    def _finish_episodes(self, slots: Sequence[int]) -> None:
-        """These episodes have reached an adapter's own limit, so they count as finished."""
-        with self._lock:
-            self._episodes.finish(slots)
-            self._guard(self._episodes.write)
-
-    def _check_handed(self, *handed: Any, folded: bool = False) -> None:
-        """Under `verify`, adapters show here what they are about to hand to the trainer."""
-        if self._run and self._run.verifier:
-            self._guard(self._run.verifier.check, *handed, folded)
-
     def _guard(self, action: Callable[..., T], *arguments: Any) -> T:
-        """After any error but an env's own, the state of the run is unknown, so it ends."""
         try:
             return action(*arguments)
-        except RemoteError:
-            raise
         except BaseException as error:
-            if self._closed and not isinstance(error, (BridgeError, KeyboardInterrupt, SystemExit)):
-                self._loop.check()  # a signal handler closed the sockets under us
-            said = str(error).partition("\n")[0] or type(error).__name__
-            self._close(f"the trainer has stopped ({printable(said).rstrip('.')})")
+            self._end_after(error)
             raise
+
+    def _end_after(self, error: BaseException) -> None:
+        """After any error but an env's own, the state of the run is unknown, so it ends."""
+        if isinstance(error, RemoteError):
+            return
+        interrupted = isinstance(error, (KeyboardInterrupt, SystemExit))
+        if (
+            self._core.state is RunState.CLOSED
+            and not interrupted
+            and not isinstance(error, BridgeError)
+        ):
+            self._core.check_health()  # a signal handler closed the sockets under us
+        said = str(error).partition("\n")[0] or type(error).__name__
+        self._close(f"the trainer has stopped ({printable(said).rstrip('.')})")
 
     def close(self) -> None:
         """Tell the clients to stop, end those that were launched, and free the addresses."""
         self._close("the run is over")
 
     def _close(self, reason: str) -> None:
-        if os.getpid() != self._pid:  # a fork's copy, whose sockets are the parent's
+        if self._in_a_fork:  # whose sockets are the parent's
             return
-        self._clients.ending = self._clients.ending or reason  # ends a wait in another thread
+        core = self._core
+        core.end(reason)
         with self._lock:
-            if self._closed:
+            if core.state is RunState.CLOSED:
                 return
-            self._closed = True
+            pending = core.close()
             atexit.unregister(self.close)
             try:
-                if self._run:
-                    self._run.abandon()
+                if pending:
+                    heard = {seat: seat.reply or seat.unfinished for seat in pending.requests}
+                    self._stepper.abandon(pending, heard)
             finally:
                 self._episodes.close()
-                self._loop.close(self._clients.ending)
+                self._loop.close()
+
+
+def _disown_servers() -> None:
+    """In a process that was just forked."""
+    for server in _servers:
+        server._in_a_fork = True
+        server._lock = threading.RLock()  # the thread that held it does not exist here
+        server._core.close()
+        server._core.fail(
+            BridgeError("This bridge belongs to another process. Make it after the fork.")
+        )
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_servers)

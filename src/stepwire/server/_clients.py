@@ -1,161 +1,154 @@
-"""Joins the lockstep core to live links: requests out, replies in, and who is away or lost."""
+"""The clients that hold seats: who is connected, away or lost, and the launcher's fleet."""
 
 import logging
-import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from time import monotonic
 
 from stepwire._errors import BridgeError, ProtocolError, TooLarge, name_slots, printable
 from stepwire._launcher import Fleet
 from stepwire._links.base import Link
+from stepwire._links.region import Region
 from stepwire._wire import messages as m
-from stepwire._wire.arrays import Buffer
-from stepwire.server._client_info import ClientInfo, dismiss
-from stepwire.server._options import Options
-from stepwire.server._state import Core, Seat
+from stepwire._wire.features import Feature
+from stepwire.server._connection import Connection
+from stepwire.server._state import Core, Presence, Seat
 
 log = logging.getLogger("stepwire")
-_clock = time.monotonic
 
 # A client may be dead once it has kept the trainer waiting this long.
 _SUSPECT_AFTER = 1.0
 
 
 class Clients:
-    def __init__(self, options: Options) -> None:
-        self.options = options
-        self.core: Core[ClientInfo] = Core(options.num_envs, options.on_client_lost != "raise")
+    """It owns each seat's connection, and tells the core what happens to them."""
+
+    def __init__(
+        self, core: Core, reconnect_timeout: float, join_command: Callable[[int, int], str]
+    ) -> None:
+        """`join_command` is what a user runs to fill a number of slots from a first one."""
+        self.connections: dict[Seat, Connection] = {}
         self.fleet: Fleet | None = None
-        self.fault: BridgeError | None = None  # for the trainer's thread to raise
-        self.ending = ""  # why the run is over
-        self.spin = False  # whether every process has a core to wait on
-        self.required: set[str] = set()  # features that the run has come to depend on
-        self.vacant: set[Seat[ClientInfo]] = set()  # lost, and not yet rebuilt
-        self.tries: dict[int, int] = {}  # by first slot, losses since the last step that it ran
-        self.salvage: dict[
-            Seat[ClientInfo], m.Result
-        ] = {}  # what lost clients said of the open step
+        self._core, self._reconnect_timeout = core, reconnect_timeout
+        self._join_command = join_command
 
-    @property
-    def seated(self) -> list[ClientInfo]:
-        return [seat.client for seat in self.core.seats]
+    def attach(self, seat: Seat, link: Link, scheme: str) -> None:
+        """A client has just taken the seat."""
+        connection = Connection(self, self._core, seat, seat.client.dialect, scheme, link)
+        link.receiver = self.connections[seat] = connection
+        log.info("Client %s has joined.", seat)
+        if self._core.recover(seat):
+            connection.transmit()
 
-    def attach(self, client: ClientInfo, link: Link, scheme: str, fresh: bool) -> None:
-        if client.link:
-            client.link.close()
-        client.link, client.scheme, link.receiver = link, scheme, client
-        if not fresh:
-            client.reconnects += 1
-            log.info("Client %s has resumed.", client)
-            request = self.core.resume(client.seat)
-            if self.ending:
-                self.release(client, "done", self.ending)
-            elif request is not None:
-                link.send(m.frame(request))
+    def resume(self, seat: Seat, link: Link, scheme: str) -> None:
+        """The seat's own client has connected again."""
+        connection = self.connections[seat]
+        if connection.link:
+            connection.link.close()
+        connection.link, connection.scheme, link.receiver = link, scheme, connection
+        connection.reconnects += 1
+        log.info("Client %s has resumed.", seat)
+        repeat = self._core.resume(seat)
+        if self._core.ending:
+            connection.dismiss("done", self._core.ending)
+        elif repeat:
+            asked_at = connection.asked_at
+            connection.transmit()
+            connection.asked_at = asked_at
 
-    def ask_all(self, seats: Sequence[Seat[ClientInfo]], requests: Sequence[m.Request]) -> None:
-        core = self.core
-        for index, seat in enumerate(seats):
-            client, request = seat.client, requests[index]
-            client.asked_at = _clock()
-            if core.ask(seat, request):
-                message = client.dialect.encode(request)
-                if isinstance(message, bytes):
-                    client.link.send(message)  # type: ignore[union-attr]
-                else:
-                    core.answer(seat, message)
+    def ask(self, requests: Mapping[Seat, m.Request], step: int) -> None:
+        ask, connections = self._core.ask, self.connections
+        for seat, request in requests.items():
+            if ask(seat, request, step):
+                connections[seat].transmit()
+            else:
+                connections[seat].asked_at = monotonic()
 
-    def on_message(self, client: ClientInfo, parts: Sequence[Buffer]) -> None:
-        seat = client.seat
-        try:
-            reply: Any = client.dialect.decode(parts, seat.request)
-            if type(reply) is m.Leave:
-                self.lose(client, f"it left ({printable(reply.reason, 200)})", "done")
-            elif reply is not None:
-                self.core.answer(seat, reply)
-                client.answers += 1
-                client.env_seconds += reply.seconds
-                client.total_seconds += _clock() - client.asked_at
-        except ProtocolError as error:
-            self.on_protocol_error(client, error)
+    def region_of(self, seat: Seat) -> Region | None:
+        """The memory that its client shares with this process, if any."""
+        link = self.connections[seat].link
+        return link.region if link else None
 
-    def on_protocol_error(self, client: ClientInfo, error: ProtocolError) -> None:
+    def on_protocol_error(self, connection: Connection, error: ProtocolError) -> None:
         code: m.StopCode = "refused" if isinstance(error, TooLarge) else "resync"
-        self.lose(client, printable(error, 4000), code)
+        self.lose(connection.seat, printable(error, 4000), code)
 
-    def on_closed(self, client: ClientInfo, reason: str) -> None:
-        client.link = None
-        if self.core.started and "resume" in client.features:
-            self.core.drop(client.seat)
-            client.trouble, client.away_since = reason, _clock()
-            log.info("The link to client %s is down (%s).", client, reason)
+    def on_left(self, connection: Connection, reason: str) -> None:
+        self.lose(connection.seat, reason, "done", ending=True)
+
+    def on_closed(self, connection: Connection, reason: str) -> None:
+        seat = connection.seat
+        if self._core.started and Feature.RESUME in seat.client.features:
+            self._core.drop(seat, reason)
+            connection.down_since = monotonic()
+            log.info("The link to client %s is down (%s).", seat, reason)
         else:
-            self.lose(client, reason, "done")
+            self.lose(seat, reason, "done", ending=True)
 
-    def release(self, client: ClientInfo, code: m.StopCode, reason: str) -> None:
-        if client.link:
-            dismiss(client.link, client.native, code, reason)
-            client.link = None
-
-    def lose(self, client: ClientInfo, reason: str, code: m.StopCode = "resync") -> None:
-        seat = client.seat
-        self.release(client, code, reason)
-        unfinished = client.dialect.unfinished()
-        if unfinished is not None:
-            self.salvage[seat] = unfinished
-        self.core.lose(seat)
-        client.trouble = reason
-        if not self.core.started:
+    def lose(
+        self, seat: Seat, reason: str, code: m.StopCode = "resync", *, ending: bool = False
+    ) -> None:
+        """With `ending`, the client's process is on its way out, and a launcher will know why."""
+        core, connection = self._core, self.connections[seat]
+        connection.dismiss(code, reason)
+        if seat.presence is not Presence.LOST:
+            connection.down_since = monotonic()
+        core.lose(seat, reason, connection.dialect.unfinished())
+        connection.awaits_account = ending and self.fleet is not None
+        if not core.started:
+            del self.connections[seat]
             level = logging.INFO if code == "done" else logging.WARNING
-            log.log(level, "Client %s has given up its slots: %s.", client, reason)
+            log.log(level, "Client %s has given up its slots: %s.", seat, reason)
+        elif core.policy.replaces and not core.ending:
+            log.warning("Client %s is lost: %s.", seat, reason.rstrip("."))
+            if core.has_tries_left(seat) and seat not in core.given_up:
+                connection.awaits_account = False
+                self._find_replacement(seat)
+
+    def _find_replacement(self, seat: Seat) -> None:
+        if self.fleet:
+            self.fleet.restart(seat.start)
         else:
-            self.vacant.add(seat)
-            self._replace(seat)
+            command = self._join_command(seat.size, seat.start)
+            log.warning("Waiting for a client to take its place: %s", command)
 
-    def _replace(self, seat: Seat[ClientInfo]) -> None:
-        if self.core.replaceable and not self.ending:
-            log.warning("Client %s is lost: %s.", seat.client, seat.client.trouble.rstrip("."))
-            self.tries[seat.start] = self.tries.get(seat.start, 0) + 1
-            if self.fleet and not self.given_up(seat):
-                self.fleet.restart(seat.start)
-
-    def given_up(self, seat: Seat[ClientInfo]) -> bool:
-        return self.tries.get(seat.start, 0) > self.options.max_restarts
+    def is_late(self, seat: Seat) -> bool:
+        asked_at = self.connections[seat].asked_at
+        return seat.request is not None and monotonic() > asked_at + _SUSPECT_AFTER
 
     def check_timers(self, now: float) -> None:
-        if self.ending:
+        core = self._core
+        if core.ending:
             return
         # Looked up before the launcher is asked, so that its better account is the one given.
-        ended = [seat.client for seat in self.core.seats if self._has_ended(seat)]
+        ended = [seat for seat in core.seats if self._has_ended(seat)]
         for first_slot, reason in (self.fleet.exits() if self.fleet else {}).items():
             self._exited(first_slot, reason)
-        for client in ended:
-            if client.seat.presence != "lost":
-                self.lose(client, "its process has ended")
-        patience = self.options.reconnect_timeout
-        for seat in self.core.seats:
-            if seat.presence == "away" and now > seat.client.away_since + patience:
-                trouble = seat.client.trouble
-                self.lose(seat.client, f"{trouble}, and it was not back within {patience:g} s")
+        for seat in ended:
+            if seat.presence is not Presence.LOST:
+                self.lose(seat, "its process has ended", ending=True)
+        patience = self._reconnect_timeout
+        for seat in core.seats:
+            if (
+                seat.presence is Presence.AWAY
+                and now > self.connections[seat].down_since + patience
+            ):
+                self.lose(seat, f"{seat.trouble}, and it was not back within {patience:g} s")
 
-    def _has_ended(self, seat: Seat[ClientInfo]) -> bool:
+    def _has_ended(self, seat: Seat) -> bool:
         # A child of its own may hold its link open, so a live link proves nothing.
-        return (self.is_late(seat) or seat.presence == "away") and seat.client.has_ended()
-
-    def is_late(self, seat: Seat[ClientInfo]) -> bool:
-        return seat.phase == "asked" and _clock() > seat.client.asked_at + _SUSPECT_AFTER
+        suspect = self.is_late(seat) or seat.presence is Presence.AWAY
+        return suspect and self.connections[seat].has_ended()
 
     def _exited(self, first_slot: int, reason: str) -> None:
-        seat = next((seat for seat in self.core.seats if seat.start == first_slot), None)
-        if not reason and seat and seat.presence == "here":
+        core = self._core
+        seat = next((seat for seat in core.seats if seat.start == first_slot), None)
+        if not reason and seat and seat.presence is Presence.HERE:
             return  # it was told to stop, since a client that was started by hand has its slots
-        reason = reason or "it has stopped"
-        if seat is None or not self.core.started:
-            self.fault = self.fault or BridgeError(
-                f"The client from {name_slots([first_slot])} could not start: {reason}"
-            )
-        elif seat.presence != "lost":
-            self.lose(seat.client, reason)
-        else:  # its replacement did not get as far as joining
-            seat.client.trouble = reason
-            self._replace(seat)
+        if seat is None or not core.started:
+            who, why = name_slots([first_slot]), reason or "it has stopped"
+            core.fail(BridgeError(f"The client from {who} could not start: {why}"))
+        elif self.connections[seat].awaits_account or seat in core.given_up:
+            self.connections[seat].awaits_account = False
+            core.explain_loss(seat, reason or seat.trouble)
+        else:  # the client itself, or a replacement that did not get as far as joining
+            self.lose(seat, reason or "it has stopped")

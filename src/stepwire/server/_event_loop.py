@@ -1,12 +1,13 @@
-"""The server's event loop, run by the trainer's thread in a step and by a keeper otherwise."""
+"""The server's event loop: the trainer's thread runs it in a step, and another thread otherwise."""
 
 import contextlib
 import errno
-import logging
+import os
 import threading
-import time
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
+from typing import Any
 
 from stepwire import _links, _process
 from stepwire._errors import AddressInUse, BridgeError, BridgeTimeout, ClientLost, name_slots
@@ -14,17 +15,14 @@ from stepwire._launcher import LaunchSpec
 from stepwire._links.address import Address
 from stepwire._links.base import Listener
 from stepwire._links.poller import TICK, BackgroundPoller, Poller
-from stepwire.server._client_info import ClientInfo
+from stepwire._wire.features import Feature
 from stepwire.server._clients import Clients
 from stepwire.server._joining.admission import Admission
 from stepwire.server._joining.handshake import PendingConnections
-from stepwire.server._joining.prompt import JoinPrompt
+from stepwire.server._joining.prompt import JoinPrompt, join_command
 from stepwire.server._options import Options
-from stepwire.server._state import Seat
+from stepwire.server._state import Core, Phase, Presence, Seat
 from stepwire.server._status import StatusTracker
-
-log = logging.getLogger("stepwire")
-_clock = time.monotonic
 
 # After a loss, how long the others get to finish the step, whose episodes belong in the log.
 _GRACE = 2.0
@@ -34,14 +32,16 @@ _TIMERS_PER_CLIENT = 0.001
 
 
 class EventLoop:
-    def __init__(self, options: Options, status: StatusTracker) -> None:
-        self.options = options
+    """It owns the listeners, the poller, the background thread and every deadline."""
+
+    def __init__(self, options: Options, core: Core, status: StatusTracker) -> None:
+        self._options, self._core, self._status = options, core, status
         self.lock = threading.RLock()
-        self.clients = Clients(options)
-        self.core = self.clients.core
-        self.admission = Admission(self.clients)
         self.addresses: list[Address] = []
-        self._status = status
+        self._join_command = partial(join_command, options, self.addresses)
+        self.clients = Clients(core, options.reconnect_timeout, self._join_command)
+        self.admission = Admission(options, core, self.clients)
+        self.spin = False  # whether both sides stay awake for a moment while they wait
         self._pending = PendingConnections(options, self.admission, self.status)
         self._poller = Poller()
         self._listeners: list[Listener] = []
@@ -49,7 +49,7 @@ class EventLoop:
         self._next_timers = 0.0
 
     def open(self) -> None:
-        options = self.options
+        options = self._options
         for address in options.addresses:
             self._listeners.append(self._listen(address))
             self.addresses.append(self._listeners[-1].address)
@@ -65,7 +65,7 @@ class EventLoop:
     def _listen(self, address: Address) -> Listener:
         accept = partial(self._pending.accept, address.scheme)
         try:
-            return _links.listen(address, self._poller, self.options.link_settings, accept)
+            return _links.listen(address, self._poller, self._options.link_settings, accept)
         except OSError as error:
             taken = error.errno == errno.EADDRINUSE
             raise (AddressInUse if taken else BridgeError)(
@@ -74,152 +74,156 @@ class EventLoop:
                 + " give listen another address."
             ) from None
 
-    def status(self) -> dict[str, object]:
-        return self._status.figures(self.clients, self.addresses)
+    def status(self) -> dict[str, Any]:
+        return self._status.figures(self.clients.connections, self.addresses)
 
     def _serve_in_background(self) -> bool:
-        until, served = _clock() + _BACKGROUND_TURN, False
+        until, served = monotonic() + _BACKGROUND_TURN, False
         try:
-            while self._poller.poll(0) and _clock() < until:
+            while self._poller.poll(0) and monotonic() < until:
                 served = True
-            self._check_timers(_clock())
+            if monotonic() >= self._next_timers:
+                self._check_timers()
         except Exception as error:  # the trainer must hear of it, and this thread cannot tell it
-            self.clients.fault = BridgeError(f"The server failed between steps: {error!r}")
-            self.clients.fault.__cause__ = error
+            fault = BridgeError(f"The server failed between steps: {error!r}")
+            fault.__cause__ = error
+            self._core.fail(fault)
         # Handshakes take several turns, and should not wait a whole tick for each.
         return served and bool(self._pending.handshakes)
 
-    def _check_timers(self, now: float) -> None:
-        if now >= self._next_timers:
-            self._poller.check_timers(now)
-            self._pending.check_timers(now)
-            self.clients.check_timers(now)
-            self._status.check_timers(self.clients, now)
-            # Each look at hundreds of clients takes longer, so it is taken less often.
-            self._next_timers = now + TICK / 2 + len(self.core.seats) * _TIMERS_PER_CLIENT
+    def _check_timers(self) -> None:
+        now = monotonic()
+        self._poller.check_timers(now)
+        self._pending.check_timers(now)
+        self.clients.check_timers(now)
+        self._status.check_timers(self.clients.connections, now)
+        # Each look at hundreds of clients takes longer, so it is taken less often.
+        self._next_timers = now + TICK / 2 + len(self._core.seats) * _TIMERS_PER_CLIENT
 
-    def check(self) -> None:
-        if self.clients.ending:
-            raise BridgeError(f"The bridge is closed: {self.clients.ending}.")
-        if self.clients.fault:
-            raise self.clients.fault
+    def _run_until(
+        self, done: Callable[[], bool], check_deadlines: Callable[[float], None]
+    ) -> None:
+        """Serve the links. `check_deadlines` gets the time at which this began, and may raise."""
+        wait, started = self._poller.spin if self.spin else self._poller.poll, monotonic()
+        while not done():
+            wait(TICK)
+            if monotonic() >= self._next_timers:
+                self._check_timers()
+                self._core.check_health()
+                check_deadlines(started)
 
-    def _serve_until(self, done: Callable[[], object], timeout: float | None) -> bool:
-        started = _clock()
-        while self.check() is None and not done():  # type: ignore[func-returns-value]
-            if timeout is not None and _clock() > started + timeout:
-                return False
-            self._poller.poll(TICK)
-            self._check_timers(_clock())
-        return True
-
-    def wait_for_clients(self) -> None:
-        """Serve until every slot is filled and the spaces are fixed."""
-        core, prompt = self.core, JoinPrompt(self.options, self.addresses)
-
-        def ready() -> bool:
-            if core.filled == core.num_envs and not self.admission.settled:
-                self.admission.settle()
-            prompt.show(core.filled)
-            return core.filled == core.num_envs
-
-        if not self._serve_until(ready, self.options.timeout):
-            taken = {slot for seat in core.seats for slot in seat.slots}
-            free = [slot for slot in range(core.num_envs) if slot not in taken]
-            raise BridgeTimeout(
-                f"No client took {name_slots(free)} within {self.options.timeout:g} s (timeout). "
-                f"{self._last_refusal()}To join, run: {prompt.command(len(free))}",
-                slots=free,
-            )
-        local = all(client.scheme == "shm" for client in self.clients.seated)
-        self.clients.spin = local and len(core.seats) < _process.usable_cores()
+    def _has_timed_out(self, since: float) -> bool:
+        timeout = self._options.timeout
+        return timeout is not None and monotonic() > since + timeout
 
     def _last_refusal(self) -> str:
         reason = self._pending.last_refusal
         return f"The last to try was turned away: {reason}. " if reason else ""
 
-    def wait_for_answers(self, step: int) -> None:
-        """Serve until every client that was asked has answered or is lost."""
-        core, poller = self.core, self._poller
-        poll = poller.spin if self.clients.spin else poller.poll
-        started, lost_at = _clock(), None
-        while core.unanswered:
-            poll(TICK)
-            if (now := _clock()) < self._next_timers:
-                continue
-            self._check_timers(now)
-            self.check()
-            if self.clients.vacant and not core.replaceable:
-                lost_at = lost_at or now
-                if now > lost_at + _GRACE:
-                    return
-            timeout = self.options.timeout
-            if timeout is not None and now > started + timeout and not poller.poll(0):
-                self._time_out(step)
+    def wait_for_clients(self) -> None:
+        """Serve until every slot is filled and the spaces are fixed."""
+        core, prompt = self._core, JoinPrompt(self._options, self.addresses)
 
-    def _time_out(self, step: int) -> None:
-        late = [seat for seat in self.core.seats if seat.phase == "asked"]
-        if late:
-            named = [
-                f"{seat.client}" + (", whose link is down" if seat.presence == "away" else "")
-                for seat in late
-            ]
+        def all_seated() -> bool:
+            core.check_health()
+            if core.filled == core.num_envs and not self.admission.settled:
+                self.admission.settle()
+            prompt.show(core.filled)
+            return core.filled == core.num_envs
+
+        self._run_until(all_seated, self._check_joining_deadline)
+        # A client with `columns` gives way to others while it spins. An older one needs a core.
+        cores, connections = _process.usable_cores(), self.clients.connections.values()
+        polite = all(Feature.COLUMNS in seat.client.features for seat in core.seats)
+        local = all(connection.scheme == "shm" for connection in connections)
+        self.spin = local and (len(core.seats) < cores or (polite and not _is_rationed(cores)))
+
+    def _check_joining_deadline(self, started: float) -> None:
+        core = self._core
+        if core.filled < core.num_envs and self._has_timed_out(started):
+            taken = {slot for seat in core.seats for slot in seat.slots}
+            free = [slot for slot in range(core.num_envs) if slot not in taken]
             raise BridgeTimeout(
-                f"No answer to a {type(late[0].request).__name__.lower()} at step {step} within "
-                f"{self.options.timeout:g} s from: {'; '.join(named)}. If its envs are only "
-                "slow, raise timeout.",
-                late[0].client.name,
-                [slot for seat in late for slot in seat.slots],
-                step,
+                f"No client took {name_slots(free)} within {self._options.timeout:g} s (timeout). "
+                f"{self._last_refusal()}To join, run: {self._join_command(len(free))}",
+                slots=free,
             )
 
-    def wait_for_replacement(self, seat: Seat[ClientInfo], step: int) -> None:
-        """Serve until a new client holds a lost seat, and make it ready to be asked."""
-        clients, lost = self.clients, seat.client
-        if seat.presence == "lost" and not clients.fleet and not clients.given_up(seat):
-            command = JoinPrompt(self.options, self.addresses).command(seat.size, seat.start)
-            log.warning("Waiting for a client to take its place: %s", command)
+    def wait_for_answers(self) -> None:
+        """Serve until every seat that was asked has answered, through its recovery if need be."""
+        self._run_until(self._all_answered, self._check_answer_deadlines)
 
-        def settled() -> bool:
-            return seat.presence != "lost" or clients.given_up(seat)
+    def _all_answered(self) -> bool:
+        return not self._core.unanswered
 
-        if not self._serve_until(settled, self.options.timeout):
-            advice = f"{self._last_refusal()}None took its place in {self.options.timeout:g} s."
-            raise self.loss(lost, step, advice)
-        if clients.given_up(seat):
-            tries = f"It was replaced {self.options.max_restarts} times (max_restarts) in vain."
-            raise self.loss(seat.client, step, tries)
-        clients.vacant.discard(seat)
-        self.core.rebuild(seat)
-        self._status.restarts[seat.start] += 1
+    def _check_answer_deadlines(self, started: float) -> None:
+        core, connections = self._core, self.clients.connections
+        late = []
+        for seat in core.seats:
+            connection = connections[seat]
+            if seat.phase is Phase.AWAITING_REPLACEMENT:
+                if self._has_timed_out(max(started, connection.down_since)):
+                    seconds = f"{self._options.timeout:g}"
+                    core.give_up(seat, f"{self._last_refusal()}None took its place in {seconds} s.")
+            elif seat.request and self._has_timed_out(max(started, connection.asked_at)):
+                late.append(seat)
+        if core.given_up:
+            self._raise_loss(started)
+        elif late and not self._poller.poll(0):
+            raise self._timeout(late)
 
-    def loss(self, client: ClientInfo, step: int, advice: str) -> BridgeError:
-        text = f"was lost at step {step}: {client.trouble.rstrip('.')}. {advice}"
-        error: BridgeError = client.error(ClientLost, text, step)
-        return error
+    def _raise_loss(self, started: float) -> None:
+        """Unless it is worth waiting a little for other clients' answers, or for the cause."""
+        core = self._core
+        seat, advice = next(iter(core.given_up.items()))
+        connection = self.clients.connections[seat]
+        more_to_come = connection.awaits_account or any(other.request for other in core.seats)
+        if not more_to_come or monotonic() > max(started, connection.down_since) + _GRACE:
+            text = f"was lost at step {seat.step}: {seat.trouble.rstrip('.')}. {advice}"
+            raise seat.error(ClientLost, text, seat.step)
 
-    def close(self, reason: str) -> None:
+    def _timeout(self, late: list[Seat]) -> BridgeTimeout:
+        first = late[0]
+        named = [
+            f"{seat}" + (", whose link is down" if seat.presence is Presence.AWAY else "")
+            for seat in late
+        ]
+        return BridgeTimeout(
+            f"No answer to a {type(first.request).__name__.lower()} at step {first.step} within "
+            f"{self._options.timeout:g} s from: {'; '.join(named)}. If its envs are only "
+            "slow, raise timeout.",
+            first.client.name,
+            [slot for seat in late for slot in seat.slots],
+            first.step,
+        )
+
+    def close(self) -> None:
         """Tell every client to stop, free the addresses, and end launched clients."""
-        clients = self.clients
-        clients.ending = reason
+        core, clients = self._core, self.clients
         with contextlib.ExitStack() as afterwards:
             if clients.fleet:
-                idle = [s for s in self.core.seats if s.presence == "here" and s.phase != "asked"]
+                idle = [s for s in core.seats if s.presence is Presence.HERE and not s.request]
                 afterwards.callback(clients.fleet.stop, [seat.start for seat in idle])
             afterwards.callback(self._poller.close, _CLOSING_SECONDS / 4)
             for listener in self._listeners:
                 afterwards.callback(listener.close)
-            afterwards.callback(self._pending.close, reason)
+            afterwards.callback(self._pending.close, core.ending)
             if self._background:
                 self._background.stop()
-            for client in clients.seated:
-                clients.release(client, "done", reason)
+            for connection in clients.connections.values():
+                connection.dismiss("done", core.ending)
             self._wait_for_reconnecting()
 
     def _wait_for_reconnecting(self) -> None:
         """A client that is reconnecting just now would take the silence for a crash."""
-        until = _clock() + _CLOSING_SECONDS
-        while _clock() < until and any(
-            seat.presence == "away" and not seat.client.has_ended() for seat in self.core.seats
+        until = monotonic() + _CLOSING_SECONDS
+        while monotonic() < until and any(
+            seat.presence is Presence.AWAY and not connection.has_ended()
+            for seat, connection in self.clients.connections.items()
         ):
             self._poller.poll(TICK)
+
+
+def _is_rationed(usable_cores: int) -> bool:
+    """Whether a container limits CPU time, which spinning would use up."""
+    return usable_cores < len(os.sched_getaffinity(0))

@@ -1,11 +1,11 @@
-"""The server's options, declared once. docs/reference.md explains each."""
+"""The server's options. docs/reference.md explains each."""
 
 import difflib
 import os
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from gymnasium import Space
 
@@ -20,8 +20,52 @@ _MIB = 1 << 20
 _MOST_ENVS = 1 << 20
 
 
+class ServerOptions(TypedDict, total=False):
+    """The keywords of `BridgeServer`, for editors and type checkers."""
+
+    listen: str | Sequence[str] | None
+    host: str | None
+    port: int | None
+    launcher: Launcher | None
+    timeout: float | None
+    episode_log: str | os.PathLike[str] | Literal[False] | None
+
+    action_space: Space[Any] | None
+    observation_space: Space[Any] | None
+    state_keys: str | Sequence[str] | None
+    image_key: str | Sequence[str] | None
+    action_horizon: int
+
+    on_client_lost: Literal["raise", "replay", "truncate"]
+    verify: bool
+    compression: Literal["lz4"] | None
+    keepalive: float
+    reconnect_timeout: float
+    max_restarts: int
+    max_replay_bytes: int
+
+    token: str | None
+    insecure: bool
+    tls_cert: str | None
+    tls_key: str | None
+    curve_key: str | None
+    allowed_origins: Sequence[str]
+
+    max_message_bytes: int
+    max_depth: int
+    max_envs_per_client: int
+    max_pending: int
+    join_timeout: float
+
+
+class AdapterOptions(ServerOptions, total=False):
+    num_envs: int
+
+
 @dataclass
 class Options:
+    """The same with their defaults, once they have been checked."""
+
     num_envs: int
     listen: str | Sequence[str] | None = None
     host: str | None = None

@@ -1,36 +1,164 @@
-"""Who holds which slots, and who has answered. No sockets, threads or clock.
+"""The state of a run and of each seat, and every change to it. No sockets, threads or clock.
 
-A seat is a run of slots held by one client. Its state is a pair, one from each table below. An
-event that its table does not list is refused: with ProtocolError if a client caused it, and with
-KeyError if the caller did.
+The run has one table, and a seat has two. An event that a table does not list is refused: with a
+BridgeError if the trainer caused it, ProtocolError if a client did, and KeyError if our own code
+did. docs/architecture.md shows the tables.
 """
 
-from typing import Any, Generic, Protocol, TypeVar
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from enum import IntEnum, auto
+from typing import Any, Protocol, TypeAlias, TypeVar
 
-from stepwire._errors import ProtocolError
+from stepwire._errors import BridgeError, ProtocolError, StepError, name_slots
+from stepwire._wire import messages as m
+from stepwire._wire.arrays import Array
+from stepwire._wire.columns import Columns, Reply
+from stepwire.server._client_info import ClientInfo
 
-# Where a seat is in the exchange of one request for one reply.
+Error = TypeVar("Error", bound=StepError)
+
+
+class RunState(IntEnum):
+    JOINING = auto()  # no request has been made, so clients may come and go
+    NEEDS_RESET = auto()  # at the start, and after an env's error
+    IDLE = auto()
+    WAITING = auto()  # a reset, step or chunk has been sent and not yet received
+    CLOSED = auto()
+
+
+class Phase(IntEnum):
+    """Where a seat is in the exchange of the trainer's request for a reply."""
+
+    IDLE = auto()
+    ASKED = auto()
+    ANSWERED = auto()
+    ANSWERED_THEN_LOST = auto()  # its client is gone, but that answer is real
+    VACANT = auto()  # its envs are gone, and nothing is asked of it
+    AWAITING_REPLACEMENT = auto()  # the same, with a request open
+    RECOVERING = auto()  # a replacement's envs are being brought up to date
+    GIVEN_UP = auto()  # it will never answer, so the run must end
+
+
+class Presence(IntEnum):
+    """Whether a seat's client can be reached."""
+
+    HERE = auto()
+    AWAY = auto()  # its link is down, but it may come back
+    LOST = auto()
+
+
+RUN_STATES = {
+    RunState.JOINING: {"start": RunState.NEEDS_RESET},
+    RunState.NEEDS_RESET: {"reset": RunState.WAITING, "call": RunState.NEEDS_RESET},
+    RunState.IDLE: {"reset": RunState.WAITING, "step": RunState.WAITING, "call": RunState.IDLE},
+    RunState.WAITING: {"receive": RunState.IDLE, "env_error": RunState.NEEDS_RESET},
+    RunState.CLOSED: {},  # every state leads here
+}
 PHASES = {
-    "idle": {"ask": "asked", "lose": "vacant"},
-    "asked": {"answer": "answered", "lose": "vacant"},
-    "answered": {"collect": "idle", "lose": "answered_then_lost"},
-    # Its client is lost, but its last answer is real.
-    "answered_then_lost": {"collect": "vacant", "lose": "answered_then_lost"},
-    # Its envs are gone. It answers nothing until the server has rebuilt them.
-    "vacant": {"ask": "vacant", "collect": "vacant", "lose": "vacant", "rebuild": "idle"},
+    Phase.IDLE: {"ask": Phase.ASKED, "lose": Phase.VACANT},
+    Phase.ASKED: {
+        "answer": Phase.ANSWERED,
+        "lose": Phase.AWAITING_REPLACEMENT,
+        "give_up": Phase.GIVEN_UP,
+    },
+    Phase.ANSWERED: {"collect": Phase.IDLE, "lose": Phase.ANSWERED_THEN_LOST},
+    Phase.ANSWERED_THEN_LOST: {"collect": Phase.VACANT, "lose": Phase.ANSWERED_THEN_LOST},
+    Phase.VACANT: {"ask": Phase.AWAITING_REPLACEMENT, "lose": Phase.VACANT},
+    Phase.AWAITING_REPLACEMENT: {
+        "recover": Phase.RECOVERING,
+        "lose": Phase.AWAITING_REPLACEMENT,
+        "give_up": Phase.GIVEN_UP,
+    },
+    Phase.RECOVERING: {
+        "answer": Phase.ANSWERED,
+        "lose": Phase.AWAITING_REPLACEMENT,
+        "give_up": Phase.GIVEN_UP,
+    },
+    Phase.GIVEN_UP: {"lose": Phase.GIVEN_UP},
 }
-# Whether its client can be reached.
-PRESENCE = {
-    "here": {"drop": "away", "resume": "here", "lose": "lost"},
-    "away": {"resume": "here", "lose": "lost"},
-    "lost": {"replace": "here"},
+PRESENCES = {
+    Presence.HERE: {"drop": Presence.AWAY, "resume": Presence.HERE, "lose": Presence.LOST},
+    Presence.AWAY: {"resume": Presence.HERE, "lose": Presence.LOST},
+    Presence.LOST: {"replace": Presence.HERE, "lose": Presence.LOST},
 }
+# An enum's members are slow to look up, and every step needs these.
+_ASKED, _HERE = Phase.ASKED, Presence.HERE
 
-Client = TypeVar("Client")
+# It yields requests for one seat, is sent each answer, and returns the answer for the trainer.
+Recovery: TypeAlias = Generator[m.Request, Reply, Reply]
 
 
-class Numbered(Protocol):
-    seq: int
+class Seat:
+    """A run of slots that one client holds, and after its loss a replacement.
+
+    Anyone may read its fields. Only the core changes them.
+    """
+
+    def __init__(self, client: ClientInfo, size: int, pin: int | None) -> None:
+        self.client, self.size = client, size
+        self.pin = pin  # the first slot, if the client named one
+        self.move(0)
+        self.phase, self.presence = Phase.IDLE, Presence.HERE
+        self.trouble = ""  # why its client is away or lost
+
+        self.task: Any = None  # the trainer's request, until it is answered
+        self.step = 0  # of the run, for that request
+        self.recovery: Recovery | None = None  # which is working towards that answer
+        self.request: Any = None  # what its client must answer now: the task, or the recovery's
+        self.seq = 0
+        self.reply: Any = None  # to the task, until it is collected
+        self.unfinished: Columns | None = None  # what a lost client had said of the task
+
+        self.last: Columns | None = None  # the answer to its last reset, step or chunk
+        self.called = False  # whether a call has been made since, which may have changed an env
+        self.tries = 0  # losses since the last step that it ran undisturbed
+        self.restarts = 0
+
+    def move(self, start: int) -> None:
+        self.start = start
+        self.slots = range(start, start + self.size)
+        self.rows = slice(start, start + self.size)
+
+    def __str__(self) -> str:
+        return f"{self.client.name} ({name_slots(self.slots)})"
+
+    def error(self, kind: type[Error], text: str, step: int, slot: int | None = None) -> Error:
+        """An error about one of its slots, or all of them."""
+        name, slots = self.client.name, self.slots if slot is None else [slot]
+        return kind(f"Client {name} ({name_slots(slots)}) {text}", name, slots, step)
+
+
+@dataclass(slots=True)
+class PendingStep:
+    """A reset, step or chunk, from when it is sent until it is received."""
+
+    shape: tuple[int, ...]  # of its rewards
+    requests: dict[Seat, m.Advance]  # for the seats that it waits for
+    actions: list[Any] | None = None  # a column for each leaf; None for a reset
+    autoreset: bool = False
+    ops: Array | None = None  # None if every slot does the same
+    limit: int | None = None  # a chunk's max_episode_steps
+    ignore_terminations: bool = False
+    step: int = 0  # of the run
+
+
+class LossPolicy(Protocol):
+    """What `on_client_lost` chooses. It does no I/O, and changes nothing of a seat's."""
+
+    replaces: bool  # whether a new client may take a lost one's seat
+
+    def record(self, seat: Seat, reply: Reply) -> None:
+        """Take note that the seat's task has been answered."""
+
+    def obstacle(self, seat: Seat) -> str:
+        """Why it would be in vain to wait for a replacement, or "" if it would not."""
+
+    def recover(self, seat: Seat) -> Recovery:
+        """Bring a replacement's envs up to date, and have it answer the seat's task."""
+
+    def divert(self, seat: Seat) -> Recovery | None:
+        """What to do in place of the seat's task, while a loss still has its effects."""
 
 
 class NoRoom(Exception):
@@ -41,34 +169,82 @@ class NoRoom(Exception):
         self.soon = soon
 
 
-class Seat(Generic[Client]):
-    def __init__(self, client: Client, size: int, pin: int | None) -> None:
-        self.client = client
-        self.size = size
-        self.pin = pin
-        self.move(0)
-        self.phase = "idle"
-        self.presence = "here"
-        self.seq = 0
-        self.request: Any = None  # while it is unanswered
-        self.reply: Any = None  # while it is uncollected
+class Core:
+    """It owns the run's state, the seats, and the pending step.
 
-    def move(self, start: int) -> None:
-        self.start = start
-        self.slots = range(start, start + self.size)
-        self.rows = slice(start, start + self.size)
+    A method that returns a bool says whether the seat's `request` must now be sent.
+    """
 
-
-class Core(Generic[Client]):
-    def __init__(self, num_envs: int, replaceable: bool) -> None:
-        self.num_envs = num_envs
-        self.replaceable = replaceable
-        self.seats: list[Seat[Client]] = []  # in slot order
+    def __init__(self, num_envs: int, policy: LossPolicy, max_restarts: int) -> None:
+        self.num_envs, self.policy, self._max_restarts = num_envs, policy, max_restarts
+        self.state = RunState.JOINING
         self.started = False
-        self.unanswered = 0
+        self.seats: list[Seat] = []  # in slot order
         self.filled = 0
+        self.required: set[str] = set()  # features that the run has come to depend on
+        self.pending: PendingStep | None = None
+        self.unanswered = 0  # seats whose task is open
+        self.any_lost = False  # whether the run has lost a client so far
+        self.given_up: dict[Seat, str] = {}  # lost for good, each with what the user can do
+        self.fault: BridgeError | None = None  # for the trainer's thread to raise
+        self.ending = ""  # why the run is over
 
-    def join(self, client: Client, size: int, first_slot: int | None) -> Seat[Client]:
+    # The run.
+
+    def check_health(self) -> None:
+        if self.ending:
+            raise BridgeError(f"The bridge is closed: {self.ending}.")
+        if self.fault:
+            raise self.fault
+
+    def check_allowed(self, event: str) -> None:
+        """Raise unless the trainer may now "reset" all slots, "step", "call" or "receive"."""
+        state = RunState.NEEDS_RESET if self.state is RunState.JOINING else self.state
+        if event in RUN_STATES[state]:
+            return
+        self.check_health()
+        if event == "receive":
+            raise BridgeError("There is no step to receive. Send one first.")
+        if state is RunState.WAITING:
+            raise BridgeError("A step has been sent and not yet received. Receive it first.")
+        raise BridgeError("Reset all slots first, as at the start and after an env's error.")
+
+    def start(self) -> None:
+        assert self.filled == self.num_envs
+        self.state, self.started = RUN_STATES[self.state]["start"], True
+
+    def require(self, feature: str) -> None:
+        """From now on, no client that lacks it may join."""
+        self.required.add(feature)
+
+    def begin_step(self, pending: PendingStep) -> None:
+        self.state = RUN_STATES[self.state]["reset" if pending.actions is None else "step"]
+        self.pending = pending
+
+    def end_step(self) -> dict[Seat, Any]:
+        """The reply of each seat that the pending step names. Any may be a failure."""
+        assert self.pending and not self.unanswered
+        replies = self.collect(self.pending.requests)
+        event = "env_error" if m.Failure in map(type, replies.values()) else "receive"
+        self.state, self.pending = RUN_STATES[self.state][event], None
+        return replies
+
+    def fail(self, error: BridgeError) -> None:
+        """The first such error is what the trainer hears."""
+        self.fault = self.fault or error
+
+    def end(self, reason: str) -> None:
+        """The run is over. Any thread may say so, to end a wait in the thread that has the lock."""
+        self.ending = self.ending or reason
+
+    def close(self) -> PendingStep | None:
+        """Returns the step that will now never be received, if there is one."""
+        pending, self.pending, self.state = self.pending, None, RunState.CLOSED
+        return pending
+
+    # Who holds which slots.
+
+    def join(self, client: ClientInfo, size: int, first_slot: int | None) -> Seat:
         if self.started:
             return self._replace(client, size, first_slot)
         if size > self.num_envs - self.filled:
@@ -87,9 +263,7 @@ class Core(Generic[Client]):
         self.filled += size
         return seat
 
-    def _place(
-        self, seats: list[Seat[Client]], starts: dict[Seat[Client], int]
-    ) -> dict[Seat[Client], int] | None:
+    def _place(self, seats: list[Seat], starts: dict[Seat, int]) -> dict[Seat, int] | None:
         taken = bytearray(self.num_envs)
         for seat, start in starts.items():
             taken[start : start + seat.size] = b"\1" * seat.size
@@ -101,69 +275,137 @@ class Core(Generic[Client]):
             taken[start : start + seat.size] = b"\1" * seat.size
         return starts
 
-    def _replace(self, client: Client, size: int, first_slot: int | None) -> Seat[Client]:
-        fitting = [
+    def replaceable_by(self, size: int, first_slot: int | None) -> list[Seat]:
+        """The seats that such a client could take, if their own clients were lost."""
+        return [
             seat
             for seat in self.seats
-            if self.replaceable and seat.size == size and first_slot in (None, seat.start)
+            if self.policy.replaces and seat.size == size and first_slot in (None, seat.start)
         ]
+
+    def _replace(self, client: ClientInfo, size: int, first_slot: int | None) -> Seat:
+        fitting = self.replaceable_by(size, first_slot)
         for seat in fitting:
-            if seat.presence == "lost":
-                seat.presence = PRESENCE[seat.presence]["replace"]
+            if seat.presence is Presence.LOST and seat.phase is not Phase.GIVEN_UP:
+                seat.presence = PRESENCES[seat.presence]["replace"]
                 seat.client, seat.seq = client, 0
                 return seat
-        if any(seat.presence == "away" for seat in fitting):
+        if any(seat.presence is Presence.AWAY for seat in fitting):
             raise NoRoom("the client that holds those slots may still come back", soon=True)
         raise NoRoom(f"the run has started, and none of its {self.num_envs} slots is free for it")
 
-    def ask(self, seat: Seat[Client], request: Numbered) -> bool:
-        """Number a request, which starts the run. Returns whether to send it now."""
-        if not self.started:
-            assert self.filled == self.num_envs
-            self.started = True
-        seat.phase = PHASES[seat.phase]["ask"]
-        if seat.phase != "asked":
-            return False
-        request.seq = seat.seq = seat.seq + 1
-        seat.request = request
-        self.unanswered += 1
-        return seat.presence == "here"
+    # One seat's requests and replies.
 
-    def answer(self, seat: Seat[Client], reply: Numbered) -> None:
-        phase = PHASES[seat.phase].get("answer")
-        if phase is None:
+    def ask(self, seat: Seat, task: m.Request, step: int) -> bool:
+        phase = seat.phase = PHASES[seat.phase]["ask"]
+        seat.task, seat.step = task, step
+        self.unanswered += 1
+        if phase is not _ASKED:
+            return self.recover(seat)
+        if diverted := self.policy.divert(seat):
+            seat.recovery = diverted
+            return self._advance(seat, None)
+        task.seq = seat.seq = seat.seq + 1
+        seat.request = task
+        return seat.presence is _HERE
+
+    def answer(self, seat: Seat, reply: Reply) -> bool:
+        if seat.request is None:
             raise ProtocolError("it sent a result that nobody asked for")
         if reply.seq != seat.seq:
             raise ProtocolError(f"it answered request {reply.seq} when {seat.seq} was due")
-        seat.phase, seat.request, seat.reply = phase, None, reply
+        seat.request = None
+        if seat.recovery:
+            return self._advance(seat, reply)
+        self._finish(seat, reply)
+        return False
+
+    def _advance(self, seat: Seat, reply: Any) -> bool:
+        """Give the seat's recovery an answer, and take its next request."""
+        assert seat.recovery
+        try:
+            request = seat.recovery.send(reply)
+        except StopIteration as done:
+            seat.recovery = None
+            self._finish(seat, done.value)
+            return False
+        except BridgeError as error:
+            seat.phase, seat.recovery = PHASES[seat.phase]["give_up"], None
+            self.fail(error)
+            return False
+        request.seq = seat.seq = seat.seq + 1
+        seat.request = request
+        return seat.presence is _HERE
+
+    def _finish(self, seat: Seat, reply: Reply) -> None:
+        self.policy.record(seat, reply)
+        if seat.tries and seat.phase is _ASKED and isinstance(seat.task, (m.Step, m.Chunk)):
+            seat.tries = 0
+        if type(reply) is Columns:
+            seat.last, seat.called = reply, False
+        else:
+            seat.called = True
+        seat.phase, seat.task, seat.reply = PHASES[seat.phase]["answer"], None, reply
         self.unanswered -= 1
 
-    def collect(self, seat: Seat[Client]) -> Any:
-        """The seat's answer, or None if it was lost without giving one."""
-        seat.phase = PHASES[seat.phase]["collect"]
-        reply, seat.reply = seat.reply, None
-        return reply
+    def collect(self, seats: Iterable[Seat]) -> dict[Seat, Any]:
+        """Take the replies of seats that have answered."""
+        replies = {}
+        for seat in seats:
+            replies[seat], seat.phase = seat.reply, PHASES[seat.phase]["collect"]
+            seat.reply = seat.unfinished = None
+        return replies
 
-    def drop(self, seat: Seat[Client]) -> None:
+    # A seat's client goes, and comes back or is replaced.
+
+    def drop(self, seat: Seat, reason: str) -> None:
         """Its link is down, but its client may come back."""
-        seat.presence = PRESENCE[seat.presence]["drop"]
+        seat.presence, seat.trouble = PRESENCES[seat.presence]["drop"], reason
 
-    def resume(self, seat: Seat[Client]) -> Any:
-        """Its client is back. Returns the request to send again, if one is unanswered."""
-        seat.presence = PRESENCE[seat.presence]["resume"]
-        return seat.request
+    def resume(self, seat: Seat) -> bool:
+        """Its client is back, and gets the open request again."""
+        seat.presence = PRESENCES[seat.presence]["resume"]
+        return seat.request is not None
 
-    def lose(self, seat: Seat[Client]) -> None:
-        """Its client is gone for good. Before the run starts, that only frees its slots."""
-        seat.presence = PRESENCE[seat.presence]["lose"]
+    def lose(self, seat: Seat, reason: str, unfinished: Columns | None = None) -> None:
+        """Its client is gone for good, or the one that was to replace it has failed to start.
+
+        Before the run starts, that only frees its slots.
+        """
+        seat.presence, seat.trouble = PRESENCES[seat.presence]["lose"], reason
         if not self.started:
             self.seats = [other for other in self.seats if other is not seat]
             self.filled -= seat.size
             return
-        self.unanswered -= seat.phase == "asked"
-        seat.phase, seat.request = PHASES[seat.phase]["lose"], None
+        seat.phase = PHASES[seat.phase]["lose"]
+        seat.request = seat.recovery = None
+        seat.unfinished = seat.unfinished or unfinished
+        seat.tries += 1
+        self.any_lost = True
+        self.recover(seat)
 
-    def rebuild(self, seat: Seat[Client]) -> None:
-        """The server is about to bring a replacement's envs up to date."""
-        assert seat.presence != "lost"
-        seat.phase = PHASES[seat.phase]["rebuild"]
+    def explain_loss(self, seat: Seat, reason: str) -> None:
+        """A better account of a loss than the one that `lose` was given."""
+        seat.trouble = reason
+
+    def has_tries_left(self, seat: Seat) -> bool:
+        return seat.tries <= self._max_restarts
+
+    def recover(self, seat: Seat) -> bool:
+        """Begin its recovery once it has a task and a replacement, unless it must be given up."""
+        if seat.phase is not Phase.AWAITING_REPLACEMENT:
+            return False
+        obstacle = self.policy.obstacle(seat)
+        if not obstacle and not self.has_tries_left(seat):
+            obstacle = f"It was replaced {self._max_restarts} times (max_restarts) in vain."
+        if obstacle:
+            self.give_up(seat, obstacle)
+        elif seat.presence is not Presence.LOST:
+            seat.phase, seat.recovery = PHASES[seat.phase]["recover"], self.policy.recover(seat)
+            seat.restarts += 1
+            return self._advance(seat, None)
+        return False
+
+    def give_up(self, seat: Seat, advice: str) -> None:
+        seat.phase = PHASES[seat.phase]["give_up"]
+        self.given_up[seat] = advice

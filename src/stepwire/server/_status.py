@@ -2,13 +2,13 @@
 
 import math
 import time
-from collections import Counter, deque
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stepwire._links.address import Address
-from stepwire.server._client_info import ClientInfo
-from stepwire.server._clients import Clients
+from stepwire.server._connection import Connection
+from stepwire.server._state import Core, Seat
 from stepwire.server._stepping.episodes import Episodes
 
 _WINDOW = 5.0
@@ -17,59 +17,63 @@ _Totals = tuple[int, float, float]
 
 
 class StatusTracker:
-    """Rates and times are means over the last one to two windows."""
+    """It owns the earlier totals from which rates are means over the last one to two windows."""
 
-    def __init__(self, episodes: Episodes) -> None:
-        self.restarts: Counter[int] = Counter()  # by first slot
-        self._episodes = episodes
-        self._marks: deque[tuple[float, int, dict[ClientInfo, _Totals]]] = deque(maxlen=2)
+    def __init__(self, core: Core, episodes: Episodes) -> None:
+        self._core, self._episodes = core, episodes
+        self._marks: deque[tuple[float, int, dict[Connection, _Totals]]] = deque(maxlen=2)
         self._marks.append((time.monotonic(), 0, {}))
 
-    def check_timers(self, clients: Clients, now: float) -> None:
-        if not clients.core.started:
+    def check_timers(self, connections: Mapping[Seat, Connection], now: float) -> None:
+        if not self._core.started:
             self._marks[0] = now, 0, {}
         elif now > self._marks[-1][0] + _WINDOW:
-            totals = {client: _totals(client) for client in clients.seated}
+            totals = {connection: _totals(connection) for connection in connections.values()}
             self._marks.append((now, self._episodes.step, totals))
 
-    def figures(self, clients: Clients, addresses: Sequence[Address]) -> dict[str, Any]:
-        now, episodes = time.monotonic(), self._episodes
+    def figures(
+        self, connections: Mapping[Seat, Connection], addresses: Sequence[Address]
+    ) -> dict[str, Any]:
+        now, core, episodes = time.monotonic(), self._core, self._episodes
         since, step, totals = self._marks[0]
+        in_order = [connections[seat] for seat in core.seats]
         return {
             "addresses": [str(address) for address in addresses],
-            "num_envs": clients.core.num_envs,
-            "filled": clients.core.filled,
+            "num_envs": core.num_envs,
+            "filled": core.filled,
             "step": episodes.step,
             "steps_per_second": (episodes.step - step) / max(now - since, 1e-9),
             "episodes": episodes.finished,
             "recent_returns": [_finite(value) for value in episodes.recent],
-            "clients": [self._client(each, totals.get(each), now) for each in clients.seated],
-        }
-
-    def _client(self, client: ClientInfo, before: _Totals | None, now: float) -> dict[str, Any]:
-        seat, totals = client.seat, _totals(client)
-        if before and before[0] < totals[0]:  # else it has been idle, so take its whole life
-            totals = totals[0] - before[0], totals[1] - before[1], totals[2] - before[2]
-        answers, in_envs, in_all = totals
-        in_envs = min(max(0.0, in_envs), in_all)  # the client's own word, which may be NaN
-        return {
-            "name": client.name,
-            "dialect": client.dialect.name,
-            "link": client.scheme,
-            "first_slot": seat.start,
-            "num_envs": seat.size,
-            "state": seat.presence,
-            "reconnects": client.reconnects,
-            "restarts": self.restarts[seat.start],
-            # A client that reports no time of its own has it all counted as link time.
-            "env_ms": 1e3 * in_envs / answers if in_envs else None,
-            "link_ms": 1e3 * (in_all - in_envs) / answers if answers else None,
-            "awaited_seconds": now - client.asked_at if seat.phase == "asked" else 0.0,
+            "clients": [_client(each, totals.get(each), now) for each in in_order],
         }
 
 
-def _totals(client: ClientInfo) -> _Totals:
-    return client.answers, client.env_seconds, client.total_seconds
+def _client(connection: Connection, before: _Totals | None, now: float) -> dict[str, Any]:
+    seat, totals = connection.seat, _totals(connection)
+    if before and before[0] < totals[0]:  # else it has been idle, so take its whole life
+        totals = totals[0] - before[0], totals[1] - before[1], totals[2] - before[2]
+    answers, in_envs, in_all = totals
+    in_envs = min(max(0.0, in_envs), in_all)  # the client's own word, which may be NaN
+    return {
+        "name": seat.client.name,
+        "dialect": connection.dialect.name,
+        "link": connection.scheme,
+        "first_slot": seat.start,
+        "num_envs": seat.size,
+        "state": seat.presence.name.lower(),
+        "reconnects": connection.reconnects,
+        "restarts": seat.restarts,
+        # A client that reports no time of its own has it all counted as link time.
+        "env_ms": 1e3 * in_envs / answers if in_envs else None,
+        "link_ms": 1e3 * (in_all - in_envs) / answers if answers else None,
+        "awaited_seconds": now - connection.asked_at if seat.request else 0.0,
+        "sent_as_values": connection.dialect.sent_as_values,
+    }
+
+
+def _totals(connection: Connection) -> _Totals:
+    return connection.answers, connection.env_seconds, connection.total_seconds
 
 
 def _finite(value: float) -> float | None:

@@ -4,16 +4,18 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
-from stepwire._errors import ProtocolError, TooLarge, printable
+from stepwire._errors import IncompatibleClient, ProtocolError, TooLarge, printable
 from stepwire._links.base import Link
 from stepwire._wire import auth, plugrl
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer
-from stepwire._wire.plugrl_data import WrongKeys
-from stepwire.server._client_info import dismiss
-from stepwire.server._joining.spaces import IncompatibleClient
+from stepwire._wire.dialect import Dialect
+from stepwire._wire.native import NativeDialect
+from stepwire.server._connection import dismiss
+from stepwire.server._joining.admission import Admission
+from stepwire.server._joining.introductions import TokenExchange
 from stepwire.server._options import Options
 from stepwire.server._state import NoRoom
 
@@ -26,15 +28,11 @@ _WARNINGS_A_MINUTE = 20
 _PLUGRL_PATIENCE = 6
 
 
-class Admitter(Protocol):
-    def admit_native(self, link: Link, scheme: str, join: m.Join, proof: bytes) -> None: ...
-    def admit_plugrl(self, link: Link, scheme: str, infer: Buffer) -> None: ...
-    def action_dim(self) -> int | None: ...
-
-
 class PendingConnections:
+    """It owns the handshakes that are under way, and their deadlines."""
+
     def __init__(
-        self, options: Options, admission: Admitter, status: Callable[[], dict[str, Any]]
+        self, options: Options, admission: Admission, status: Callable[[], dict[str, Any]]
     ) -> None:
         self.options, self.admission, self.status = options, admission, status
         self.handshakes: dict[Handshake, float] = {}  # and their deadlines, oldest first
@@ -76,6 +74,8 @@ class PendingConnections:
 
 
 class Handshake:
+    """Hears one new connection out, until it is seated or turned away."""
+
     def __init__(self, pending: PendingConnections, link: Link, scheme: str) -> None:
         self._pending, self._options, self._link, self._scheme = (
             pending,
@@ -84,8 +84,8 @@ class Handshake:
             scheme,
         )
         self.peer = link.peer
-        self._native = True
-        self._nonces = b""
+        self._dialect: type[Dialect] = NativeDialect
+        self._exchange = TokenExchange()
         self._allow(_HELLO_BYTES)
 
     def _allow(self, size: int) -> None:
@@ -96,7 +96,7 @@ class Handshake:
         if not native:
             if not auth.accepts_api_key(options.token, authorization):
                 return False
-            self._native = False
+            self._dialect = plugrl.PlugRLDialect
             self._allow(options.max_message_bytes)
             self._link.tolerate_silence(options.link_settings.silence * _PLUGRL_PATIENCE)
             dim = self._pending.admission.action_dim()
@@ -105,47 +105,34 @@ class Handshake:
 
     def on_message(self, parts: Sequence[Buffer]) -> None:
         try:
-            if self._native:
+            if self._dialect is NativeDialect:
                 self._shake_hands(m.unframe(m.FROM_STRANGER, parts))
             else:
-                self._pending.admission.admit_plugrl(self._link, self._scheme, parts[0])
+                self._pending.admission.admit_infer(self._link, self._scheme, parts[0])
                 del self._pending.handshakes[self]
         except NoRoom as error:
             self.turn_away("wait" if error.soon else "full", str(error))
-        except (IncompatibleClient, WrongKeys) as error:
+        except IncompatibleClient as error:
             self.turn_away("refused", str(error))
         except ProtocolError as error:
             self.on_protocol_error(error)
 
     def _shake_hands(self, message: m.Hello | m.Join | m.Watch) -> None:
-        token = self._options.token
-        if isinstance(message, m.Hello) == bool(self._nonces):
+        token, exchange = self._options.token, self._exchange
+        if isinstance(message, m.Hello) == bool(exchange.nonces):
             raise ProtocolError("it must send one hello, and then a join")
         if isinstance(message, m.Hello):
-            if m.VERSION not in message.versions:
-                raise IncompatibleClient(
-                    f"this server speaks only version {m.VERSION} of the protocol"
-                )
-            nonce = auth.nonce()
-            self._nonces = message.nonce + nonce
+            self._link.send(m.frame(exchange.challenge(message)))
             self._allow(_JOIN_BYTES)
-            self._link.send(m.frame(m.Challenge(m.VERSION, nonce)))
             return
-        if not auth.accepts(token, b"client", self._nonces, message.proof):
-            raise IncompatibleClient(
-                "its token is missing or wrong. Give it the trainer's STEPWIRE_TOKEN"
-            )
-        if message.proof and not token:  # it would take its slots, distrust us, and leave
-            raise IncompatibleClient(
-                "it has a token and the trainer has none. Give both the same, or neither"
-            )
-        proof = auth.prove(token, b"server", self._nonces)
+        exchange.check(token, message.proof)
+        proof = exchange.proof(token)
         if isinstance(message, m.Watch):
             self._link.send(m.frame(m.Status(self._pending.status(), proof)))
             self._link.close()
         else:
             self._allow(self._options.max_message_bytes)
-            self._pending.admission.admit_native(self._link, self._scheme, message, proof)
+            self._pending.admission.admit_join(self._link, self._scheme, message, proof)
         del self._pending.handshakes[self]
 
     def on_protocol_error(self, error: ProtocolError) -> None:
@@ -166,4 +153,4 @@ class Handshake:
         reason = printable(reason, 4000)
         if code not in ("done", "wait"):
             self._pending.report(self.peer, reason)
-        dismiss(self._link, self._native, code, reason)
+        dismiss(self._link, self._dialect, code, reason)

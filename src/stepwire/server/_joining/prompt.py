@@ -13,22 +13,28 @@ _LAUNCHER_PATIENCE = 10.0
 _PAUSE = 2.0
 
 
+def join_command(
+    options: Options, addresses: Sequence[Address], num_envs: int, first_slot: int | None = None
+) -> str:
+    """What a user runs to fill slots."""
+    address = addresses[0].reachable(socket.gethostname())
+    words = ["STEPWIRE_TOKEN=..."] if options.token else []
+    words += ["stepwire client ENV --num-envs", str(num_envs)]
+    words += ["--connect", shlex.quote(str(address))]
+    if first_slot is not None:
+        words += ["--first-slot", str(first_slot)]
+    if address.scheme == "tcp" and options.curve_key:
+        words.append("--curve-key SERVER.key")
+    return " ".join(words)
+
+
 class JoinPrompt:
+    """Tells the user how many slots are filled, whenever that has changed."""
+
     def __init__(self, options: Options, addresses: Sequence[Address]) -> None:
         self._options, self._addresses = options, addresses
         self._shown: int | None = None
         self._quiet_until = time.monotonic() + (_LAUNCHER_PATIENCE if options.launcher else 0)
-
-    def command(self, num_envs: int, first_slot: int | None = None) -> str:
-        address = self._addresses[0].reachable(socket.gethostname())
-        words = ["STEPWIRE_TOKEN=..."] if self._options.token else []
-        words += ["stepwire client ENV --num-envs", str(num_envs)]
-        words += ["--connect", shlex.quote(str(address))]
-        if first_slot is not None:
-            words += ["--first-slot", str(first_slot)]
-        if address.scheme == "tcp" and self._options.curve_key:
-            words.append("--curve-key SERVER.key")
-        return " ".join(words)
 
     def show(self, filled: int) -> None:
         total = self._options.num_envs
@@ -41,7 +47,9 @@ class JoinPrompt:
             where = ", ".join(map(str, self._addresses))
             text = f"Waiting for clients at {where}: {filled} of {total} slots are filled."
             if not self._options.launcher:
-                text += f" To join:\n  {self.command(total - filled)}"
+                text += (
+                    f" To join:\n  {join_command(self._options, self._addresses, total - filled)}"
+                )
         elif self._shown is not None:
             text = f"All {total} slots are filled."
         else:

@@ -1,25 +1,23 @@
 """The spaces of a run, on which all of its clients must agree."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
-from stepwire._errors import OptionError, printable
+from gymnasium.spaces import Box
+
+from stepwire._errors import IncompatibleClient, OptionError, printable
 from stepwire._wire import messages as m
 from stepwire._wire import spaces
 from stepwire._wire.arrays import decode
 from stepwire._wire.layout import Layout
-from stepwire._wire.plugrl import PlugRLDialect
-from stepwire._wire.plugrl_data import Selection, can_fill
+from stepwire._wire.plugrl_data import Selection
 from stepwire.server._client_info import ClientInfo
 from stepwire.server._options import Options
 
 
-class IncompatibleClient(Exception):
-    """A client works, but not in this run."""
-
-
 class RunSpaces:
-    """The trainer's spaces count first, then those that a client declares, then inferred ones."""
+    """It owns the run's spaces: the trainer's, else those that a client declares, else inferred."""
 
     def __init__(self, options: Options) -> None:
         observations, actions = options.observation_space, options.action_space
@@ -39,27 +37,31 @@ class RunSpaces:
         return Layout(spaces.build(decode(m.ANYTHING, description), *limits), root)
 
     def so_far(self, seated: Sequence[ClientInfo]) -> tuple[Layout | None, Layout | None]:
-        leader = next((each for each in seated if each.native), seated[0] if seated else None)
+        leader = max(seated, key=lambda client: client.dialect.declares_spaces, default=None)
         return (
             self.observations or (leader.observations if leader else None),
             self.actions or (leader.actions if leader else None) or self._assumed,
         )
 
+    def action_dim(self, seated: Sequence[ClientInfo]) -> int | None:
+        actions = self.so_far(seated)[1]
+        return (
+            math.prod(actions.space.shape) if actions and isinstance(actions.space, Box) else None
+        )
+
     def check(self, newcomer: ClientInfo, seated: Sequence[ClientInfo]) -> None:
         observations, actions = self.so_far([*seated, newcomer])
         assert observations is not None
-        # A first native client sets the spaces, so those before it are checked again.
+        # The first client that declares spaces sets them, so those before it are checked again.
         leads = observations is newcomer.observations or actions is newcomer.actions
-        for client in [newcomer, *(each for each in seated if leads and not each.native)]:
-            fits = _same if client.native else can_fill
-            if not fits(client.observations, observations):
+        earlier = [each for each in seated if leads and not each.dialect.declares_spaces]
+        for client in [newcomer, *earlier]:
+            if not client.dialect.can_give(client.observations, observations):
                 raise _disagreement("observation", client.observations, observations)
-            if actions and client.actions and not _same(client.actions, actions):
+            if actions and client.actions and not client.actions.equals(actions):
                 raise _disagreement("action", client.actions, actions)
-            if actions and not client.native and not (actions.bare and actions.leaves[0].fixed):
-                raise IncompatibleClient(
-                    f"a PlugRL client takes one array, not {printable(actions.space)}"
-                )
+            if actions:
+                client.dialect.check_actions(actions)
 
     def settle(self, seated: Sequence[ClientInfo]) -> None:
         """Fix the spaces for good."""
@@ -73,17 +75,9 @@ class RunSpaces:
         self.observations, self.actions = observations, actions
 
     def bind(self, client: ClientInfo) -> None:
-        """Raises ProtocolError if a PlugRL client's first observation does not fit."""
-        if isinstance(client.dialect, PlugRLDialect):
-            assert self.observations and self.actions
-            client.dialect.bind(self.observations, self.actions)
-
-
-def _same(one: Layout, other: Layout) -> bool:
-    def form(layout: Layout) -> list[object]:  # Gymnasium's == ignores the order of keys
-        return [(leaf.path, leaf.dtype, leaf.shape) for leaf in layout.leaves]
-
-    return one is other or (form(one) == form(other) and one.space == other.space)
+        """Raises ProtocolError if what the client has already sent does not fit."""
+        assert self.observations and self.actions
+        client.dialect.bind(self.observations, self.actions)
 
 
 def _disagreement(what: str, its: Layout, ours: Layout) -> IncompatibleClient:

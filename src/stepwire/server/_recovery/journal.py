@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from stepwire._wire import messages as m
+from stepwire._wire.columns import Columns, Reply
 from stepwire.server._recovery.policy import SetAttributes
 
 _ENTRY_BYTES = 512  # the Python objects around a request
@@ -30,6 +31,8 @@ class _Start(NamedTuple):
 
 
 class Journal:
+    """It owns one seat's requests and their digests, back to each env's last reset."""
+
     def __init__(self, size: int, limit: int) -> None:
         self.forgotten: set[int] = set()  # envs whose current episode outgrew the limit
         self.methods: set[str] = set()  # called by the trainer, and not replayed
@@ -39,17 +42,17 @@ class Journal:
         self._settings = SetAttributes()  # from before the oldest entry
         self._count = self._bytes = 0
 
-    def record(self, request: m.Request, reply: m.Reply, step: int) -> None:
+    def record(self, request: m.Request, reply: Reply, step: int) -> None:
         if isinstance(request, m.Call) and request.op not in m.SETS:
             if request.op in ("call", "get_or_call") and request.name != "render":
                 self.methods.add(request.name)
             return
         self._count += 1
-        digests = reply.digests if isinstance(reply, m.Result) else b""
+        digests = reply.digests if isinstance(reply, Columns) else b""
         size = len(m.to_msgpack(request)) + len(digests) + _ENTRY_BYTES
         self._entries.append(Entry(self._count, step, request, digests, size))
         self._bytes += size
-        if isinstance(reply, m.Result) and reply.generators:
+        if isinstance(reply, Columns) and reply.generators:
             self._begin(request, reply.generators)
         if self._bytes > self._limit:
             self._shed()

@@ -1,18 +1,47 @@
-"""What replay and truncation share: bringing a replacement into a lost client's seat."""
+"""The three values of `on_client_lost`, and what they share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Generator
 from typing import Any
+
+import msgspec
 
 from stepwire._errors import ClientLost, RemoteAttributeError, RemoteError, printable
 from stepwire._wire import messages as m
-from stepwire.server._client_info import ClientInfo
-from stepwire.server._event_loop import EventLoop
-from stepwire.server._state import Seat
+from stepwire._wire.columns import Reply
+from stepwire.server._state import Recovery, Seat
 
 
-class LostAgain(Exception):
-    """The replacement is gone too."""
+class Policy(ABC):
+    """The core's `LossPolicy`, with the answers of a policy that keeps nothing."""
+
+    replaces = True
+    # Whether it reads a seat's last observations, which clients then may not write into the batch.
+    needs_observations = False
+
+    def record(self, seat: Seat, reply: Reply) -> None:  # noqa: B027
+        pass
+
+    def obstacle(self, seat: Seat) -> str:
+        return ""
+
+    @abstractmethod
+    def recover(self, seat: Seat) -> Recovery: ...
+
+    def divert(self, seat: Seat) -> Recovery | None:
+        return None
+
+
+class Raise(Policy):
+    """on_client_lost="raise": a loss ends the run."""
+
+    replaces = False
+
+    def obstacle(self, seat: Seat) -> str:
+        return "To go on after a loss, set on_client_lost to 'replay' or 'truncate'."
+
+    def recover(self, seat: Seat) -> Recovery:
+        raise AssertionError("every loss has an obstacle")
 
 
 class SetAttributes:
@@ -36,63 +65,26 @@ class SetAttributes:
         return calls
 
 
-class Recovery(ABC):
-    def __init__(self, loop: EventLoop) -> None:
-        self.loop = loop
-        self.failed: set[Seat[ClientInfo]] = set()  # an env raised, and no reset has followed
-
-    @abstractmethod
-    def record(self, seat: Seat[ClientInfo], request: m.Request, reply: m.Reply, step: int) -> None:
-        """Take note of a request that a client has carried out."""
-
-    @abstractmethod
-    def rebuild(self, seat: Seat[ClientInfo], step: int) -> None:
-        """Make the seat's new envs fit to go on."""
-
-    def check_possible(self, seat: Seat[ClientInfo], step: int) -> None:  # noqa: B027
-        """Raise ClientLost if waiting for a replacement would be in vain."""
-
-    def redo(self, seat: Seat[ClientInfo], request: Any, step: int) -> m.Reply:
-        """The answer to the request that the lost client left open."""
-        reply: m.Reply = self.exchange(seat, request, step)
-        return reply
-
-    def recover(self, seat: Seat[ClientInfo], request: m.Request, step: int) -> m.Reply:
-        while True:
-            self.check_possible(seat, step)
-            self.loop.wait_for_replacement(seat, step)
-            if isinstance(request, m.Advance):
-                request.into = None  # the replacement may not share the lost client's memory
-            try:
-                self.rebuild(seat, step)
-                return self.redo(seat, request, step)
-            except LostAgain:
-                continue
-
-    def exchange(self, seat: Seat[ClientInfo], request: m.Request, step: int) -> Any:
-        self.loop.clients.ask_all([seat], [request])
-        self.loop.wait_for_answers(step)
-        reply = self.loop.core.collect(seat)
-        if reply is None:
-            raise LostAgain
-        return reply
-
-    def insist(self, seat: Seat[ClientInfo], requests: Sequence[m.Request], step: int) -> Any:
-        """Run requests that must not fail. Returns the last answer."""
-        reply = None
-        for request in requests:
-            reply = self.exchange(seat, request, step)
-            if isinstance(reply, m.Failure):
-                error = remote_error(seat, reply, "to take a lost client's place", step)
-                raise ClientLost(str(error), error.client, seat.slots, step)
-        return reply
+def for_replacement(request: m.Request) -> m.Request:
+    """A replacement may not share the lost client's memory."""
+    return (
+        msgspec.structs.replace(request, into=None) if isinstance(request, m.Advance) else request
+    )
 
 
-def remote_error(seat: Seat[ClientInfo], failure: m.Failure, when: str, step: int) -> RemoteError:
-    text = f"failed {when} at step {step}: {printable(failure.message, 2000)}"
+def insist(seat: Seat, request: m.Request) -> Generator[m.Request, Reply, Any]:
+    """The answer to a request that must not fail."""
+    reply = yield request
+    if isinstance(reply, m.Failure):
+        error = remote_error(seat, reply, "to take a lost client's place")
+        raise ClientLost(str(error), error.client, seat.slots, seat.step)
+    return reply
+
+
+def remote_error(seat: Seat, failure: m.Failure, when: str) -> RemoteError:
+    text = f"failed {when} at step {seat.step}: {printable(failure.message, 2000)}"
     if failure.traceback:
         text += f"\n\nOn the client:\n{printable(failure.traceback, 20_000, lines=True)}"
     kind = RemoteAttributeError if failure.missing_attribute else RemoteError
     slot = None if failure.env is None else seat.start + failure.env
-    error: RemoteError = seat.client.error(kind, text, step, slot)
-    return error
+    return seat.error(kind, text, seat.step, slot)

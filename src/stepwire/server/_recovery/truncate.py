@@ -1,127 +1,120 @@
 """on_client_lost="truncate": lost episodes end on their last real observation."""
 
-import copy
 from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from stepwire._wire import digests
 from stepwire._wire import messages as m
-from stepwire._wire.layout import Layout
-from stepwire._wire.native import length_of
-from stepwire.server._batch import Batch, join_observations, outcomes
-from stepwire.server._client_info import ClientInfo
-from stepwire.server._event_loop import EventLoop
-from stepwire.server._recovery.policy import Recovery, SetAttributes
-from stepwire.server._state import Seat
-from stepwire.server._stepping.episodes import Episodes
-from stepwire.server._stepping.requests import PendingStep
+from stepwire._wire.columns import Columns, Reply, idle_columns
+from stepwire._wire.features import Feature
+from stepwire.server._recovery.policy import Policy, SetAttributes, for_replacement, insist
+from stepwire.server._state import Recovery, Seat
 
 
-class Truncate(Recovery):
-    """A lost slot is cut at its next step, which a mask or a call may put off."""
+@dataclass
+class _Loss:
+    """What is left of a loss. A lost env is cut at its next step, which a mask may put off."""
 
-    def __init__(self, loop: EventLoop, layout: Layout, episodes: Episodes) -> None:
-        super().__init__(loop)
-        self._layout, self._episodes = layout, episodes
-        self._settings: dict[Seat[ClientInfo], SetAttributes] = defaultdict(SetAttributes)
-        self._last: dict[
-            Seat[ClientInfo], m.Result
-        ] = {}  # untouched by the trainer, unlike a batch
-        self.held: dict[int, Any] = {}  # lost slots' last real observations, while they are shown
-        self._owed: set[int] = set()  # the slots that have yet to be cut
-        self._cut: list[int] = []  # those cut by the open order
+    hidden: set[int]  # new envs, in whose rows the trainer still sees the lost ones
+    owed: set[int]  # those of them whose lost episode has yet to be cut
+    first_infos: dict[int, Any]  # from the new envs' reset
 
-    def record(self, seat: Seat[ClientInfo], request: m.Request, reply: m.Reply, step: int) -> None:
-        if isinstance(reply, m.Result):
-            self._last[seat] = reply
-        elif isinstance(request, m.Call) and request.op in m.SETS:
-            self._settings[seat].add(request)
 
-    def rebuild(self, seat: Seat[ClientInfo], step: int) -> None:
-        if seat in self._last:
-            self._hold(seat)
-        self.insist(seat, [*self._settings[seat].calls(), m.Reset()], step)
+class Truncate(Policy):
+    """It owns the attributes that the trainer has set, and what is left of each seat's loss."""
 
-    def _hold(self, seat: Seat[ClientInfo]) -> None:
-        seen = join_observations(self._layout, [seat], [self._last[seat]], seat.size, None)
-        rows = self._layout.rows(self._layout.split(seen), seat.size)
-        for slot, row in zip(seat.slots, rows, strict=True):
-            self.held.setdefault(slot, row)
-        self._owed.update(set(seat.slots) - self._episodes.over)
+    needs_observations = True
 
-    def divert(self, seat: Seat[ClientInfo], request: m.Request) -> m.Request:
-        """The request to send instead, so that no new env takes a step meant for a lost one."""
-        if not isinstance(request, (m.Step, m.Chunk)):
-            return request
-        ops = bytearray(request.ops or bytes([m.STEP]) * seat.size)
-        cut = [
-            slot for slot in self._owed if slot in seat.slots and ops[slot - seat.start] == m.STEP
-        ]
-        if not cut:
-            return request
-        if "mask" not in seat.client.features:
-            self._hold(seat)
-            self._cut += seat.slots
-            return m.Reset()
-        self._cut += cut
-        for slot in cut:
-            ops[slot - seat.start] = m.SKIP
-        return msgspec.structs.replace(request, ops=bytes(ops))
+    def __init__(self, ended: Collection[int]) -> None:
+        """`ended` is always the slots whose episode is over, and which await a reset."""
+        self._ended = ended
+        self._attributes: dict[Seat, SetAttributes] = defaultdict(SetAttributes)
+        self._losses: dict[Seat, _Loss] = {}
 
-    def redo(self, seat: Seat[ClientInfo], request: m.Request, step: int) -> m.Reply:
-        return super().redo(seat, self.divert(seat, request), step)
+    def record(self, seat: Seat, reply: Reply) -> None:
+        if isinstance(reply, m.Returned) and seat.task.op in m.SETS:
+            self._attributes[seat].add(seat.task)
 
-    def fit(self, seat: Seat[ClientInfo], request: m.Request, reply: m.Result) -> m.Result:
-        """Give the answer to a reset that stood in for a step the shape of that step's."""
-        stood_in = seat.start in self._cut and "mask" not in seat.client.features
-        if not stood_in or isinstance(request, m.Reset):
+    def recover(self, seat: Seat) -> Recovery:
+        for call in self._attributes[seat].calls():
+            yield from insist(seat, call)
+        first: Columns = yield from insist(seat, m.Reset())
+        if seat.last:
+            envs = set(range(seat.size))
+            owed = {env for env in envs if seat.start + env not in self._ended}
+            self._losses[seat] = _Loss(envs, owed, first.infos_by_env())
+        if diverted := self.divert(seat):
+            return (yield from diverted)
+        return (yield for_replacement(seat.task))
+
+    def divert(self, seat: Seat) -> Recovery | None:
+        if seat in self._losses and isinstance(seat.task, m.Advance):
+            return self._cut_lost_episodes(seat, seat.task, self._losses[seat])
+        return None
+
+    def _cut_lost_episodes(self, seat: Seat, task: m.Advance, loss: _Loss) -> Recovery:
+        """No new env takes a step that was meant for a lost one."""
+        usual = m.RESET if isinstance(task, m.Reset) else m.STEP
+        ops = task.ops or bytes([usual]) * seat.size
+        cut = {env for env in loss.owed if ops[env] == m.STEP}
+        request = task
+        if cut and Feature.MASK not in seat.client.features:  # so all of its envs start anew
+            cut, request = set(range(seat.size)), m.Reset()
+        elif cut:
+            others = bytes(m.SKIP if env in cut else op for env, op in enumerate(ops))
+            request = msgspec.structs.replace(task, ops=others)
+        reply = yield request
+        if not isinstance(reply, Columns):
             return reply
-        length = length_of(request)
-        records = bytes(seat.size * digests.record_type(length).itemsize)
-        return msgspec.structs.replace(reply, digests=records, **m.blank(seat.size * length))
+        if type(request) is not type(task):
+            loss.first_infos = reply.infos_by_env()
+            reply = idle_columns(reply.seq, seat.size * m.length_of(task), reply.observations)
+            reply.digests = digests.no_records(seat.size, m.length_of(task))
 
-    def patch(self, batch: Batch, order: PendingStep) -> None:
-        # Before a reset, any cuts are left over from a step that ended in an env's error.
-        cut, self._cut = set(() if order.columns is None else self._cut), []
-        ended = self._restore_ends(batch)
-        for slot in cut:
-            if slot not in ended:
-                batch.truncated.reshape(order.shape[0], -1)[slot, -1] = True
-                batch.infos[slot] = {"client_lost": True}
-                self._episodes.end(slot)
-            elif ended[slot] and not order.autoreset:
-                batch.infos[slot] = ended[slot]
-            if order.autoreset:
-                batch.finals[slot] = self.held.pop(slot), ended.get(slot, {"client_lost": True})
-        self._owed -= cut
-        for slot in self.held.keys() - cut:
-            if order.ops is None or order.ops[slot] != m.SKIP:  # it shows its new env from now on
-                del self.held[slot]
-                self._owed.discard(slot)
-        if self.held:
-            batch.observations = self._show_held(batch.observations)
+        idle = {env for env in loss.hidden if ops[env] == m.SKIP}
+        reply.stand_ins = sorted(idle | cut)
+        loss.hidden = idle if _resets(task) else idle | cut
+        loss.owed &= idle
+        _show_lost_envs(seat, task, reply, cut, loss)
+        if not loss.hidden:
+            del self._losses[seat]
+        return reply
 
-    def _restore_ends(self, batch: Batch) -> dict[int, Any]:
-        """A PlugRL client may end episodes with its last words. Returns their infos, by slot."""
-        infos, salvage = {}, self.loop.clients.salvage
-        while salvage:
-            seat, result = salvage.popitem()
-            real = outcomes([result], (seat.size, *batch.rewards.shape[1:]))
-            for final in result.finals or ():
-                slot = seat.start + final.env
-                self.held[slot], infos[slot] = final.observation, final.info
-                shown = batch.rewards, batch.terminated, batch.truncated
-                for column, rows in zip(shown, real, strict=True):
-                    column[slot] = rows[final.env]
-        return infos
 
-    def _show_held(self, observations: Any) -> Any:
-        layout = self._layout
-        columns = [c if isinstance(c, np.ndarray) else list(c) for c in layout.split(observations)]
-        for slot, observation in self.held.items():
-            for column, value in zip(columns, layout.split(observation), strict=True):
-                column[slot] = copy.deepcopy(value)
-        return layout.join([tuple(c) if isinstance(c, list) else c for c in columns])
+def _resets(task: m.Advance) -> bool:
+    """Whether an env whose episode ends is reset within the request."""
+    return any(task.reset_if) if isinstance(task, m.Chunk) else getattr(task, "autoreset", False)
+
+
+def _show_lost_envs(
+    seat: Seat, task: m.Advance, reply: Columns, cut: set[int], loss: _Loss
+) -> None:
+    """Change a replacement's reply into what the trainer must see of the lost envs."""
+    assert seat.last
+    layout, length = seat.client.dialect.layout, m.length_of(task)
+    last_seen = seat.last.rows(layout, seat.size)
+    # A client that answers in two messages may have ended episodes with the first.
+    unfinished = seat.unfinished or idle_columns(0, seat.size * length, [])
+    real_ends = {final.env: final for final in unfinished.finals}
+    outcomes, real_outcomes = reply.outcomes(seat.size), unfinished.outcomes(seat.size)
+    infos, finals = reply.infos or {}, list(reply.finals)
+    reply.cut = sorted(cut - real_ends.keys())
+    for env in cut:
+        mark = {} if env in real_ends else {"client_lost": True}
+        final = real_ends.get(env) or m.Final(env, last_seen[env], dict(mark))
+        last_seen[env] = final.observation
+        if mark:
+            outcomes[2][env, -1] = True
+        else:
+            for column, real in zip(outcomes, real_outcomes, strict=True):
+                column[env] = real[env]
+        infos[env] = {**loss.first_infos.get(env, {}), **mark} if _resets(task) else final.info
+        finals += [final] if _resets(task) else []
+    reply.rewards, reply.terminated, reply.truncated = (column.tobytes() for column in outcomes)
+    reply.infos = {env: info for env, info in infos.items() if info}
+    reply.finals = sorted(finals, key=lambda final: final.env)
+    reply.replace_rows(layout, seat.size, {env: last_seen[env] for env in loss.hidden})

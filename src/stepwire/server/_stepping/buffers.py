@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from stepwire._links.region import Region
-from stepwire._wire.columns import INLINE_BYTES
 from stepwire._wire.layout import Layout
+from stepwire._wire.observations import INLINE_BYTES
 
 log = logging.getLogger("stepwire")
 
@@ -24,6 +24,8 @@ _ALIGN = 64
 
 
 class BatchBuffers:
+    """It owns the slabs, and knows which of them the trainer still holds."""
+
     def __init__(self, layout: Layout, num_envs: int, region: Region | None) -> None:
         self._leaves, self._num_envs = layout.leaves, num_envs
         sizes = [-(-leaf.nbytes * num_envs // _ALIGN) * _ALIGN for leaf in layout.leaves]

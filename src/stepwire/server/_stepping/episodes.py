@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -14,6 +14,8 @@ _RECENT = 100
 
 
 class Episodes:
+    """It owns the run's step count, each slot's episode so far, and the episode log."""
+
     def __init__(self, num_envs: int) -> None:
         self.step = 0
         self.finished = 0
@@ -37,18 +39,22 @@ class Episodes:
         lengths[over] = self._final_lengths[over]
         return lengths
 
-    def count(self, rewards: Array, ends: Array | None, active: Array | None) -> dict[int, Episode]:
-        """One step, which only the `active` slots took."""
+    def count(
+        self, rewards: Array, terminated: Array, truncated: Array, active: Array | None
+    ) -> dict[int, Episode]:
+        """One step, which only the `active` slots took. Returns the episodes that it ended."""
         self.step += 1
-        if active is not None:
-            self._origin[~active] += 1
+        live = None
         if active is not None or self.over:
             live = np.ones(len(rewards), bool) if active is None else active.copy()
+            self._origin += ~live
             live[list(self.over)] = False
             rewards = np.where(live, rewards, 0.0)
-            ends = None if ends is None else ends & live
         self.returns += rewards
-        return {} if ends is None else self.finish(np.flatnonzero(ends).tolist())
+        if 1 not in terminated.tobytes() and 1 not in truncated.tobytes():
+            return {}
+        ends = terminated | truncated
+        return self.finish((ends if live is None else ends & live).nonzero()[0].tolist())
 
     def finish(self, slots: Sequence[int]) -> dict[int, Episode]:
         finished, now = {}, time.perf_counter()
@@ -66,7 +72,7 @@ class Episodes:
             self.over.add(slot)
             self._final_lengths[slot] = self.step - self._origin[slot]
 
-    def restart(self, slots: Sequence[int]) -> None:
+    def restart(self, slots: Collection[int]) -> None:
         now = time.perf_counter()
         for slot in slots:
             self.returns[slot], self._origin[slot], self._began[slot] = 0.0, self.step, now

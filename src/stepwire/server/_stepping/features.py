@@ -1,57 +1,45 @@
 """Refuses what a client cannot do, and says why."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from stepwire._errors import Unsupported
-from stepwire.server._client_info import ClientInfo
-from stepwire.server._clients import Clients
-from stepwire.server._state import Seat
+from stepwire._wire.features import Feature
+from stepwire.server._options import Options
+from stepwire.server._state import Core, Seat
 
-_PURPOSES = {
-    "same_step": "reset an env in the step that ends its episode (autoreset SAME_STEP)",
-    "next_step": "reset an env in the step after its episode ends (autoreset NEXT_STEP)",
-    "disabled": "leave resets to the trainer (autoreset DISABLED)",
-    "no_autoreset": "go on stepping an env after its episode has ended",
-    "mask": "step only some of its envs",
-    "reset_mask": "reset only some of its envs",
-    "chunk": "run a chunk of actions and be told when to reset",
-    "seed": "take a seed or reset options",
-    "call": "answer calls and attribute requests, rendering included",
-    "digest": "digest its steps, which verify and on_client_lost='replay' need",
-    "any_dtype": "take actions in the trainer's dtype, which verify needs",
-    "replay": "be replayed; on_client_lost='truncate' works with any client",
+_PURPOSES: dict[str, str] = {
+    Feature.SAME_STEP: "reset an env in the step that ends its episode (autoreset SAME_STEP)",
+    Feature.NEXT_STEP: "reset an env in the step after its episode ends (autoreset NEXT_STEP)",
+    Feature.DISABLED: "leave resets to the trainer (autoreset DISABLED)",
+    Feature.NO_AUTORESET: "go on stepping an env after its episode has ended",
+    Feature.MASK: "step only some of its envs",
+    Feature.RESET_MASK: "reset only some of its envs",
+    Feature.CHUNK: "run a chunk of actions and be told when to reset",
+    Feature.SEED: "take a seed or reset options",
+    Feature.CALL: "answer calls and attribute requests, rendering included",
+    Feature.DIGEST: "digest its steps, which verify and on_client_lost='replay' need",
+    Feature.ANY_DTYPE: "take actions in the trainer's dtype, which verify needs",
+    Feature.REPLAY: "be replayed; on_client_lost='truncate' works with any client",
 }
 
 
-def require(
-    clients: Clients, feature: str, seats: Sequence[Seat[ClientInfo]] | None = None, why: str = ""
-) -> None:
-    """Of all clients, unless `seats` names some."""
-    for seat in clients.core.seats if seats is None else seats:
+def require_of(seats: Iterable[Seat], feature: str, why: str = "") -> None:
+    for seat in seats:
         if feature not in seat.client.features:
-            raise _refusal(seat.client, feature, why)
-    if seats is None:
-        clients.required.add(feature)  # of those who join later too
+            opening = f"{why}, but client" if why else "Client"
+            cause = seat.client.dialect.explain_lack(feature)
+            raise Unsupported(f"{opening} {seat} cannot {_PURPOSES.get(feature, feature)}. {cause}")
 
 
-def require_for_options(clients: Clients) -> None:
-    needed = ["digest", "any_dtype"] if clients.options.verify else []
-    if clients.options.on_client_lost == "replay":
-        needed += ["replay", "digest", "mask", "reset_mask"]
+def require_of_all(core: Core, feature: str, why: str = "") -> None:
+    """Of those who join later too."""
+    require_of(core.seats, feature, why)
+    core.require(feature)
+
+
+def require_for_options(core: Core, options: Options) -> None:
+    needed = [Feature.DIGEST, Feature.ANY_DTYPE] if options.verify else []
+    if options.on_client_lost == "replay":
+        needed += [Feature.REPLAY, Feature.DIGEST, Feature.MASK, Feature.RESET_MASK]
     for feature in needed:
-        require(clients, feature)
-
-
-def _refusal(client: ClientInfo, feature: str, why: str) -> Unsupported:
-    if not client.native:
-        cause = "A PlugRL client drives and resets its own envs; `stepwire client` can do this."
-    elif mode := client.metadata.get("vector_autoreset_mode"):
-        cause = (
-            f"It serves a VectorEnv whose autoreset mode is {str(mode)[:20].upper()!r}. "
-            "Have its factory make single envs, or a VectorEnv with another mode."
-        )
-    else:
-        cause = f"It does not list the feature '{feature}'."
-    purpose = _PURPOSES.get(feature, feature)
-    opening = f"{why}, but client" if why else "Client"
-    return Unsupported(f"{opening} {client} cannot {purpose}. {cause}")
+        require_of_all(core, feature)

@@ -1,223 +1,168 @@
-"""A run under way: sends orders, and turns the replies into batches or errors."""
+"""The two ends of a step: what is done before it is sent, and what becomes of its replies."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from stepwire._errors import Unsupported, name_slots, printable
+from stepwire._links.region import Region
+from stepwire._wire import digests
 from stepwire._wire import messages as m
-from stepwire._wire.arrays import Array
+from stepwire._wire.columns import Columns, idle_columns
 from stepwire._wire.layout import Layout
-from stepwire._wire.uneventful import is_uneventful
-from stepwire.server._batch import Batch, Episode, assemble, outcomes
-from stepwire.server._client_info import ClientInfo
-from stepwire.server._event_loop import EventLoop
-from stepwire.server._recovery.policy import Recovery, remote_error
-from stepwire.server._recovery.replay import Replay
-from stepwire.server._recovery.truncate import Truncate
-from stepwire.server._state import Seat
+from stepwire.server._batch import Batch, Episode
+from stepwire.server._recovery.policy import remote_error
+from stepwire.server._state import PendingStep, Seat
+from stepwire.server._stepping.assembly import assemble, join_outcomes
 from stepwire.server._stepping.buffers import BatchBuffers
 from stepwire.server._stepping.episodes import Episodes
-from stepwire.server._stepping.requests import PendingStep
 from stepwire.server._stepping.verify import Verifier
 
 log = logging.getLogger("stepwire")
 
 _MOST_DROPPED = 100
-_ADVICE = "To go on after a loss, set on_client_lost to 'replay' or 'truncate'."
 
 
 class Stepper:
+    """It owns the batch's buffers. Verification and the episode count see each step only here."""
+
     def __init__(
-        self, loop: EventLoop, episodes: Episodes, observations: Layout, actions: Layout
+        self,
+        seats: list[Seat],
+        observations: Layout,
+        episodes: Episodes,
+        verifier: Verifier | None,
+        region_of: Callable[[Seat], Region | None],
     ) -> None:
-        options = loop.options
-        self.seats = loop.core.seats
-        self.order: PendingStep | None = None  # sent, and not yet received
-        self._loop, self._clients, self._episodes = loop, loop.clients, episodes
-        self._layout = observations
+        """`region_of` gives the memory that a seat's client may write observations into, if any."""
+        self._seats, self._layout, self._episodes = seats, observations, episodes
+        self.verifier, self._region_of = verifier, region_of
+        region = next(filter(None, map(region_of, seats)), None)
+        self._buffers = BatchBuffers.if_large(observations, seats[-1].slots.stop, region)
         self._dropped: set[str] = set()
-        self._replies: list[Any] = []  # to the open order, once collected
-        self._recovery: Recovery | None = None
-        self._truncate: Truncate | None = None
-        if options.on_client_lost == "replay":
-            self._recovery = Replay(loop)
-        elif options.on_client_lost == "truncate":
-            self._recovery = self._truncate = Truncate(loop, observations, episodes)
-        self.verifier = Verifier(observations, actions, self.seats) if options.verify else None
-        # Truncation needs the last observations as they were sent, so it has them in messages.
-        links = [] if self._truncate else [seat.client.link for seat in self.seats]
-        region = next((link.region for link in links if link and link.region), None)
-        self._buffers = BatchBuffers.if_large(observations, options.num_envs, region)
 
-    def send(self, order: PendingStep) -> None:
-        clients, truncate = self._clients, self._truncate
-        order.step = self._episodes.step + (order.columns is not None)
-        if clients.vacant:
-            self._raise_if_lost(order.step)
+    def prepare(self, pending: PendingStep) -> None:
+        pending.step = self._episodes.step + (pending.actions is not None)
         if self.verifier:
-            self.verifier.gave(order)
-        if self._buffers:
-            self._place(order, self._buffers)
-        self.order, self._replies = order, []
-        requests: Sequence[m.Request] = order.requests
-        if truncate and truncate.held:
-            requests = [
-                request if seat.phase == "vacant" else truncate.divert(seat, request)
-                for seat, request in zip(self.seats, requests, strict=True)
-            ]
-        clients.ask_all(self.seats, requests)
+            self.verifier.note_actions(pending)
+        if buffers := self._buffers:
+            buffers.choose()
+            for seat, request in pending.requests.items():
+                # Observations that are only repeated come in the message, where they can be kept.
+                moves = request.ops is None or any(request.ops)
+                if moves and buffers.region and self._region_of(seat) is buffers.region:
+                    request.into = buffers.offsets(seat.start)
 
-    def _place(self, order: PendingStep, buffers: BatchBuffers) -> None:
-        """Choose the batch's memory, and tell the clients that share it where to write."""
-        buffers.choose()
-        if buffers.region:
-            for index, seat in enumerate(self.seats):
-                link = seat.client.link
-                shared = link is not None and link.region is buffers.region
-                order.requests[index].into = buffers.offsets(seat.start) if shared else None
-
-    def _raise_if_lost(self, step: int) -> None:
-        if not self._recovery:
-            seat = min(self._clients.vacant, key=lambda seat: seat.start)
-            raise self._loop.loss(seat.client, step, _ADVICE)
-
-    def _gather(
-        self, seats: Sequence[Seat[ClientInfo]], requests: Sequence[m.Request], step: int
-    ) -> list[Any]:
-        """Each seat's reply, which may be a failure."""
-        loop, recovery = self._loop, self._recovery
-        loop.wait_for_answers(step)
-        if loop.clients.vacant and any(seat.reply is None for seat in seats):
-            self._raise_if_lost(step)
-        self._replies = replies = list(map(loop.core.collect, seats))
-        if recovery:
-            for index, (seat, request) in enumerate(zip(seats, requests, strict=True)):
-                if replies[index] is None:
-                    replies[index] = recovery.recover(seat, request, step)
-                elif seat not in loop.clients.vacant and isinstance(request, (m.Step, m.Chunk)):
-                    loop.clients.tries.pop(seat.start, None)
-                if type(replies[index]) is not m.Failure:
-                    recovery.record(seat, request, replies[index], step)
-                elif isinstance(request, m.Advance):
-                    recovery.failed.add(seat)
-        return replies
-
-    def call(self, calls: Mapping[Seat[ClientInfo], m.Call]) -> list[m.Returned]:
-        seats, requests, step = list(calls), list(calls.values()), self._episodes.step
-        self._clients.ask_all(seats, requests)
-        replies = self._gather(seats, requests, step)
-        for seat, request, reply in zip(seats, requests, replies, strict=True):
-            if type(reply) is m.Failure:
-                raise remote_error(seat, reply, f"on '{request.name}'", step)
-        return replies
-
-    def receive(self) -> Batch:
-        order, seats, truncate = self.order, self.seats, self._truncate
-        assert order is not None
-        step = order.step
-        replies = self._gather(seats, order.requests, step)
-        whole = order.ops is None and len(order.shape) == 1
-        if whole and not truncate and all(map(is_uneventful, replies)):
-            self.order = None
-            batch = assemble(self._layout, seats, replies, order.shape, self._buffers)
-            self._episodes.count(batch.rewards, None, None)
-            return batch
-        for index, reply in enumerate(replies):
-            if type(reply) is m.Failure:
-                self.abandon()
-                when = "in a reset" if order.columns is None else "in a step"
-                raise remote_error(seats[index], reply, when, step)
+    def finish(self, pending: PendingStep, replies: dict[Seat, Any]) -> Batch:
+        """Raises RemoteError if an env has raised."""
+        for seat, reply in replies.items():
+            if type(reply) is not Columns:
+                self.abandon(pending, replies)
+                when = "in a reset" if pending.actions is None else "in a step"
+                raise remote_error(seat, reply, when)
             if reply.dropped:
-                self._warn_dropped(seats[index], reply.dropped)
-        self.order = None
-        if truncate and truncate.held:
-            replies = list(map(truncate.fit, seats, order.requests, replies))
-        batch = assemble(self._layout, seats, replies, order.shape, self._buffers)
+                self._warn_dropped(seat, reply.dropped)
+            if reply.cut:
+                self._end_cut_episodes(seat, reply)
+        if len(replies) < len(self._seats):
+            replies = {seat: replies.get(seat) or _repeated(seat) for seat in self._seats}
+        batch = assemble(self._layout, replies, pending.shape, self._buffers)
         if self.verifier:
-            length = order.shape[1] if len(order.shape) > 1 else 1
-            self.verifier.attested(replies, length, step, list(truncate.held) if truncate else [])
-            finals = {slot: final[0] for slot, final in batch.finals.items()}
-            flags = batch.terminated, batch.truncated
-            self.verifier.check(batch.observations, finals, (batch.rewards, *flags))
-        if truncate and truncate.held:
-            truncate.patch(batch, order)
-        self._count(batch, order)
+            self.verifier.check_batch(batch, replies, pending.step)
+        if pending.actions is None:
+            self._count_reset(pending)
+        else:
+            self._count_step(pending, batch)
         return batch
 
-    def _count(self, batch: Batch, order: PendingStep) -> None:
-        episodes = self._episodes
-        if order.columns is None:
-            chosen = range(order.shape[0]) if order.ops is None else np.flatnonzero(order.ops)
-            # A client that resets itself has only shown where it is, and its episode goes on.
-            driven = {s for seat in self.seats if seat.client.native for s in seat.slots}
-            episodes.restart([int(s) for s in chosen if s in driven or s in episodes.over])
-            return
-        active = None if order.ops is None else order.ops == m.STEP
-        batch.episodes = self._tally(
-            order, batch.rewards, batch.terminated, batch.truncated, active
+    def _end_cut_episodes(self, seat: Seat, reply: Columns) -> None:
+        """They end unfinished, so they are not logged."""
+        for env in reply.cut:
+            self._episodes.end(seat.start + env)
+
+    def _count_reset(self, pending: PendingStep) -> None:
+        # A client that resets itself has only shown where it is, and its episode goes on.
+        over, ops = self._episodes.over, pending.ops
+        self._episodes.restart(
+            [
+                slot
+                for seat in pending.requests
+                for slot in seat.slots
+                if (ops is None or ops[slot])
+                and (slot in over or not seat.client.dialect.resets_itself)
+            ]
         )
+
+    def _count_step(self, pending: PendingStep, batch: Batch) -> None:
+        episodes, ops = self._episodes, pending.ops
+        active = None if ops is None else ops == m.STEP
+        outcomes = batch.rewards, batch.terminated, batch.truncated
+        batch.episodes = finished = self._count(pending, outcomes, active)
         if batch.finals:
-            episodes.restart(list(batch.finals))
-        if order.ops is not None:
-            episodes.restart(np.flatnonzero(order.ops == m.RESET).tolist())
-        if batch.episodes:
+            episodes.restart(batch.finals)
+        if ops is not None:
+            episodes.restart((ops == m.RESET).nonzero()[0].tolist())
+        if finished:
             episodes.write()
-            if order.limit and order.autoreset and (stuck := episodes.over & batch.episodes.keys()):
+            if pending.limit and pending.autoreset and (stuck := episodes.over & finished.keys()):
                 raise Unsupported(
                     f"The episode in {name_slots(sorted(stuck))} has reached "
-                    f"max_episode_steps ({order.limit}), but its client resets itself and cannot "
+                    f"max_episode_steps ({pending.limit}), but its client resets itself and cannot "
                     "be told to. Raise max_episode_steps to the env's own limit."
                 )
 
-    def _tally(
-        self,
-        order: PendingStep,
-        rewards: Array,
-        terminated: Array,
-        truncated: Array,
-        active: Array | None,
-    ) -> dict[int, Episode]:
-        episodes = self._episodes
-        if len(order.shape) == 1:
-            ended = 1 in terminated.tobytes() or 1 in truncated.tobytes()
-            return episodes.count(rewards, terminated | truncated if ended else None, active)
-        finished = {}
-        for at in range(order.shape[1]):
-            if order.limit is not None:
-                truncated[:, at] |= episodes.elapsed + 1 >= order.limit
-            ends = truncated[:, at] | (terminated[:, at] & (not order.ignore_terminations))
-            finished.update(episodes.count(rewards[:, at], ends, active))
+    def _count(self, pending: PendingStep, outcomes: Any, active: Any) -> dict[int, Episode]:
+        """Count each sub-step, and return the episodes that ended. A step limit truncates."""
+        episodes, (rewards, terminated, truncated) = self._episodes, outcomes
+        if rewards.ndim == 1:
+            return episodes.count(rewards, terminated, truncated, active)
+        finished: dict[int, Episode] = {}
+        counted = terminated & (not pending.ignore_terminations)
+        for at in range(rewards.shape[1]):
+            if pending.limit is not None:
+                truncated[:, at] |= episodes.elapsed + 1 >= pending.limit
+            finished |= episodes.count(rewards[:, at], counted[:, at], truncated[:, at], active)
         return finished
 
-    def abandon(self) -> None:
-        """Give up the open order, and log the episodes that it is known to have finished."""
-        order, self.order = self.order, None
-        if order is None or order.columns is None:
+    def abandon(self, pending: PendingStep, replies: Mapping[Seat, Any]) -> None:
+        """Give up a step, and log the episodes that it is known to have finished."""
+        if pending.actions is None:
             return
-        length = int(np.prod(order.shape[1:]))
-        heard = np.zeros(order.shape[0], bool)
-        parts: list[m.Outcome] = []
-        for index, seat in enumerate(self.seats):
-            reply: Any = self._clients.salvage.pop(seat, None) or seat.reply
-            reply = reply or (self._replies[index] if self._replies else None)
-            whole = reply is not None and len(reply.terminated) == seat.size * length
-            parts.append(reply if whole else m.Outcome(seq=0, **m.blank(seat.size * length)))
-            heard[seat.rows] = whole
-            if whole and order.limit and type(reply) is m.Failure:
+        length = int(np.prod(pending.shape[1:]))
+        heard, parts = np.zeros(pending.shape[0], bool), []
+        for seat in self._seats:
+            reply = replies.get(seat)
+            if reply is None or len(reply.terminated) != seat.size * length:
+                parts.append(idle_columns(0, seat.size * length, []))
+                continue
+            parts.append(reply)
+            heard[seat.rows] = True
+            if isinstance(reply, Columns):
+                self._end_cut_episodes(seat, reply)
+            elif pending.limit:
                 # Envs that did not step have no flags set, but would seem to reach the limit.
-                _, terminated, truncated = outcomes([reply], (seat.size, length))
+                _, terminated, truncated = join_outcomes([reply], (seat.size, length))
                 unsure = slice(reply.env, None)
                 heard[seat.rows][unsure] = (terminated | truncated)[unsure].any(axis=1)
-        if order.ops is not None:
-            heard &= order.ops == m.STEP
-        self._tally(order, *outcomes(parts, order.shape), heard)
+        if pending.ops is not None:
+            heard &= pending.ops == m.STEP
+        self._count(pending, join_outcomes(parts, pending.shape), heard)
         self._episodes.write()
 
-    def _warn_dropped(self, seat: Seat[ClientInfo], keys: list[str]) -> None:
+    def _warn_dropped(self, seat: Seat, keys: list[str]) -> None:
         for key in keys:
             if key not in self._dropped and len(self._dropped) < _MOST_DROPPED:
                 self._dropped.add(key)
-                log.warning("Client %s leaves %s out of its infos.", seat.client, printable(key))
+                log.warning("Client %s leaves %s out of its infos.", seat, printable(key))
+
+
+def _repeated(seat: Seat) -> Columns:
+    """The part of a seat that was not asked: its last observations, and nothing else."""
+    assert seat.last
+    columns = idle_columns(seat.seq, seat.size, seat.last.observations)
+    columns.stand_ins = seat.last.stand_ins
+    if seat.last.digests:
+        columns.digests = digests.of_idle_envs(seat.last.digests, seat.size)
+    return columns

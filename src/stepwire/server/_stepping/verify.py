@@ -1,51 +1,49 @@
 """Compares what the trainer gave and is handed with what the envs took and gave."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from stepwire._errors import Diverged
 from stepwire._wire import digests
-from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
+from stepwire._wire.columns import Columns
 from stepwire._wire.layout import Layout
-from stepwire.server._client_info import ClientInfo
-from stepwire.server._state import Seat
-from stepwire.server._stepping.requests import PendingStep
+from stepwire.server._batch import Batch
+from stepwire.server._state import PendingStep, Seat
+
+Outcomes = tuple[Array | None, Array | None, Array | None]
 
 
 class Verifier:
-    def __init__(self, observations: Layout, actions: Layout, seats: Sequence[Seat[ClientInfo]]):
-        self._observations, self._actions, self._seats = observations, actions, seats
+    """It owns the digests of the last step: the trainer's actions, and the clients' records."""
+
+    def __init__(self, observations: Layout, actions: Layout) -> None:
+        self._observations, self._actions = observations, actions
         self._given: list[int] = []
 
-    def gave(self, order: PendingStep) -> None:
-        """Digest the trainer's actions now, since it may change them before the answer."""
-        count, columns = order.shape[0], order.columns
-        self._given = [0] * count
+    def note_actions(self, pending: PendingStep) -> None:
+        """Digest them now, since the trainer may change them before the answer."""
+        self._given, columns = [0] * pending.shape[0], pending.actions
         if columns is not None:
             steps = [columns]
-            if len(order.shape) > 1:
-                steps = [[column[:, at] for column in columns] for at in range(order.shape[1])]
+            if len(pending.shape) > 1:
+                steps = [[column[:, at] for column in columns] for at in range(pending.shape[1])]
             for step in steps:
                 self._given = digests.digest_rows(self._actions, step, self._given)
-            self._given = digests.of_those_that_step(self._given, order.ops)
+            self._given = digests.of_those_that_step(self._given, pending.ops)
 
-    def attested(
-        self, replies: Sequence[m.Result], length: int, step: int, skip: list[int]
-    ) -> None:
-        """Take the clients' digests. The slots in `skip` show no env's data."""
-        data = b"".join([reply.digests for reply in replies])
-        self._expected = np.frombuffer(data, digests.record_type(length))
-        self._step, self._skip = step, skip
+    def check_batch(self, batch: Batch, replies: Mapping[Seat, Columns], step: int) -> None:
+        records = b"".join([reply.digests for reply in replies.values()])
+        self._expected = digests.read_records(records, batch.rewards.size // len(self._given))
+        self._seats, self._step = list(replies), step
+        self._stand_ins = [s.start + env for s, reply in replies.items() for env in reply.stand_ins]
+        finals = {slot: final[0] for slot, final in batch.finals.items()}
+        self.check(batch.observations, finals, (batch.rewards, batch.terminated, batch.truncated))
 
     def check(
-        self,
-        observations: Any,
-        finals: Mapping[int, Any],
-        shown: tuple[Array | None, Array | None, Array | None],
-        folded: bool = False,
+        self, observations: Any, finals: Mapping[int, Any], shown: Outcomes, folded: bool = False
     ) -> None:
         """`shown` is the rewards and both flags, or None for what the trainer does not see.
 
@@ -58,19 +56,18 @@ class Verifier:
         ]
         ends = {slot: digests.digest(layout, final) for slot, final in finals.items()}
         found = digests.records(layout, self._given, observations, ends, outcomes)
-        if folded or self._skip:
+        if folded or self._stand_ins:
             expected = expected.copy()
             if folded:
                 steps = expected["steps"]
                 steps["reward"] = steps["reward"].astype(np.float32)
                 steps["truncated"] &= ~steps["terminated"]
-            expected[self._skip] = found[self._skip]
-        difference = digests.first_difference(expected, found)
-        if difference:
+            expected[self._stand_ins] = found[self._stand_ins]
+        if difference := digests.first_difference(expected, found):
             slot, field = difference
-            client = next(seat.client for seat in self._seats if slot in seat.slots)
+            seat = next(seat for seat in self._seats if slot in seat.slots)
             sides = ("the trainer gave", "took") if field == "action" else ("arrived", "gave")
-            raise client.error(
+            error = seat.error(
                 Diverged,
                 f"failed verification at step {self._step}: the {field} that {sides[0]} is not "
                 f"what the env {sides[1]}. Look at what lies between them: proxies, memory, "
@@ -78,3 +75,5 @@ class Verifier:
                 self._step,
                 slot,
             )
+            error.field = field
+            raise error

@@ -1,0 +1,66 @@
+"""Columns of actions, from the trainer's arrays to each env's own action."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from stepwire._wire import values
+from stepwire._wire.arrays import parse_dtype
+from stepwire._wire.layout import Layout
+from stepwire._wire.messages import Column
+
+
+@lru_cache(maxsize=64)
+def typestr_of(dtype: np.dtype[Any]) -> str:
+    """numpy builds this string anew each time."""
+    return dtype.str
+
+
+def check_actions(layout: Layout, actions: Any, batch: tuple[int, ...]) -> list[Any]:
+    """The trainer's actions as columns. Arrays keep their dtype, as they would in-process."""
+    columns = layout.split(actions)
+    for index, leaf in enumerate(layout.leaves):
+        column = columns[index]
+        if leaf.fixed:
+            column = columns[index] = leaf.numbers(column, batch)
+            if column.dtype is not leaf.dtype and not isinstance(leaf.space, spaces.Box):
+                leaf.conform(column, batch)
+        elif len(batch) > 1:
+            raise ValueError(f"{leaf.name} is a {leaf.space}, which cannot be sent in chunks")
+        elif isinstance(column, str) or not hasattr(column, "__len__") or len(column) != batch[0]:
+            raise ValueError(f"{leaf.name} must be a sequence of {batch[0]}, one for each slot")
+    return columns
+
+
+def pack_actions(
+    layout: Layout, columns: Sequence[Any], rows: slice, cast: bool, depth: int
+) -> list[Column | list[Any]]:
+    """One client's rows. With `cast`, arrays are put in their space's dtype."""
+    packed: list[Column | list[Any]] = []
+    for index, leaf in enumerate(layout.leaves):
+        part = columns[index][rows]
+        if leaf.fixed:
+            if cast:
+                part = leaf.conform(part, part.shape[: part.ndim - len(leaf.shape)])
+            packed.append(Column(typestr_of(part.dtype), part.tobytes()))
+        else:
+            packed.append(values.pack_each(part, depth))
+    return packed
+
+
+def unpack_actions(
+    layout: Layout, packed: Sequence[Column | list[Any]], batch: tuple[int, ...], depth: int
+) -> list[Any]:
+    """Fresh, writable columns: an env may keep or change its action."""
+    columns: list[Any] = []
+    for index, leaf in enumerate(layout.leaves):
+        part = packed[index]
+        if isinstance(part, Column):
+            dtype = parse_dtype(part.dtype)
+            columns.append(np.ndarray(batch + leaf.shape, dtype, bytearray(part.data)))
+        else:
+            columns.append(values.unpack_each(part, depth))
+    return columns

@@ -1,0 +1,97 @@
+"""The live side of a seat: its client's link."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from time import monotonic
+from typing import Protocol
+
+from stepwire import _process
+from stepwire._errors import ProtocolError, printable
+from stepwire._links.base import Link
+from stepwire._wire import messages as m
+from stepwire._wire.arrays import Buffer
+from stepwire._wire.dialect import Dialect
+from stepwire.server._state import Core, Seat
+
+
+class Events(Protocol):
+    """What a connection cannot deal with by itself."""
+
+    def on_protocol_error(self, connection: "Connection", error: ProtocolError) -> None: ...
+    def on_left(self, connection: "Connection", reason: str) -> None: ...
+    def on_closed(self, connection: "Connection", reason: str) -> None: ...
+
+
+@dataclass(eq=False, slots=True)
+class Connection:
+    """Carries one client's requests and replies. It owns the link, and that client's times."""
+
+    events: Events
+    core: Core
+    seat: Seat
+    dialect: Dialect
+    scheme: str = ""
+    link: Link | None = None
+    reconnects: int = 0
+    down_since: float = 0.0  # when its link went down, or its client was lost
+    asked_at: float = 0.0
+    # Its process is ending, and its launcher has yet to say why.
+    awaits_account: bool = False
+
+    # Running totals, from which the status takes differences.
+    answers: int = 0
+    env_seconds: float = 0.0
+    total_seconds: float = 0.0
+
+    def transmit(self) -> None:
+        """Send the seat's request. A dialect may answer it instead, and then another may follow."""
+        self.asked_at = monotonic()
+        message = self.dialect.encode(self.seat.request)
+        if isinstance(message, bytes):
+            self.link.post(message)  # type: ignore[union-attr]
+        elif self.core.answer(self.seat, message):
+            self.transmit()
+
+    def on_message(self, parts: Sequence[Buffer]) -> None:
+        seat = self.seat
+        try:
+            reply = self.dialect.decode(parts, seat.request)
+            if isinstance(reply, m.Leave):
+                self.events.on_left(self, f"it left ({printable(reply.reason, 200)})")
+            elif reply is not None:
+                more = self.core.answer(seat, reply)
+                self.answers += 1
+                self.env_seconds += reply.seconds
+                self.total_seconds += monotonic() - self.asked_at
+                if more:
+                    self.transmit()
+        except ProtocolError as error:
+            self.on_protocol_error(error)
+
+    def on_protocol_error(self, error: ProtocolError) -> None:
+        self.events.on_protocol_error(self, error)
+
+    def on_closed(self, reason: str) -> None:
+        self.link = None
+        self.events.on_closed(self, reason)
+
+    def on_upgrade(self, native: bool, authorization: str) -> bool:
+        return False
+
+    def dismiss(self, code: m.StopCode, reason: str) -> None:
+        if self.link:
+            dismiss(self.link, type(self.dialect), code, reason)
+            self.link = None
+
+    def has_ended(self) -> bool:
+        """True only for a process on this machine that is known to be gone."""
+        join = self.seat.client.join
+        return join is not None and _process.has_ended(join.machine, join.pid)
+
+
+def dismiss(link: Link, dialect: type[Dialect], code: m.StopCode, reason: str) -> None:
+    """Tell a peer to stop or to start again, and hang up."""
+    message, closing_reason = dialect.stop_message(code, reason)
+    if message:
+        link.send(message)
+    link.close(closing_reason)

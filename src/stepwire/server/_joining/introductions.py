@@ -1,0 +1,97 @@
+"""Reads what a client says of itself. The server and `stepwire check` both use this."""
+
+from collections.abc import Collection
+from typing import Any
+
+from stepwire._errors import IncompatibleClient, ProtocolError, TooLarge, printable
+from stepwire._wire import auth, values
+from stepwire._wire import messages as m
+from stepwire._wire.arrays import Buffer, decode
+from stepwire._wire.columnar import ColumnarDialect
+from stepwire._wire.features import Feature
+from stepwire._wire.layout import Layout
+from stepwire._wire.native import NativeDialect
+from stepwire._wire.plugrl import PlugRLDialect
+from stepwire.server._client_info import ClientInfo
+from stepwire.server._joining.spaces import RunSpaces
+from stepwire.server._options import Options
+
+
+class TokenExchange:
+    """The server's side of one native handshake. It owns both nonces."""
+
+    def __init__(self) -> None:
+        self.nonces = b""
+
+    def challenge(self, hello: m.Hello) -> m.Challenge:
+        if m.VERSION not in hello.versions:
+            raise IncompatibleClient(f"this server speaks only version {m.VERSION} of the protocol")
+        nonce = auth.nonce()
+        self.nonces = hello.nonce + nonce
+        return m.Challenge(m.VERSION, nonce)
+
+    def check(self, token: str | None, proof: bytes) -> None:
+        if not auth.accepts(token, b"client", self.nonces, proof):
+            raise IncompatibleClient(
+                "its token is missing or wrong. Give it the trainer's STEPWIRE_TOKEN"
+            )
+        if proof and not token:  # it would take its slots, distrust us, and leave
+            raise IncompatibleClient(
+                "it has a token and the trainer has none. Give both the same, or neither"
+            )
+
+    def proof(self, token: str | None) -> bytes:
+        return auth.prove(token, b"server", self.nonces)
+
+
+def read_join(
+    join: m.Join, peer: str, options: Options, run_spaces: RunSpaces, granted: Collection[str]
+) -> ClientInfo:
+    """`granted` is the features that its `welcome` will tell it to use."""
+    size, most = join.num_envs, options.max_envs_per_client
+    if not 1 <= size <= most:
+        raise IncompatibleClient(
+            f"it has {size} envs, and a client may have 1 to {most} (max_envs_per_client)"
+        )
+    try:
+        observations = run_spaces.declared(bytes(join.observation_space), "observation", size)
+        actions = run_spaces.declared(bytes(join.action_space), "action", size)
+        packed = decode(m.ANYTHING, join.metadata) if join.metadata else {}
+        metadata = values.unpack(packed, options.max_depth)
+    except TooLarge:
+        raise IncompatibleClient(
+            f"the spaces of its {size} envs are too large for one message. Raise the "
+            f"server's max_message_bytes from {options.max_message_bytes}, or give each "
+            "client fewer envs"
+        ) from None
+    except ProtocolError as error:
+        raise IncompatibleClient(str(error)) from None
+    metadata = metadata if isinstance(metadata, dict) else {}
+    checks: dict[str, Any] = {
+        "depth": options.max_depth,
+        "features": frozenset(join.features) - {Feature.SUMMED_CHUNK},
+        "digested": Feature.DIGEST in granted,
+        "verified": options.verify,
+        "vector_mode": metadata.pop("vector_autoreset_mode", None),
+    }
+    dialect = (
+        ColumnarDialect(size, observations, actions, **checks)
+        if Feature.COLUMNS in granted
+        else NativeDialect(size, observations, **checks)
+    )
+    name = printable(join.name, 64) or peer
+    name = f"{name}, process {join.pid}" if join.pid else name
+    return ClientInfo(name, dialect, observations, actions, join, metadata)
+
+
+def welcome(run: bytes, granted: Collection[str], options: Options, proof: bytes) -> bytes:
+    limits = options.max_message_bytes, options.max_depth
+    return m.frame(m.Welcome(run, sorted(granted), *limits, proof))
+
+
+def read_infer(infer: Buffer, peer: str, options: Options, run_spaces: RunSpaces) -> ClientInfo:
+    """A PlugRL client's first message."""
+    limits = options.max_depth, options.max_envs_per_client
+    dialect = PlugRLDialect(infer, run_spaces.selection, *limits)
+    dialect.check_horizon(options.action_horizon)
+    return ClientInfo(peer, dialect, Layout(dialect.space, "observation"))

@@ -1,0 +1,100 @@
+"""The server's core, requests and assembly, joined to real client code by function calls."""
+
+from stepwire._client import worker
+from stepwire._client.envs import EnvList
+from stepwire._client.session import introduction
+from stepwire._wire import messages as m
+from stepwire._wire.frames import MARK, RequestFrames
+from stepwire.server._joining.introductions import read_join
+from stepwire.server._joining.spaces import RunSpaces
+from stepwire.server._options import Options
+from stepwire.server._recovery import choose_policy
+from stepwire.server._state import Core, Presence
+from stepwire.server._stepping.episodes import Episodes
+from stepwire.server._stepping.requests import RequestBuilder
+from stepwire.server._stepping.stepper import Stepper
+from stepwire.server._stepping.verify import Verifier
+from tests.helpers.faults import Crash
+
+
+class SocketlessServer:
+    """Has BridgeServer's `reset`, `step` and `call`. `choose` picks one of a list, for each turn.
+
+    It decides which seat moves next, whether a replacement speaks columns, and with `unlucky`
+    whether a client is lost instead.
+    """
+
+    def __init__(self, num_envs, policy, choose):
+        self.options, self.choose = Options(num_envs, verify=True, on_client_lost=policy), choose
+        self.episodes = Episodes(num_envs)
+        self.core = Core(num_envs, choose_policy(policy, 1 << 20, self.episodes.over), 1000)
+        self.unlucky = 0  # how many losses may yet be chosen
+        self.most_recovering = 0  # side by side
+        self._makers, self._envs = {}, {}
+
+    def serve(self, makers):
+        for first, each in zip(range(0, 4, 2), makers, strict=True):
+            self._makers[first] = each
+            client = self._join(first).client
+        layouts = client.observations, client.actions
+        self._requests = RequestBuilder(self.options, self.core, self.episodes, client.actions)
+        seats, verifier = self.core.seats, Verifier(*layouts)
+        self._stepper = Stepper(seats, layouts[0], self.episodes, verifier, lambda seat: None)
+        self.core.start()
+
+    def _join(self, first):
+        envs = self._envs[first] = EnvList([make() for make in self._makers[first]])
+        granted = ["digest", "replay", *self.choose([["columns"], []])]
+        envs.prepare(granted, 64)
+        join = m.unframe(m.FROM_STRANGER, [m.frame(introduction(envs, first))])
+        client = read_join(join, "a client", self.options, RunSpaces(self.options), granted)
+        return self.core.join(client, envs.size, first)
+
+    def _exchange(self, requests, step):
+        core = self.core
+        for seat, request in requests.items():
+            core.ask(seat, request, step)
+        while core.unanswered:
+            core.check_health()
+            assert not core.given_up
+            seat = self.choose([seat for seat in core.seats if seat.task or self.unlucky])
+            if seat.presence is Presence.LOST:
+                core.recover(self._join(seat.start))
+            elif self.unlucky and self.choose([False, False, False, True]):
+                self.unlucky -= 1
+                core.lose(seat, "it was unlucky")
+            elif seat.request:
+                self._answer(seat)
+            recovering = sum(seat.recovery is not None for seat in core.seats)
+            self.most_recovering = max(self.most_recovering, recovering)
+
+    def _answer(self, seat):
+        envs, dialect = self._envs[seat.start], seat.client.dialect
+        message = dialect.encode(seat.request)
+        if message[:4] == MARK:
+            request = RequestFrames(envs.size, envs.observations, envs.actions).read(message)
+        else:
+            request = m.unframe(m.FROM_SERVER, [message])
+        try:
+            reply, buffers = worker.run(envs, request, None, 1 << 20)
+        except Crash:
+            self.core.lose(seat, "it crashed")
+        else:
+            self.core.answer(seat, dialect.decode([reply, *map(bytes, buffers)], seat.request))
+
+    def _run(self, pending):
+        self._stepper.prepare(pending)
+        self.core.begin_step(pending)
+        self._exchange(pending.requests, pending.step)
+        return self._stepper.finish(pending, self.core.end_step())
+
+    def reset(self, seeds=None, options=None, mask=None):
+        return self._run(self._requests.reset(seeds, options, mask))
+
+    def step(self, actions, mask=None, autoreset="same_step"):
+        return self._run(self._requests.step(actions, mask, autoreset, False))
+
+    def call(self, op, name, args, slots):
+        calls = self._requests.calls(op, name, args, {}, slots)
+        self._exchange(calls, self.episodes.step)
+        return [value for reply in self.core.collect(calls).values() for value in reply.values]
