@@ -12,13 +12,14 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from stepwire import BridgeServer, Diverged, RemoteError, Unsupported
+from stepwire import BridgeServer, Diverged, RemoteError, Unsupported, run_client
 from stepwire.gym import BridgeVectorEnv
 from stepwire.launch import Local
 from stepwire.rlinf import RLinfEnv
 from stepwire.sb3 import BridgeVecEnv
 from tests.helpers import plugrl_client
 from tests.helpers.envs import Counter, Sampler, Troubled
+from tests.helpers.proxy import Proxy
 from tests.helpers.support import address, assert_same, log_rows, pids
 from tests.helpers.threads import Threads
 
@@ -80,8 +81,11 @@ def check_chunk(env, oracle, actions):
     assert_same(observations[-1]["states"].numpy(), np.stack(oracle.seen))
     assert_same(rewards.numpy(), paid.astype(np.float32))
     for ours, theirs in ((terminations, ended & (not oracle.ignore)), (truncations, cut)):
-        assert not ours[:, :-1].any()
-        assert_same(ours[:, -1].numpy(), theirs.any(axis=1))
+        if oracle.auto_reset or oracle.ignore:
+            assert not ours[:, :-1].any()
+            assert_same(ours[:, -1].numpy(), theirs.any(axis=1))
+        else:
+            assert_same(ours.numpy(), theirs)
 
     info = infos[-1]
     assert ("final_observation" in info) == ("final_info" in info) == bool(finals)
@@ -120,6 +124,47 @@ def test_chunks_match_in_process(closing, tmp_path, auto_reset, limit, ignore):
     assert log_rows(tmp_path / "log.csv") == oracle.rows
 
 
+@pytest.mark.parametrize(("coefficient", "relative"), [(5, False), (1, True), (-0.3, True)])
+@pytest.mark.parametrize(("auto_reset", "ignore"), [(True, False), (False, False), (True, True)])
+def test_rlinf_gets_converted_rewards_and_the_log_the_client_s(
+    closing, tmp_path, coefficient, relative, auto_reset, ignore
+):
+    cfg = {"launcher": Threads(Rare, 2), "episode_log": tmp_path / "log.csv", "verify": True}
+    cfg |= {"auto_reset": auto_reset, "ignore_terminations": ignore}
+    env = closing(RLinfEnv({**cfg, "reward_coef": coefficient, "use_rel_reward": relative}, SLOTS))
+    for rollout in range(2):
+        oracle = Oracle(Rare, 0, auto_reset, ignore=ignore)
+        env.reset()
+        converted, previous = [[] for _ in range(SLOTS)], [0.0] * SLOTS
+        for actions in chunks([1, 4, 7, 2, 1, 5] * 2):
+            _, rewards, _, _, (*_, info) = env.chunk_step(actions)
+            paid, *_, finals = oracle.chunk(actions)
+            for slot, (_, length) in enumerate(oracle.totals):
+                for scaled in paid[slot] * coefficient:
+                    converted[slot].append(scaled - previous[slot] if relative else scaled)
+                    previous[slot] = scaled
+                assert_same(rewards[slot].numpy(), np.float32(converted[slot][-len(paid[slot]) :]))
+                total = info.get("final_info", info)["episode"]["return"][slot].item()
+                assert total == pytest.approx(sum(converted[slot][:length]), rel=1e-6)
+                if slot in finals:
+                    assert info["episode"]["return"][slot] == 0
+                    converted[slot], previous[slot] = [], 0.0
+        if rollout == 0:
+            assert oracle.rows and log_rows(tmp_path / "log.csv") == oracle.rows
+
+
+def test_an_evaluation_finds_every_end_in_the_last_column_too(closing):
+    class EndsOnce(Counter):
+        def step(self, action):
+            return *super().step(action)[:2], self.t == 2, False, {}
+
+    for is_eval, flags in ((False, [0, 1, 0, 0]), (True, [0, 1, 0, 1])):
+        cfg = {"launcher": Threads(EndsOnce), "auto_reset": False, "is_eval": is_eval}
+        env = closing(RLinfEnv(cfg))
+        env.reset()
+        assert env.chunk_step(np.zeros((1, 4, 1), np.float32))[2].tolist() == [flags]
+
+
 def test_the_server_gives_each_sub_step_its_own_reward_and_flags(closing, link):
     server = closing(BridgeServer(SLOTS, launcher=Threads(Rare, 3), listen=address(link)))
     oracle = Oracle(Rare, 1)
@@ -135,12 +180,14 @@ def test_the_server_gives_each_sub_step_its_own_reward_and_flags(closing, link):
 
 
 def test_a_chunk_is_one_request(closing):
-    env = closing(RLinfEnv({"launcher": Threads(Counter)}, 1))
+    server = closing(BridgeServer(1, listen=address("ws"), keepalive=600))
+    proxy, replies = closing(Proxy(server.addresses[0])), []
+    threading.Thread(target=run_client, args=(Counter, 1, proxy.address), daemon=True).start()
+    env = closing(RLinfEnv(server=server))
     env.reset()
-    (seat,) = env.server._seats()
-    before = seat.seq
+    proxy.change = lambda data: replies.append(data) or data  # each request has one reply
     env.chunk_step(np.zeros((1, 50, 1), np.float32))
-    assert seat.seq == before + 1
+    assert len(replies) == 1
     assert env.server.call("get", "steps") == [50]
 
 
@@ -190,6 +237,19 @@ def test_a_lost_episode_is_truncated_and_not_logged(closing, tmp_path):
     for _ in range(3):
         env.chunk_step(actions)
     assert log_rows(tmp_path / "log.csv") == [(10, 0, 1, 6.0, 6)]
+
+
+@pytest.mark.parametrize("auto_reset", [True, False])
+def test_a_lost_client_costs_no_relative_reward(closing, auto_reset):
+    cfg = {"launcher": Local(Counter), "on_client_lost": "truncate", "auto_reset": auto_reset}
+    env = closing(RLinfEnv({**cfg, "use_rel_reward": True}))
+    actions = np.zeros((1, 2, 1), np.float32)
+    env.reset()
+    assert env.chunk_step(actions)[1].tolist() == [[1, 0]]
+    os.kill(pids(env.server)[0], signal.SIGKILL)
+    _, rewards, _, truncations, (_, info) = env.chunk_step(actions)
+    assert (rewards.tolist(), truncations.tolist()) == ([[0, 0]], [[False, True]])
+    assert info.get("final_info", info)["episode"]["return"].tolist() == [1]
 
 
 def test_a_lost_episode_is_not_logged_for_reaching_the_limit(closing, tmp_path):
@@ -353,6 +413,15 @@ def test_what_plugrl_clients_cannot_serve_is_refused_at_the_start(plugrl, cfg, s
 def test_a_limit_inside_a_plugrl_chunk_is_refused(plugrl):
     with pytest.raises(RuntimeError, match=r"max_episode_steps \(2\) falls inside a chunk of 4"):
         plugrl({"state_keys": "t", "max_episode_steps": 2, "action_horizon": 4}, 1)
+
+
+def test_a_plugrl_chunk_s_sum_can_be_scaled_but_not_made_relative(plugrl):
+    cfg = {"state_keys": "t", "action_horizon": 2}
+    env = plugrl({**cfg, "reward_coef": 5}, 1)
+    env.reset()
+    assert env.chunk_step(np.zeros((1, 2, 2)))[1].tolist() == [[0, 10]]
+    with pytest.raises(RuntimeError, match="use_rel_reward needs each sub-step's reward"):
+        plugrl({**cfg, "use_rel_reward": True}, 1)
 
 
 def test_a_plugrl_episode_cannot_be_cut_short(plugrl):

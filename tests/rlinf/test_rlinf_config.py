@@ -45,7 +45,7 @@ def seeds(env):
 
 
 def test_it_needs_no_rlinf_and_no_keys(closing):
-    assert PlugRLEnv is RLinfEnv and "rlinf" not in sys.modules
+    assert issubclass(PlugRLEnv, RLinfEnv) and "rlinf" not in sys.modules
     env = closing(RLinfEnv(server=BridgeServer(2, launcher=Threads(Counter))))
     observations, _ = env.reset()
     assert list(observations) == ["states", "task_descriptions"]
@@ -67,6 +67,33 @@ def test_a_misspelt_key_is_pointed_out(caplog):
     assert caplog.messages == [
         "The env's config has the key 'state_key'. Did you mean 'state_keys'?"
     ]
+
+
+@pytest.mark.parametrize(
+    ("key", "asking", "harmless"),
+    [
+        ("use_step_penalty", True, False),
+        ("reward_mode", "only_success", "raw"),
+        ("reward_mode", "default", None),
+        ("reward_scale", 0, 1.0),
+        ("use_ordered_reset_state_ids", True, False),
+        ("specific_reset_id", 0, None),
+        ("task_id_filter", [0], []),
+        ("init_params", {"camera_heights": 256}, {}),
+        ("task_suite_name", "libero_10", None),
+        ("reset_gripper_open", True, False),
+        ("skip_intermediate_obs_in_chunk", False, True),
+    ],
+)
+def test_a_key_that_asks_for_what_is_not_done_gets_one_warning(make, caplog, key, asking, harmless):
+    make(**{key: harmless}, reward_coef=5, use_rel_reward=True, enable_offload=True)
+    assert caplog.messages == []
+    env = make(**{key: asking})
+    for _ in range(2):
+        env.reset()
+        env.chunk_step(zeros(env))
+    (warning,) = caplog.messages
+    assert f"RLinf's {key!r}, which stepwire ignores" in warning
 
 
 @pytest.mark.parametrize(
@@ -177,6 +204,24 @@ def test_every_part_of_an_observation(make):
     assert seen["task_descriptions"][1] == sent["task"]
 
 
+@pytest.mark.parametrize("shape", [(4, 5), (4, 5, 3)])
+def test_a_named_image_may_have_any_dtype_and_no_channels(make, shape):
+    depth = spaces.Box(0, 1, shape, np.float32)
+    robot = functools.partial(Sampler, spaces.Dict(depth=depth, far=depth))
+    env = make(robot, image_key="depth", extra_view_image_keys="far", verify=True)
+    seen, sent = env.reset()[0], robot().reset(seed=1)[0]
+    assert "states" not in seen
+    assert_same(seen["main_images"][1].numpy(), sent["depth"])
+    assert_same(seen["extra_view_images"][1].numpy(), sent["far"][None])
+
+
+def test_a_wrapper_s_search_for_an_attribute_ends_here(make):
+    env = make()
+    assert env.get_wrapper_attr("offload") == env.offload
+    with pytest.raises(AttributeError, match="capture_image"):
+        env.get_wrapper_attr("capture_image")
+
+
 def test_the_config_can_give_the_task(make):
     assert make(task_description="swing up").reset()[0]["task_descriptions"] == ["swing up"] * 2
 
@@ -240,6 +285,9 @@ def test_actions_of_the_wrong_shape_lose_nothing(make, shape):
         ({"action_low": 1, "action_high": 0}, "must not be above action_high"),
         ({"group_size": 3}, r"group_size \(3\) must divide the 2 envs"),
         ({"auto_reset": "no"}, "auto_reset must be true or false"),
+        ({"use_rel_reward": "no"}, "use_rel_reward must be true or false"),
+        ({"reward_coef": "5"}, "reward_coef must be a finite number"),
+        ({"reward_coef": float("nan")}, "reward_coef must be a finite number"),
         ({"max_episode_steps": 0}, "max_episode_steps must be a whole number"),
         ({"launch": {"id": "Pendulum-v1"}}, "launch must be an env's name"),
     ],

@@ -8,6 +8,7 @@ import torch
 from gymnasium import Space, spaces
 
 from stepwire._errors import BridgeError, printable
+from stepwire._wire.arrays import Array
 from stepwire._wire.layout import Layout
 from stepwire.rlinf._config import Config
 
@@ -19,28 +20,21 @@ class Actions:
         if not all(leaf.fixed for leaf in leaves):
             raise BridgeError(f"RLinf's actions are numbers, but the clients take {taken}.")
         self._edges = np.cumsum([math.prod(leaf.shape) for leaf in leaves])
-        self._size = size = int(self._edges[-1])
+        self.size = size = int(self._edges[-1])
         if config.action_dim not in (None, size):
             raise BridgeError(
                 f"{config.action_dim_key} is {config.action_dim}, but the clients take "
                 f"{size}: {taken}."
             )
-        low, high = config.bounds
-        self._bounds = None
-        if low is not None or high is not None:
-            self._bounds = _bound("action_low", low, size), _bound("action_high", high, size)
-            if not (self._bounds[0] <= self._bounds[1]).all():
-                raise ValueError(f"action_low ({low}) must not be above action_high ({high})")
+        bounds = action_bounds(config, size, default=np.inf)
+        self._bounds = bounds if config.clips and np.isfinite(bounds).any() else None
 
     def convert(self, chunk: Any) -> Any:
-        if isinstance(chunk, torch.Tensor):
-            chunk = chunk.detach().cpu()
-            chunk = (chunk.float() if chunk.dtype == torch.bfloat16 else chunk).numpy()
-        chunk = np.asarray(chunk)
-        if chunk.ndim != 3 or chunk.shape[::2] != (self._num_envs, self._size) or not chunk.size:
+        chunk = as_array(chunk)
+        if chunk.ndim != 3 or chunk.shape[::2] != (self._num_envs, self.size) or not chunk.size:
             raise ValueError(
                 f"The actions have shape {chunk.shape}, not ({self._num_envs}, chunk, "
-                f"{self._size}). The model's action_dim must be that of the clients' "
+                f"{self.size}). The model's action_dim must be that of the clients' "
                 f"{printable(self._layout.space)}."
             )
         if self._bounds:
@@ -55,9 +49,26 @@ class Actions:
         return self._layout.join(columns)
 
 
-def _bound(key: str, value: Any, size: int) -> Any:
-    if value is None:
-        value = -np.inf if key == "action_low" else np.inf
+def as_array(actions: Any) -> Array:
+    if isinstance(actions, torch.Tensor):
+        actions = actions.detach().cpu()
+        actions = (actions.float() if actions.dtype == torch.bfloat16 else actions).numpy()
+    return np.asarray(actions)
+
+
+def action_bounds(config: Config, size: int, default: float) -> tuple[Array, Array]:
+    """`action_low` and `action_high`. A missing one is -`default` or `default`, if that fits."""
+    given_low, given_high = config.bounds
+    high = _bound("action_high", default if given_high is None else given_high, size)
+    low = _bound("action_low", np.minimum(-default, high) if given_low is None else given_low, size)
+    if given_high is None:
+        high = np.maximum(low, high)
+    if not (low <= high).all():
+        raise ValueError(f"action_low ({given_low}) must not be above action_high ({given_high})")
+    return low, high
+
+
+def _bound(key: str, value: Any, size: int) -> Array:
     try:
         return np.broadcast_to(np.asarray(value, np.float64), (size,))
     except (TypeError, ValueError):

@@ -2,10 +2,12 @@
 
 import difflib
 import logging
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +18,23 @@ from stepwire._errors import AddressInUse, OptionError, check_number
 from stepwire._links.address import Address
 from stepwire._wire.plugrl_data import TEXT
 from stepwire.launch import Local
+from stepwire.rlinf._ignored_keys import warn_of_ignored_keys
 from stepwire.rlinf._observations import PARTS
 from stepwire.server._options import Options
 
 log = logging.getLogger("stepwire")
 
 _EVAL_PORT = 8900
-_DEFAULTS = {
+_SWITCHES = {
     "auto_reset": True,
     "ignore_terminations": False,
     "use_fixed_reset_state_ids": False,
+    "use_rel_reward": False,
     "is_eval": None,
+}
+_DEFAULTS: dict[str, Any] = {
+    **_SWITCHES,
+    "reward_coef": 1.0,
     "max_episode_steps": None,
     "group_size": 1,
     "seed": 0,
@@ -45,18 +53,25 @@ class _AssumedBox(spaces.Box):
 class Config:
     """One instance's view of the config. `cfg` is a mapping, or has the keys as attributes."""
 
+    clips = True  # whether actions are clipped to `bounds`
+    # The states that PlugRL clients are asked for when `image_key` is the only key that is set.
+    states_beside_image: tuple[str, ...] = ()
+
     def __init__(self, cfg: Any, num_envs: int, offset: int, instances: int) -> None:
         check_number("num_envs", num_envs, 1, whole=True)
         check_number("seed_offset", offset, 0, whole=True)
         self._num_envs, self._offset, self._instances = num_envs, offset, instances
         self._given = given = _read(cfg)
         own = {**_DEFAULTS, **given}
-        for key in ("auto_reset", "ignore_terminations", "use_fixed_reset_state_ids", "is_eval"):
+        for key in _SWITCHES:
             if own[key] not in (None, False, True):
                 raise ValueError(f"{key} must be true or false, not {own[key]!r}")
         for key, least in (("max_episode_steps", 1), ("group_size", 1), ("action_dim", 1)):
             check_number(key, own[key], least, whole=True, optional=True)
         check_number("seed", own["seed"], 0, whole=True)
+        coefficient = own["reward_coef"]
+        if not isinstance(coefficient, Real) or not math.isfinite(coefficient):
+            raise ValueError(f"reward_coef must be a finite number, not {coefficient!r}")
         if num_envs % own["group_size"]:
             raise ValueError(
                 f"group_size ({own['group_size']}) must divide the {num_envs} envs of each rank "
@@ -66,6 +81,8 @@ class Config:
         self.auto_reset = bool(own["auto_reset"])
         self.ignore_terminations = bool(own["ignore_terminations"])
         self.fixed_seeds = bool(own["use_fixed_reset_state_ids"])
+        self.reward_coef, self.relative_rewards = float(coefficient), bool(own["use_rel_reward"])
+        self.launches = "launch" in given or "launcher" in given
         self.max_episode_steps: int | None = own["max_episode_steps"]
         self.group_size: int = own["group_size"]
         self.seed: int = own["seed"]
@@ -127,6 +144,8 @@ class Config:
                 keys = ("image_key", "wrist_image_key", "extra_view_image_keys")
                 key = next((k for k in keys if error.value in self.keys.get(k, ())), error.option)
                 error.args = (str(error).replace(error.option, key, 1),)
+            elif error.option == "state_keys" and self._implied_states():
+                error.args = (f"{error} For the image alone, set state_keys to [].",)
             raise
 
     def _moved(self, address: Address, number: str) -> Address:
@@ -137,16 +156,22 @@ class Config:
     def _plugrl_keys(self) -> dict[str, Any]:
         """What the server should take from PlugRL clients, each part under its own name."""
         images = [name for key, names in self.keys.items() if "image" in key for name in names]
-        states = self.keys.get("state_keys", [] if images else ["obs"])
+        states = self.keys.get("state_keys", self._implied_states() if images else ["obs"])
         if states == ["obs"] and not images and not self.keys.get("text_key"):
             return {"state_keys": states, "image_key": None}  # one array, as a native client has
         return {"state_keys": [*states, TEXT], "image_key": list(dict.fromkeys(images))}
+
+    def _implied_states(self) -> list[str]:
+        if self.keys.keys() != {"image_key"}:
+            return []
+        return [name for name in self.states_beside_image if name not in self.keys["image_key"]]
 
 
 def _read(cfg: Any) -> dict[str, Any]:
     """Only our keys, since another may hold an interpolation that does not resolve here."""
     known = [*_DEFAULTS, *PARTS.values(), *Options.names()]
     entries = cfg if isinstance(cfg, Mapping) else {} if cfg is None else vars(cfg)
+    warn_of_ignored_keys(entries)
     given = {}
     for key in entries:
         if key not in known:

@@ -1,7 +1,8 @@
 """`RLinfEnv`: one rank's and stage's envs, with the conventions of RLinf's own."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from stepwire.rlinf._actions import Actions
 from stepwire.rlinf._config import Config
 from stepwire.rlinf._ending import close_with_script
 from stepwire.rlinf._observations import Observations, unround
+from stepwire.rlinf._rewards import Rewards
 from stepwire.rlinf._seeds import Seeds
 from stepwire.server._adapters import (
     check_handed,
@@ -26,6 +28,7 @@ from stepwire.server._bridge import BridgeServer
 _SUCCESS = ("success", "is_success", "is_step_success")
 
 Infos = dict[str, Any]
+ChunkResult = tuple[list[Any], torch.Tensor, torch.Tensor, torch.Tensor, list[Infos]]
 
 
 class RLinfEnv:
@@ -33,6 +36,8 @@ class RLinfEnv:
 
     docs/rlinf.md lists the keys. With `server`, those that are server options are not used.
     """
+
+    _config_type = Config
 
     def __init__(
         self,
@@ -47,23 +52,43 @@ class RLinfEnv:
         self.cfg = cfg
         self.num_envs = server.num_envs if server else num_envs
         self.is_start = True
-        self._config = config = Config(cfg, self.num_envs, seed_offset, total_num_processes)
+        self._config = config = self._config_type(
+            cfg, self.num_envs, seed_offset, total_num_processes
+        )
         self.seed = config.seed + seed_offset  # RLinf names its video folders by it
         self._offset = seed_offset
         self._succeeded: Array | None = None  # until a client reports success either way
+        self._rewards = Rewards(config.reward_coef, config.relative_rewards, self.num_envs)
+        self._owns_server, self._fitted = server is None, False
         self._closed = threading.Event()
         with config.explaining():
             self.server = server or BridgeServer(**config.server_options())
-        try:
+        with self._closing_on_failure():
             close_with_script(self.close, self._closed)
-            self._fit_clients()
+        if self._waits_when_made():
+            self._wait_for_clients()
+
+    def _waits_when_made(self) -> bool:
+        """So a misfit shows now, and not at the first step, which for eval may be hours away."""
+        return True
+
+    @contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException:
-            if server is None:
+            if self._owns_server:
                 self.close()
             raise
 
+    def _wait_for_clients(self) -> None:
+        if not self._fitted:
+            with self._closing_on_failure():
+                self._fit_clients()
+            self._fitted = True
+
     def _fit_clients(self) -> None:
-        """Now and not at the first step, which for eval envs may be hours away."""
+        """Learn the clients' spaces, and refuse a config that they cannot serve."""
         server, config = self.server, self._config
         with config.explaining():
             server.wait()
@@ -92,14 +117,21 @@ class RLinfEnv:
                     f"{config.horizon}, for which a PlugRL client sends one reward. Make it a "
                     "multiple of that, or leave it out: such a client ends its own episodes."
                 )
+            if config.relative_rewards and not server.supports("chunk"):
+                raise BridgeError(
+                    "use_rel_reward needs each sub-step's reward, but a PlugRL client sends one "
+                    f"sum for a chunk of {config.horizon}. Turn it off, or use chunks of one."
+                )
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[dict[str, Any], Infos]:
         """Start every env from its reset state id. A `seed` replaces the config's."""
+        self._wait_for_clients()
         if seed is not None:
             self._seeds.restart(seed)
         batch = self.server.reset(self._seeds.for_reset(), options)
+        self._rewards.restart(slice(None))
         if self._succeeded is not None:
             self._succeeded[:] = False
         observations = self._observations.convert(batch.observations)
@@ -107,15 +139,14 @@ class RLinfEnv:
         self.is_start = False
         return observations, {"client_infos": self._listed(batch.infos)}
 
-    def chunk_step(
-        self, chunk_actions: Any
-    ) -> tuple[list[Any], torch.Tensor, torch.Tensor, torch.Tensor, list[Infos]]:
+    def chunk_step(self, chunk_actions: Any) -> ChunkResult:
         """Run `[envs, chunk, action_dim]` actions in one round trip.
 
         Only the last sub-step has an observation and infos; the others have None and {}.
         """
+        self._wait_for_clients()
         server, config = self.server, self._config
-        before = server.episode_returns, server.episode_lengths
+        returns_before, lengths_before = server.episode_returns, server.episode_lengths
         batch = server.step_chunk(
             self._actions.convert(chunk_actions),
             autoreset=config.auto_reset,
@@ -126,10 +157,14 @@ class RLinfEnv:
         self._seeds.used(batch.finals)
 
         observations = self._observations.convert(batch.observations)
-        infos = self._infos(batch, *before)
-        rewards = torch.from_numpy(batch.rewards.astype(np.float32))
-        terminations = _in_last_column(batch.terminated & (not config.ignore_terminations))
-        truncations = _in_last_column(batch.truncated)
+        last = {**batch.infos, **{slot: final[1] for slot, final in batch.finals.items()}}
+        returns, lengths = self._totals(batch, returns_before, lengths_before)
+        lost = [slot for slot, info in last.items() if info.get("client_lost") is True]
+        converted = self._rewards.convert(batch.rewards, lengths - lengths_before, lost)
+        rewards = torch.from_numpy(converted.astype(np.float32))
+        infos = self._infos(batch, last, returns, lengths)
+        terminations = self._flags(batch.terminated & (not config.ignore_terminations))
+        truncations = self._flags(batch.truncated)
         self._verify(batch, observations, infos.get("final_observation"), rewards)
         skipped = range(rewards.shape[1] - 1)
         return (
@@ -140,27 +175,48 @@ class RLinfEnv:
             [*({} for _ in skipped), infos],
         )
 
-    def _infos(self, batch: Batch, returns_before: Array, lengths_before: Array) -> Infos:
-        returns, lengths = self.server.episode_returns, self.server.episode_lengths
-        last = {**batch.infos, **{slot: final[1] for slot, final in batch.finals.items()}}
+    def _flags(self, flags: Array) -> torch.Tensor:
+        """Each sub-step's own where RLinf cuts episodes by them, else all in the last column."""
+        config = self._config
+        gathered = config.auto_reset or config.ignore_terminations
+        shown = np.zeros_like(flags) if gathered else flags.copy()
+        # RLinf 0.3.0's evaluation reads only that column, and would not count an earlier end.
+        if gathered or config.is_eval:
+            shown[:, -1] = flags.any(axis=1)
+        return torch.from_numpy(shown)
+
+    def _totals(
+        self, batch: Batch, returns_before: Array, lengths_before: Array
+    ) -> tuple[Array, Array]:
+        """Each slot's return and length at the chunk's end, before any reset."""
+        returns, lengths = self.server.episode_returns, self.server.episode_lengths.copy()
+        for slot in batch.finals:
+            # An episode that was lost with its client has no record, and stands where it stood.
+            stood = returns_before[slot], lengths_before[slot]
+            episode = batch.episodes.get(slot)
+            returns[slot], lengths[slot] = (episode.reward, episode.length) if episode else stood
+        return returns, lengths
+
+    def _infos(
+        self, batch: Batch, last: Mapping[int, Any], returns: Array, lengths: Array
+    ) -> Infos:
+        """`last`, `returns` and `lengths` are from before any reset."""
         success = self._note_success(last)
+        report = self._report(last, returns, lengths, success)
         if not batch.finals:
-            return self._report(last, returns, lengths, success)
+            return report
 
         ended = np.zeros(self.num_envs, bool)
         ended[list(batch.finals)] = True
-        # An episode that was lost with its client has no record, and stands where it stood.
-        totals = np.where(ended, returns_before, returns), np.where(ended, lengths_before, lengths)
-        for slot, episode in batch.episodes.items():
-            totals[0][slot], totals[1][slot] = episode.reward, episode.length
-        final_info = self._report(last, *totals, success)
+        self._rewards.restart(ended)
+        returns, lengths = self.server.episode_returns, self.server.episode_lengths
         if self._succeeded is not None:
             self._succeeded &= ~ended
         finals = {slot: final[0] for slot, final in batch.finals.items()}
         return {
             **self._report(batch.infos, returns, lengths, success & ~ended),
             "final_observation": self._observations.convert(batch.observations, finals),
-            "final_info": final_info,
+            "final_info": report,
             "_final_observation": torch.tensor(ended),
             "_final_info": torch.tensor(ended),
         }
@@ -180,6 +236,7 @@ class RLinfEnv:
     def _report(
         self, infos: Mapping[int, Any], returns: Array, lengths: Array, success: Array
     ) -> Infos:
+        returns = self._rewards.returns(returns)
         episode = {
             "return": torch.tensor(returns, dtype=torch.float32),
             "episode_len": torch.tensor(lengths),
@@ -201,13 +258,20 @@ class RLinfEnv:
         if is_verifying(self.server):
             restore = self._observations.restore
             finals = {slot: restore(final, sent, slot) for slot, (sent, _) in batch.finals.items()}
-            paid = batch.rewards if rewards is None else unround(rewards.numpy(), batch.rewards)
+            paid = batch.rewards
+            if rewards is not None and self._rewards.unchanged:
+                paid = unround(rewards.numpy(), paid)
             shown = restore(observations, batch.observations, slice(None))
             check_handed(self.server, shown, finals, (paid, None, None))
 
     def update_reset_state_ids(self) -> None:
         """Give each group a new seed, for its next reset."""
+        self._wait_for_clients()
         self._seeds.update()
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        """Where a Gymnasium wrapper's search for an attribute ends, as with RLinf's video's."""
+        return getattr(self, name)
 
     def offload(self) -> None:
         """For `enable_offload`. The envs hold nothing in this process."""
@@ -216,9 +280,3 @@ class RLinfEnv:
         """Tell the clients to stop. RLinf never calls this; see `close_at_exit`."""
         self.server.close()
         self._closed.set()
-
-
-def _in_last_column(flags: Array) -> torch.Tensor:
-    folded = np.zeros_like(flags)
-    folded[:, -1] = flags.any(axis=1)
-    return torch.from_numpy(folded)

@@ -91,7 +91,7 @@ class Observations:
     def _stacked(self, part: str) -> bool:
         """RLinf wants an axis of views on extra images always, on wrist images if several."""
         leaves = self._parts[part]
-        return len(leaves) > 1 or (part == "extra_view_images" and len(leaves[0].shape) == 3)
+        return len(leaves) > 1 or (part == "extra_view_images" and len(leaves[0].shape) <= 3)
 
     def _find(self, part: str, name: str) -> list[Leaf]:
         """The leaves at or under a dotted path, else the one leaf whose path ends that way."""
@@ -103,10 +103,11 @@ class Observations:
                 count = "more than once" if found else "nowhere"
                 raise self._refusal(f"{PARTS[part]} names {name!r}, which the clients send {count}")
         for leaf in found:
-            if not _suits(part, leaf):
+            if not _can_be(part, leaf):
                 raise self._refusal(
                     f"{PARTS[part]} names {name!r}, which cannot be RLinf's {part}. States are "
-                    "numbers, images are uint8 [height, width, channels], and a task is Text"
+                    "numbers, images are [height, width] or [height, width, channels], and a task "
+                    "is Text"
                 )
         return found
 
@@ -157,12 +158,20 @@ def _name(leaf: Leaf) -> str:
     return ".".join(map(str, leaf.path)) or "obs"
 
 
+def _can_be(part: str, leaf: Leaf) -> bool:
+    """Whether a leaf that the config names can be this part. It may be an unusual image."""
+    if part in _IMAGES:
+        return leaf.fixed and 2 <= len(leaf.shape) <= (3 if part == "main_images" else 4)
+    return _suits(part, leaf)
+
+
 def _suits(part: str, leaf: Leaf) -> bool:
+    """Whether a leaf is plainly of this part's kind, so that no key has to name it."""
     if part == "states":
         return leaf.fixed
     if part == "task_descriptions":
         return isinstance(leaf.space, spaces.Text)
-    return leaf.dtype == np.uint8 and len(leaf.shape) in ((3,) if part == "main_images" else (3, 4))
+    return leaf.dtype == np.uint8 and len(leaf.shape) > 2 and _can_be(part, leaf)
 
 
 def _flatten(leaf: Leaf, column: Any) -> Any:

@@ -6,8 +6,9 @@ from typing import Any
 
 from stepwire.rlinf._ending import close_at_exit
 from stepwire.rlinf._env import RLinfEnv
+from stepwire.rlinf._plugrl import PlugRLEnv
 
-_ENV_TYPES = ("plugrl", "stepwire")
+_ENV_TYPES = {"plugrl": PlugRLEnv, "stepwire": RLinfEnv}
 
 
 def register() -> None:
@@ -34,9 +35,7 @@ def register() -> None:
         types._value2member_map_[value] = member
 
     def get_env_cls(env_type: Any, *args: Any, **kwargs: Any) -> Any:
-        if types(env_type).value in _ENV_TYPES:
-            return RLinfEnv
-        return stock(env_type, *args, **kwargs)
+        return _ENV_TYPES.get(types(env_type).value) or stock(env_type, *args, **kwargs)
 
     # The env worker has imported the function by name before this runs.
     for name, module in list(sys.modules.items()):
