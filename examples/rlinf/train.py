@@ -6,6 +6,7 @@ It works with the patched RLinf and, by registering the env type, with the stock
 """
 
 import argparse
+import importlib.util
 from pathlib import Path
 
 import cpu_shim
@@ -23,19 +24,25 @@ def load(path: Path) -> DictConfig:
     return OmegaConf.merge(load(path.parent / base), cfg) if base else cfg
 
 
+def actor_class() -> type:
+    """RLinf's main branch has moved it out of the module that holds it in 0.3.0."""
+    moved = "rlinf.workers.actor.embodied_fsdp_actor_worker"
+    module = moved if importlib.util.find_spec(moved) else "rlinf.workers.actor.fsdp_actor_worker"
+    return importlib.import_module(module).EmbodiedFSDPActor
+
+
 def train(cfg: DictConfig) -> None:
     from rlinf.config import validate_cfg
     from rlinf.runners.embodied_runner import EmbodiedRunner
     from rlinf.scheduler import Cluster
     from rlinf.utils.placement import HybridComponentPlacement
-    from rlinf.workers.actor.fsdp_actor_worker import EmbodiedFSDPActor
     from rlinf.workers.env.env_worker import EnvWorker
     from rlinf.workers.rollout.hf.huggingface_worker import MultiStepRolloutWorker
 
     cluster = Cluster(cluster_cfg=cfg.cluster)
     cfg = validate_cfg(cfg)
     placement = HybridComponentPlacement(cfg, cluster)
-    workers = {"actor": EmbodiedFSDPActor, "rollout": MultiStepRolloutWorker, "env": EnvWorker}
+    workers = {"actor": actor_class(), "rollout": MultiStepRolloutWorker, "env": EnvWorker}
     groups = {
         role: worker.create_group(cfg).launch(
             cluster, name=cfg[role].group_name, placement_strategy=placement.get_strategy(role)
