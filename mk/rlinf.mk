@@ -6,7 +6,8 @@ SUITES += test-rlinf
 test-rlinf: rlinf-env
 	@# CleanRL's wheel is fetched first, since there is no network inside.
 	$(BIN)/python -c "import runpy; runpy.run_path('examples/cleanrl/run.py')['fetch']()"
-	ISOLATED_TIMEOUT=2400 tests/heavy/isolated.sh $(RLINF)/bin/python -m pytest -q tests/heavy/test_rlinf.py
+	ISOLATED_TIMEOUT=2400 tests/heavy/isolated.sh $(RLINF)/bin/python -m pytest -q \
+		tests/heavy/test_rlinf.py tests/heavy/test_rlinf_vision.py
 
 rlinf-env: $(RLINF)/.installed network-tools
 	@command -v patch >/dev/null || $(call apt_install,patch)

@@ -10,14 +10,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import rlinf
+import torch
 from gymnasium import spaces
 from omegaconf import OmegaConf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from stepwire import BridgeError
-from stepwire.rlinf import RLinfEnv
+from stepwire.rlinf import PlugRLEnv, RLinfEnv
 from stepwire.rlinf._config import Config
-from tests.helpers.envs import Sampler
+from tests.helpers.envs import Counter, Sampler
 from tests.helpers.support import ROOT, log_rows, until
 from tests.helpers.threads import Threads
 
@@ -64,15 +65,50 @@ def check_training(folder, train_rows, eval_rows):
     assert scalars["eval/num_trajectories"] == [len(eval_rows)]
 
 
-def test_patched_rlinf_trains_on_plugrl_clients_in_two_ranks_of_two_stages(spawn, tmp_path):
-    site = tmp_path / "site"
-    shutil.copytree(Path(rlinf.__file__).parent, site / "rlinf")
+@pytest.fixture
+def site(tmp_path):
+    """A folder with a copy of the rlinf package."""
+    shutil.copytree(Path(rlinf.__file__).parent, tmp_path / "site" / "rlinf")
+    return tmp_path / "site"
+
+
+def apply_patch(site):
     patch = ROOT / "patches" / "rlinf-plugrl-env-type.patch"
     applied = subprocess.check_output(
         ["patch", "-p1", "--fuzz=0", "-i", patch], cwd=site, text=True
     )
     assert applied == "patching file rlinf/envs/__init__.py\n"
 
+
+ENV_CLASSES = """
+import sys, rlinf.envs, stepwire.rlinf
+if sys.argv[1] == "register":
+    stepwire.rlinf.register()
+print(*(rlinf.envs.get_env_cls(name).__name__ for name in ("plugrl", "stepwire")))
+"""
+
+
+@pytest.mark.parametrize("way", ["register", "patch"])
+def test_each_env_type_has_its_class(site, way):
+    if way == "patch":
+        apply_patch(site)
+    printed = subprocess.check_output([sys.executable, "-c", ENV_CLASSES, way], cwd=site, text=True)
+    assert printed.splitlines()[-1] == "PlugRLEnv RLinfEnv"
+
+
+def test_the_driver_finds_the_actor_where_rlinfs_main_branch_has_it(site):
+    """The training runs show that it finds 0.3.0's. Main cannot be installed, so this is moved."""
+    actors = site / "rlinf" / "workers" / "actor"
+    (actors / "fsdp_actor_worker.py").write_text("")
+    (actors / "embodied_fsdp_actor_worker.py").write_text("class EmbodiedFSDPActor: pass")
+    script = f"import sys; sys.path.append({str(EXAMPLES)!r}); import train; "
+    script += "print(train.actor_class().__module__)"
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=site, text=True)
+    assert printed.splitlines()[-1] == "rlinf.workers.actor.embodied_fsdp_actor_worker"
+
+
+def test_patched_rlinf_trains_on_plugrl_clients_in_two_ranks_of_two_stages(spawn, tmp_path, site):
+    apply_patch(site)
     (site / "short.py").write_text(SHORT_MODULE)
     command = (
         sys.executable,
@@ -200,6 +236,13 @@ def test_a_config_knows_its_role_and_its_model():
     assert train["state_keys"] == ["a", "0", "text"]
 
 
+def test_an_ignored_key_is_named_even_if_it_does_not_resolve(caplog):
+    cfg = tree(task_suite_name="${nowhere}", init_params={}, task_id_filter=[], reward_mode="raw")
+    Config(cfg.train, 1, 0, 1)
+    (warning,) = caplog.messages
+    assert "'task_suite_name'" in warning
+
+
 @pytest.mark.parametrize(
     ("model", "said"),
     [
@@ -224,15 +267,57 @@ def test_the_halfcheetah_config_fits_its_env(closing, tmp_path):
     assert info["episode"]["episode_len"].tolist() == [1000]
 
 
+class SparseSuccess(Counter):
+    """Succeeds at the step after its seed's number, and pays 1 for `holds` steps from then."""
+
+    def __init__(self, holds):
+        super().__init__()
+        self.holds = holds
+
+    def step(self, action):
+        observation = super().step(action)[0]
+        success = 0 < self.t - self.last_seed <= self.holds
+        return observation, float(success), success, False, {"success": success}
+
+
+@pytest.mark.parametrize("holds", [1, 99])
+@pytest.mark.parametrize("rewards", [{}, {"reward_coef": 5, "use_rel_reward": True}])
+def test_returns_under_rlinfs_loss_mask_are_the_log_s(closing, tmp_path, holds, rewards):
+    """A slot succeeds at each sub-step of three chunks, but for the last few, which time out."""
+    from rlinf.utils.metric_utils import compute_loss_mask
+
+    slots, limit, log = 24, 21, tmp_path / "log.csv"
+    cfg = {"launcher": Threads(SparseSuccess, 2, {"holds": holds}), "episode_log": log}
+    env = closing(
+        RLinfEnv({**cfg, "auto_reset": False, "max_episode_steps": limit, **rewards}, slots)
+    )
+    env.reset()
+    chunks = [env.chunk_step(np.zeros((slots, 8, 1), np.float32)) for _ in range(3)]
+    # RLinf's env worker puts the reset's flags first.
+    dones = [torch.zeros(slots, 8, dtype=bool), *(chunk[2] | chunk[3] for chunk in chunks)]
+    mask, lengths = compute_loss_mask(torch.stack(dones))
+    returns = (torch.stack([chunk[1] for chunk in chunks]) * mask).sum(dim=(0, 2))
+
+    logged = [row[3:] for row in sorted(log_rows(log), key=lambda row: row[1])]
+    assert logged == [(1, step) for step in range(1, limit + 1)] + [(0, limit)] * (slots - limit)
+    assert returns.tolist() == [rewards.get("reward_coef", 1) * total for total, _ in logged]
+    assert lengths[0, :, 0].tolist() == [length for _, length in logged]
+    assert torch.equal(chunks[-1][4][-1]["episode"]["return"], returns)
+
+
 def camera():
     return Sampler(spaces.Box(0, 255, (16, 16, 3), np.uint8), ends=1)
 
 
-def test_rlinfs_video_wrapper_takes_chunks(closing):
+@pytest.mark.parametrize("kind", [RLinfEnv, PlugRLEnv])
+def test_rlinfs_video_wrapper_takes_chunks(closing, kind):
+    from rlinf.envs.utils import get_env_attr
     from rlinf.envs.wrappers import RecordVideo
 
-    env = closing(RLinfEnv({"launcher": Threads(camera)}))
+    env = closing(kind({"launcher": Threads(camera)}))
     recorder = RecordVideo(env, OmegaConf.create({"info_on_video": False}))
+    assert get_env_attr(recorder, "offload") == env.offload
+    assert get_env_attr(recorder, "no_such_thing") is None
     first = recorder.reset()[0]
     observations, *_, infos = recorder.chunk_step(np.zeros((1, 3, 3), np.float32))
     shown = first, infos[-1]["final_observation"], observations[-1]
