@@ -188,13 +188,10 @@ def test_an_image_comes_with_the_states(make, keys, states):
     assert seen["task_descriptions"] == ["do the task"]
 
 
-def test_a_client_with_images_alone_needs_empty_state_keys(make):
+@pytest.mark.parametrize("keys", [None, []])
+def test_a_client_with_images_alone_gives_no_states(make, keys):
     options = {"image_key": 0, "action_dim": None, "action_space": gymnasium.spaces.Discrete(4)}
-    env = make(**options, state_keys=None)
-    start_client(env.port, AtariLike(0))
-    with pytest.raises(BridgeError, match=r"For the image alone, set state_keys to \[\]"):
-        env.reset()
-    env = make(**options, state_keys=[])
+    env = make(**options, state_keys=keys)
     start_client(env.port, AtariLike(0))
     assert list(env.reset()[0]) == ["main_images", "task_descriptions"]
 

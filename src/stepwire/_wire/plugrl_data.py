@@ -18,6 +18,10 @@ TEXT = "text"
 _USUAL = {typestr: np.dtype(typestr) for typestr in ("<i8", "<f4", "<f8", "|b1")}
 
 
+class IfSent(str):
+    """An adapter's name among `state_keys` that is left out if the client has no such state."""
+
+
 class Observation(msgspec.Struct):
     images: dict[str, Any] = {}
     states: dict[str, Any] = {}
@@ -82,7 +86,9 @@ class Selection:
         """The chosen columns, by their paths in the trainer's observation."""
         if not self.by_name and len(self.states) == 1:
             return {(): _state(observation, self.states[0], count)}
-        states = self.states + [key for key in self.either if key not in observation.images]
+        sent = observation.states
+        states = [key for key in self.states if key in sent or not isinstance(key, IfSent)]
+        states += [key for key in self.either if key not in observation.images]
         images = self.images + [key for key in self.either if key in observation.images]
         parts = {key: _image(observation, key, count) for key in images}
         parts.update({key: _state(observation, key, count) for key in states})
@@ -109,6 +115,8 @@ class Selection:
         try:
             picked = self.pick(observation, count)
             return [_fit(leaf, picked[leaf.path], count) for leaf in layout.leaves]
+        except KeyError as missing:
+            raise ProtocolError(f"the state {missing.args[0][0]!r} is no longer sent") from None
         except OptionError as error:
             raise ProtocolError(str(error)) from None
         except ValueError as error:

@@ -144,8 +144,6 @@ class Config:
                 keys = ("image_key", "wrist_image_key", "extra_view_image_keys")
                 key = next((k for k in keys if error.value in self.keys.get(k, ())), error.option)
                 error.args = (str(error).replace(error.option, key, 1),)
-            elif error.option == "state_keys" and self._implied_states():
-                error.args = (f"{error} For the image alone, set state_keys to [].",)
             raise
 
     def _moved(self, address: Address, number: str) -> Address:

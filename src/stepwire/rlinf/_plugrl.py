@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from stepwire._links.address import Address
+from stepwire._wire.plugrl_data import IfSent
 from stepwire.rlinf._actions import action_bounds, as_array
 from stepwire.rlinf._config import Config
 from stepwire.rlinf._env import ChunkResult, Infos, RLinfEnv
@@ -16,7 +17,7 @@ from stepwire.server._bridge import BridgeServer
 
 class _PlugRLConfig(Config):
     clips = False
-    states_beside_image = ("obs",)
+    states_beside_image = (IfSent("obs"),)
 
 
 class PlugRLEnv(RLinfEnv, gymnasium.Env[Any, Any]):
