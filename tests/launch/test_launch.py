@@ -19,7 +19,7 @@ import pytest
 import zmq.auth
 
 from stepwire import BridgeError, BridgeServer, ClientLost, _process
-from stepwire.launch import Local, OpenSandbox, Ray, _jobs, _local, _opensandbox, _remote
+from stepwire.launch import Local, OpenSandbox, Ray, _jobs, _opensandbox, _remote
 from tests.helpers.envs import Counter
 from tests.helpers.launching import Holder, certificate, gone, started_by
 from tests.helpers.support import ROOT, pids, until
@@ -129,7 +129,7 @@ def test_a_process_that_cannot_start_ends_the_clients_before_it(monkeypatch):
         started.append(start(*args, **kwargs))
         return started[0]
 
-    monkeypatch.setattr(_local.subprocess, "Popen", only_once)
+    monkeypatch.setattr(subprocess, "Popen", only_once)
     with pytest.raises(BridgeError, match=r"Cannot start a client process.*no more processes"):
         BridgeServer(2, launcher=Local(Counter, 2))
     assert started[0].returncode is not None

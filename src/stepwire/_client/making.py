@@ -29,7 +29,7 @@ def check_source(env: Any) -> None:
 def make_envs(source: EnvSource, count: int | None, kwargs: Mapping[str, Any]) -> Any:
     """A list of envs, or one vector env."""
     if isinstance(source, str):
-        source = _find_factory(source)
+        source = find_factory(source)
     check_source(source)
     factories = [source] * (count or 1) if callable(source) else source
     if count not in (None, len(factories)):
@@ -39,6 +39,7 @@ def make_envs(source: EnvSource, count: int | None, kwargs: Mapping[str, Any]) -
     try:
         for factory in factories:
             envs.append(factory(**kwargs))
+            _refuse_foreign_vector_env(envs[-1])
             if isinstance(envs[-1], gymnasium.vector.VectorEnv):
                 alone = len(envs) == 1 and (callable(source) or len(factories) == 1)
                 _check_size(envs[-1], count, alone)
@@ -57,7 +58,7 @@ def close_envs(envs: Sequence[Any]) -> None:
             stack.callback(getattr(env, "close", lambda: None))
 
 
-def _find_factory(name: str) -> Factory:
+def find_factory(name: str) -> Factory:
     module_name, _, attribute = name.rpartition(":")
     hint = "An env is a Gymnasium id, module:EnvId or module:factory."
     if _is_file(module_name):
@@ -93,6 +94,21 @@ def _make_registered(name: str, hint: str, /, **kwargs: Any) -> Any:
         raise BridgeError(f"Cannot make '{name}': {error} {hint}") from None
 
 
+def _refuse_foreign_vector_env(env: Any) -> None:
+    """These have an env's or a VectorEnv's names, with other meanings."""
+    packages = {cls.__module__.partition(".")[0] for cls in type(env).__mro__}
+    if hasattr(type(env), "env_method"):
+        kind = "an SB3"
+    elif "supersuit" in packages and hasattr(env, "num_envs"):
+        kind = "a SuperSuit"
+    else:
+        return
+    raise BridgeError(
+        f"The factory returned a {type(env).__name__}, not a Gymnasium env. That is {kind} vector "
+        "env, which is not served. Have the factory return one env, since the bridge batches them."
+    )
+
+
 def _check_size(env: Any, count: int | None, alone: bool) -> None:
     if not alone:
         raise BridgeError("A list of factories must make single envs, but one made a VectorEnv.")
@@ -106,8 +122,7 @@ def _check_size(env: Any, count: int | None, alone: bool) -> None:
 def _check(envs: list[Any], cores: set[int]) -> None:
     first, env = envs[0], envs[-1]
     needed = ("reset", "step", "observation_space", "action_space")
-    # An SB3 VecEnv has these names too, with other meanings.
-    if not all(hasattr(env, name) for name in needed) or hasattr(type(env), "env_method"):
+    if not all(hasattr(env, name) for name in needed):
         raise BridgeError(f"The factory returned a {type(env).__name__}, not a Gymnasium env.")
     cores.add(id(getattr(env, "unwrapped", env)))
     if len(cores) < len(envs):

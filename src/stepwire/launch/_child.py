@@ -1,47 +1,80 @@
 """The main program of a client that `Local` starts."""
 
-import atexit
+import mmap
 import os
 import signal
+import sys
 import threading
 import time
+import traceback
+from dataclasses import replace
+from functools import partial
+from typing import NoReturn
 
-from stepwire._process import SIGTERM, unwind_on_sigterm
-from stepwire.launch._jobs import GRACE, run_packed
-from stepwire.launch._subprocess import is_orphan, outlive
+from stepwire import _process
+from stepwire.launch import _board
+from stepwire.launch._edits import ImportRecord
+from stepwire.launch._jobs import GRACE, PackedJob, trouble_of
+from stepwire.launch._parcel import Unpacker
+from stepwire.launch._seeding import SeedingWatch
 
-
-def _follow(parent: int) -> None:
-    """End with the trainer, even if it is killed and an env is stuck."""
-    outlive(parent)
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(GRACE)
-    _end_group(parent)
-
-
-def _end_group(parent: int) -> None:
-    """With the launcher gone, nobody else would end what the envs have started."""
-    if os.getpgrp() == os.getpid() and is_orphan(parent):  # not in a fork of the client
-        os.killpg(0, signal.SIGKILL)
+# How long a replacement waits for what the client before it had started to be gone.
+_PREDECESSOR_ENDS_WITHIN = 10.0
 
 
-def main(parent: int) -> int:
-    with open(os.dup(0), "r+b") as channel:
-        with open(os.devnull) as nothing:
-            os.dup2(nothing.fileno(), 0)
-        if os.name == "posix":
-            atexit.register(_end_group, parent)
-            threading.Thread(target=_follow, args=(parent,), daemon=True).start()
-        try:
-            unwind_on_sigterm()
-            trouble = run_packed(channel.read())
-            status = 1 if trouble else 0
-        except SIGTERM:
-            trouble, status = "its process was sent SIGTERM", 128 + signal.SIGTERM
-        channel.seek(0, os.SEEK_END)
-        channel.write(trouble.encode(errors="backslashreplace"))
-    if status:  # the trainer hears of it by the exit, which an env's thread could put off for ever
-        deadline = threading.Timer(GRACE, os._exit, [status])
-        deadline.daemon = True
-        deadline.start()
-    return status
+def main(trainer: int) -> int:
+    index, part, turn, predecessor = map(int, sys.argv[1:])
+    board = mmap.mmap(0, 0)  # all of the standard input
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    report = _board.Report(board, index, turn)
+    report.pid = os.getpid()
+    _wait_for_end(predecessor)
+    unpacker = Unpacker(_board.read_parts(board))
+    settings, identity, job = unpacker.load(part)
+    return int(settings.run_as(identity, partial(_work, job, unpacker, report)))
+
+
+def _wait_for_end(pid: int) -> None:
+    """Until then, its simulators may hold the ports and files that ours need."""
+    machine, deadline = _process.machine(), time.monotonic() + _PREDECESSOR_ENDS_WITHIN
+    while pid and machine and not _process.has_ended(machine, pid) and time.monotonic() < deadline:
+        time.sleep(0.005)
+
+
+def _work(job: PackedJob, unpacker: Unpacker, report: _board.Report) -> None:
+    pid = os.getpid()
+    try:
+        _process.unwind_on_sigterm()
+        trouble, status = trouble_of(partial(_serve, job, unpacker, report)), 1
+    except _process.SIGTERM:
+        trouble, status = "its process was sent SIGTERM", 128 + signal.SIGTERM
+    except (SystemExit, KeyboardInterrupt):
+        if os.getpid() != pid:  # an env's fork, which ends as it chose to
+            raise
+        trouble, status = traceback.format_exc().strip(), 1
+    if not trouble:
+        return
+    if os.getpid() != pid:
+        sys.exit(trouble)
+    report.trouble = report.trouble or trouble
+    deadline = threading.Timer(GRACE, os._exit, [status])  # an env's thread could last for ever
+    deadline.daemon = True
+    deadline.start()
+    sys.exit(status)
+
+
+def _serve(packed: PackedJob, unpacker: Unpacker, report: _board.Report) -> None:
+    def stop_for_edit(path: str) -> NoReturn:
+        # Reported at once, since the importer may catch whatever is raised.
+        report.trouble = (
+            f"{path} has changed since the run began, so a replacement would run other code than "
+            "the client before it. Leave the env's files as they are during a run, or run a copy."
+        )
+        sys.exit(1)
+
+    ImportRecord(report.imports, stop_for_edit).install()
+    job = packed.unpack(unpacker)
+    if len(job.slots) > 1:
+        job = replace(job, env=SeedingWatch(partial(setattr, report, "seeded")).watching(job.env))
+    job.run()

@@ -1,21 +1,14 @@
 """Divides a run's slots among clients, and carries each one's work to it, whatever starts it."""
 
-import importlib
 import logging
 import pickle
-import re
-import sys
 import tempfile
 import traceback
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
-
-import cloudpickle
-import gymnasium
 
 from stepwire._client.making import EnvSource, check_source
 from stepwire._client.run import run_client
@@ -23,6 +16,8 @@ from stepwire._client.session import ServerGone
 from stepwire._errors import BridgeError, check_number
 from stepwire._launcher import Launcher, LaunchSpec
 from stepwire._links.address import Address
+from stepwire.launch._parcel import PYTHON, Packer, Unpacker
+from stepwire.launch._registry import PackedRegistry
 
 log = logging.getLogger("stepwire")
 
@@ -30,8 +25,8 @@ log = logging.getLogger("stepwire")
 GRACE = 2.0
 # And if it was idle. Closing envs may be writing videos, one after another.
 CLOSING = 60.0
-
-_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+# Address space that is given back to write the traceback of a client that has run out of it.
+_RESERVE = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -62,67 +57,78 @@ class Job:
 
     def pack(self) -> bytes:
         """For `run_packed`, in a process that the launcher starts. It never crosses a link."""
-        job = replace(self, env=_by_value(self.env))
+        packer = Packer()
+        (job,) = pack_jobs([self], packer)
+        return pickle.dumps((PYTHON, (job, packer.parts)))
+
+
+@dataclass(frozen=True)
+class PackedJob:
+    """A job whose bulk is in parts, which the jobs of a run may share."""
+
+    bare: Job  # without its env and env_kwargs, so its other options stay each client's own
+    env_part: int
+    registry_part: int
+
+    def unpack(self, unpacker: Unpacker) -> Job:
+        """Also gives this process the trainer's registry."""
+        unpacker.load(self.registry_part).install(unpacker)
         try:
-            work = cloudpickle.dumps((job, _specs_named_by(job)))
-        except Exception as error:
+            env, env_kwargs = unpacker.load(self.env_part)
+        except ModuleNotFoundError as error:
             raise BridgeError(
-                f"The env's factory or env_kwargs cannot be sent to a client: {error}. Make the "
-                "factory create what it needs, or name it as 'module:factory'."
-            ) from error
-        return pickle.dumps((_PYTHON, work))
+                f"The env's factory cannot be loaded: {error}. Install that where the client runs."
+            ) from None
+        return replace(self.bare, env=env, options={**self.bare.options, "env_kwargs": env_kwargs})
+
+
+def pack_jobs(jobs: Sequence[Job], packer: Packer) -> list[PackedJob]:
+    """Jobs that have the same factories share one pickle of them."""
+    registry_part = packer.add(PackedRegistry.pack(packer))
+    env_parts: dict[tuple[int, ...], int] = {}
+    packed = []
+    for job in jobs:
+        env_kwargs = job.options["env_kwargs"]
+        sources = job.env if isinstance(job.env, (list, tuple)) else [job.env]
+        key = tuple(map(id, [env_kwargs, *sources]))
+        if key not in env_parts:
+            env_parts[key] = _pack_env(job.env, env_kwargs, packer)
+        bare = replace(job, env="", options={**job.options, "env_kwargs": None})
+        packed.append(PackedJob(bare, env_parts[key], registry_part))
+    return packed
+
+
+def _pack_env(env: EnvSource, env_kwargs: Mapping[str, Any], packer: Packer) -> int:
+    try:
+        return packer.add((env, env_kwargs), names=[env, *env_kwargs.values()])
+    except Exception as error:
+        raise BridgeError(
+            f"The env's factory or env_kwargs cannot be sent to a client: {error}. Make the "
+            "factory create what it needs, or name it as 'module:factory'."
+        ) from error
 
 
 def run_packed(packed: bytes) -> str:
     """Do a job to its end. Returns what went wrong, if anything did."""
+
+    def work() -> None:
+        python, (job, parts) = pickle.loads(packed)
+        job.unpack(Unpacker(parts, python)).run()
+
+    return trouble_of(work)
+
+
+def trouble_of(work: Callable[[], None]) -> str:
+    """Do the work. Returns what went wrong, if anything did."""
+    reserve = bytes(_RESERVE)
     try:
-        job, specs = _unpack(packed)
-        gymnasium.registry.update(specs)
-        for env_id in specs:  # its package may be imported yet, and register it again
-            warnings.filterwarnings("ignore", f".*Overriding environment {re.escape(env_id)} ")
-        job.run()
+        work()
     except BridgeError as error:
         return str(error)
     except Exception:
+        del reserve
         return traceback.format_exc().strip()
     return ""
-
-
-def _unpack(packed: bytes) -> Any:
-    python, work = pickle.loads(packed)
-    # Only what is sent by value needs cloudpickle to load, and another Python's bytecode crashes.
-    if python != _PYTHON and b"cloudpickle.cloudpickle" in work:
-        raise BridgeError(
-            f"The env's factory is code for the trainer's Python {python}, and the client has "
-            f"{_PYTHON}. Give it the same version, or name the env as 'module:factory'."
-        )
-    try:
-        return pickle.loads(work)
-    except ModuleNotFoundError as error:
-        raise BridgeError(
-            f"The env's factory cannot be loaded: {error}. Install that where the client runs."
-        ) from None
-
-
-def _specs_named_by(job: Job) -> dict[str, Any]:
-    """The trainer's own code may have registered an id, or registered a usual one anew."""
-    text = cloudpickle.dumps((job.env, job.options["env_kwargs"]))
-    return {
-        env_id: replace(
-            spec,
-            entry_point=_by_value(spec.entry_point),
-            vector_entry_point=_by_value(spec.vector_entry_point),
-        )
-        for env_id, spec in gymnasium.registry.items()
-        if env_id.encode() in text or env_id.rpartition("-v")[0] == job.env
-    }
-
-
-def _by_value(name: Any) -> Any:
-    """A client has another `__main__`, so what is named in ours has to be sent itself."""
-    if isinstance(name, str) and name.startswith("__main__:"):
-        return getattr(importlib.import_module("__main__"), name.partition(":")[2], name)
-    return name
 
 
 def wait_for_closing(ended_within: Callable[[float], bool]) -> None:
@@ -162,6 +168,6 @@ class EnvLauncher(Launcher):
         env: Any = self._env
         edges = [-(-total * index // clients) for index in range(clients + 1)]
         return [
-            Job(env[start:stop] if self.num_envs else env, range(start, stop), options)
+            Job(env[start:stop] if self.num_envs else env, range(start, stop), dict(options))
             for start, stop in pairwise(edges)
         ]

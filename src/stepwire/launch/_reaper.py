@@ -9,7 +9,8 @@ from datetime import timedelta
 from typing import Any
 
 from stepwire._errors import BridgeError, printable
-from stepwire.launch._subprocess import command, outlive
+from stepwire._subreaper import outlive
+from stepwire.launch._subprocess import command
 
 log = logging.getLogger("stepwire")
 

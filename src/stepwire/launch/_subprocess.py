@@ -1,28 +1,54 @@
-"""Starts one of this package's programs as a child of the trainer, which it can watch."""
+"""The command lines that start this package's programs as children of the trainer."""
 
+import multiprocessing.spawn
 import os
+import subprocess
 import sys
-import time
+from collections.abc import Sequence
 
-_CHECK_EVERY = 0.25
+from stepwire import _subreaper
+from stepwire._errors import BridgeError
 
 
-def command(module: str) -> list[str]:
-    """Runs the module's `main(trainer's pid)`.
+def command(module: str, flags: Sequence[str] = ()) -> list[str]:
+    """Runs the module's `main(trainer's pid)`, with any words that are added in `sys.argv[1:]`.
 
     Unlike `-m`, it finds stepwire and all else on the trainer's own path, and only there.
     """
+    end = 1 + len(sys.path)
     program = (
-        "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
+        f"import sys; sys.path[:] = sys.argv[1:{end}]; del sys.argv[1:{end}]; "
         f"from stepwire.launch.{module} import main; sys.exit(main({os.getpid()}))"
     )
-    return [sys.executable, "-c", program, *map(str, sys.path)]
+    return [_python(), *flags, "-c", program, *map(str, sys.path)]
 
 
-def is_orphan(parent: int) -> bool:
-    return sys.platform != "win32" and os.getppid() != parent  # there, the id outlives it
+def under_subreaper(client: list[str], grace: float) -> list[str]:
+    """The same command, but whatever it starts ends with it, and it ends with the trainer."""
+    if sys.platform == "win32":
+        return client
+    # Imported and not run by its path, since stepwire may be in a zip file.
+    program = (
+        "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; import _subreaper; "
+        f"sys.exit(_subreaper.run_client({os.getpid()}, {grace}, sys.argv[2:]))"
+    )
+    return [_python(), "-S", "-c", program, os.path.dirname(_subreaper.__file__), *client]
 
 
-def outlive(parent: int) -> None:
-    while not is_orphan(parent):
-        time.sleep(_CHECK_EVERY)
+def interpreter_flags() -> list[str]:
+    """Those that `multiprocessing` passes on, and the -X options that it does not know."""
+    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    for name, value in sys._xoptions.items():
+        flags += ["-X", name if value is True else f"{name}={value}"]
+    return flags
+
+
+def _python() -> str:
+    # PyInstaller, cx_Freeze and py2exe set the first, and Nuitka the second.
+    if getattr(sys, "frozen", False) or hasattr(sys.modules.get("__main__"), "__compiled__"):
+        raise BridgeError(
+            "This program is a frozen executable, so it has no Python with which a launcher "
+            "could start processes. Leave the launcher out, and start each client yourself, as a "
+            "process that calls stepwire.run_client."
+        )
+    return os.fsdecode(multiprocessing.spawn.get_executable())

@@ -6,9 +6,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
-_SUBREAPER = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_subreaper.py"))]
+from stepwire import _subreaper
+
+_SUBREAPER = [sys.executable, "-I", "-S", _subreaper.__file__]
 _GRACE = 5.0  # for the subreaper to end everything
 
 

@@ -1,0 +1,55 @@
+"""Keeps a replacement from running other code than the client whose place it takes."""
+
+import os
+import struct
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+_RECORD = struct.Struct("QQ")  # the hashes of a file's path and of its content
+
+
+class ImportRecord:
+    """Owns the record of the files that the clients in one place have imported.
+
+    As the first finder on `sys.meta_path` it sees every import, also one in the middle of a run.
+    """
+
+    def __init__(self, memory: memoryview, on_change: Callable[[str], None]) -> None:
+        self._memory, self._on_change, self._pid = memory, on_change, os.getpid()
+        self._earlier = dict(takewhile(any, _RECORD.iter_unpack(memory)))
+        self._recorded = set(self._earlier)
+
+    def install(self) -> None:
+        for module in list(sys.modules.values()):
+            self._check(getattr(module, "__spec__", None))
+        sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if os.getpid() != self._pid:  # an env's fork
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+                self._check(spec)
+                return spec
+        return None
+
+    def _check(self, spec: ModuleSpec | None) -> None:
+        if not (spec and spec.has_location and spec.origin):
+            return
+        # For a module in a zip file, the archive would be read again at each import.
+        if not os.path.isfile(spec.origin):
+            return
+        key = xxhash.xxh3_64_intdigest(os.fsencode(spec.origin))
+        content = xxhash.xxh3_64_intdigest(Path(spec.origin).read_bytes())
+        if self._earlier.get(key, content) != content:
+            self._on_change(spec.origin)
+        offset = len(self._recorded) * _RECORD.size
+        if key not in self._recorded and offset < len(self._memory):
+            self._recorded.add(key)
+            _RECORD.pack_into(self._memory, offset, key, content)
