@@ -127,9 +127,10 @@ class Settings:
             if isinstance(each, logging.Logger) and each.level
         }
         # Categories go by name: a class would import its package, such as torch, in every client.
-        self._filters = [
+        self._filters: list[Any] = [
             (action, message, (category.__module__, category.__name__), *rest)
-            for action, message, category, *rest in warnings.filters
+            for action, message, given, *rest in warnings.filters
+            for category in (given if isinstance(given, tuple) else [given])
         ]
         self._float_errors: Any = {k: v for k, v in np.geterr().items() if v not in ("call", "log")}
         self._recursion_limit = sys.getrecursionlimit()

@@ -34,9 +34,9 @@ class _Child:
     def has_ended(self) -> bool:
         if self.process.returncode is not None:
             return True
-        if self.process.poll() is None:
+        if (code := self.process.poll()) is None:
             return False
-        if sys.platform != "win32" and self.process.returncode < 0 and (pid := self.report.pid):
+        if sys.platform != "win32" and code < 0 and (pid := self.report.pid):
             send_signal(-pid, signal.SIGKILL)  # the subreaper itself may have been the victim
         return True
 

@@ -105,7 +105,7 @@ class _LazySpec(EnvSpec):
             spec = EnvSpec(self.id, functools.partial(_refuse, self.id, str(error)))
         del self._source
         self.__dict__ = vars(spec) | vars(self)  # a factory may have set a field already
-        self.__class__ = type(spec)  # type: ignore[assignment]
+        self.__class__ = type(spec)
         return self
 
     def _find(self, entry: int | _Unsent, unpacker: Unpacker) -> Any:
