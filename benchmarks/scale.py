@@ -20,7 +20,7 @@ MB = 1e6
 def memory() -> int:
     """Of this process and its clients, with shared pages divided among their users."""
     gc.collect()
-    family = [psutil.Process(), *psutil.Process().children()]
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
     return sum(process.memory_full_info().pss for process in family)
 
 

@@ -120,7 +120,7 @@ def test_nothing_is_left_after_sigkill(spawn):
     where = address("shm")
     trainer = spawn(sys.executable, "-c", TRAINER, where)
     assert trainer.stdout.readline() == "True\n"
-    family = [psutil.Process(trainer.pid), *psutil.Process(trainer.pid).children()]
+    family = [psutil.Process(trainer.pid), *psutil.Process(trainer.pid).children(recursive=True)]
     mapped = {each.path for process in family for each in process.memory_maps()}
     assert not any(path.startswith("/dev/shm") for path in mapped)
     assert where[6:] in Path("/proc/net/unix").read_text()
