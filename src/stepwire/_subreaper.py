@@ -97,6 +97,9 @@ def run_client(trainer: int, grace: float, command: list[str]) -> int:
     SIGTERM and SIGINT are passed on to its group, and SIGALRM kills that. When the trainer has
     gone, the client gets SIGTERM, and is killed after `grace` seconds.
     """
+    # Out of the trainer's group, Ctrl-C reaches only the trainer, which says stop. A session of its
+    # own would do that too, but Linux schedules sessions apart, and then none yields to another.
+    os.setpgid(0, 0)
     _adopt_orphans()
     passed_on = {
         signal.SIGTERM: signal.SIGTERM,

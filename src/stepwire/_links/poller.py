@@ -13,7 +13,7 @@ TICK = 0.05
 # be woken.
 FULL, ASLEEP = 0, 5
 # The longest that it stays awake, and the most waits that it sleeps through when that has not paid.
-_SPIN = 1e-3
+_SPIN = 5e-3
 _LONGEST_REST = 512
 # On a CPU that reorders a write and a later read, a message that comes just as its reader falls
 # asleep can miss the flag. So the reader looks once more, this much later.

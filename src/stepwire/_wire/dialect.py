@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, Literal, TypeAlias
 
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer
 from stepwire._wire.columns import Columns, Reply
 from stepwire._wire.layout import Layout
+
+# "failed" is "done" for a run that ended in an error.
+Dismissal: TypeAlias = m.StopCode | Literal["failed"]
 
 
 class Dialect(ABC):
@@ -41,7 +44,7 @@ class Dialect(ABC):
 
     @staticmethod
     @abstractmethod
-    def stop_message(code: m.StopCode, reason: str) -> tuple[bytes, str]:
+    def stop_message(code: Dismissal, reason: str) -> tuple[bytes, str]:
         """The last message, which may be empty, and the reason with which to close the link."""
 
     @abstractmethod

@@ -8,7 +8,7 @@ from stepwire._wire import digests, values
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer, decode, size_topic
 from stepwire._wire.columns import Columns, Reply, idle_columns
-from stepwire._wire.dialect import Dialect
+from stepwire._wire.dialect import Dialect, Dismissal
 from stepwire._wire.features import Feature
 from stepwire._wire.layout import Layout
 from stepwire._wire.observations import unpack_observations
@@ -38,8 +38,8 @@ class NativeDialect(Dialect):
         self._digested, self._verified, self._vector_mode = digested, verified, vector_mode
 
     @staticmethod
-    def stop_message(code: m.StopCode, reason: str) -> tuple[bytes, str]:
-        return m.frame(m.Stop(code, reason)), ""
+    def stop_message(code: Dismissal, reason: str) -> tuple[bytes, str]:
+        return m.frame(m.Stop("done" if code == "failed" else code, reason)), ""
 
     def can_give(self, offered: Layout, wanted: Layout) -> bool:
         return offered.equals(wanted)

@@ -17,7 +17,7 @@ from stepwire._wire import messages as m
 from stepwire._wire.actions import unpack_actions
 from stepwire._wire.arrays import Array, Buffer, decode
 from stepwire._wire.columns import Columns, idle_columns, observation_columns
-from stepwire._wire.dialect import Dialect
+from stepwire._wire.dialect import Dialect, Dismissal
 from stepwire._wire.features import Feature
 from stepwire._wire.layout import Layout
 from stepwire._wire.plugrl_data import (
@@ -110,7 +110,7 @@ class PlugRLDialect(Dialect):
         )
 
     @staticmethod
-    def stop_message(code: m.StopCode, reason: str) -> tuple[bytes, str]:
+    def stop_message(code: Dismissal, reason: str) -> tuple[bytes, str]:
         return b"", RESYNC if code in ("resync", "wait") else STOP
 
     def can_give(self, offered: Layout, wanted: Layout) -> bool:

@@ -126,7 +126,6 @@ class Processes:
                 env=self._variables,
                 cwd=self._folder,
                 pass_fds=self._descriptors.inherited,
-                start_new_session=True,  # so Ctrl-C reaches only the trainer, which says stop
             )
         self._running[first_slot] = self._latest[first_slot] = _Child(process, report)
 

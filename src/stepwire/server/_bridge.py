@@ -80,6 +80,21 @@ class BridgeServer:
         return [str(address) for address in self._loop.addresses]
 
     @property
+    def host(self) -> str:
+        """Of the first address."""
+        return self._options.addresses[0].host
+
+    @property
+    def port(self) -> int:
+        """Of the first address, as it was asked for, so 0 if a free one was to be picked."""
+        return self._options.addresses[0].port
+
+    @property
+    def bound_port(self) -> int:
+        """Of the first address, as it was bound."""
+        return self._loop.addresses[0].port
+
+    @property
     def observation_space(self) -> Space[Any]:
         """Of one env."""
         return self._layouts()[0].space
@@ -306,17 +321,17 @@ class BridgeServer:
         ):
             self._core.check_health()  # a signal handler closed the sockets under us
         said = str(error).partition("\n")[0] or type(error).__name__
-        self._close(f"the trainer has stopped ({printable(said).rstrip('.')})")
+        self._close(f"the trainer has stopped ({printable(said).rstrip('.')})", not interrupted)
 
     def close(self) -> None:
         """Tell the clients to stop, end those that were launched, and free the addresses."""
         self._close("the run is over")
 
-    def _close(self, reason: str) -> None:
+    def _close(self, reason: str, failed: bool = False) -> None:
         if self._in_a_fork:  # whose sockets are the parent's
             return
         core = self._core
-        core.end(reason)
+        core.end(reason, failed)
         with self._lock:
             if core.state is RunState.CLOSED:
                 return

@@ -10,7 +10,7 @@ from stepwire._errors import ProtocolError, printable
 from stepwire._links.base import Link
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer
-from stepwire._wire.dialect import Dialect
+from stepwire._wire.dialect import Dialect, Dismissal
 from stepwire.server._state import Core, Seat
 
 
@@ -78,7 +78,7 @@ class Connection:
     def on_upgrade(self, native: bool, authorization: str) -> bool:
         return False
 
-    def dismiss(self, code: m.StopCode, reason: str) -> None:
+    def dismiss(self, code: Dismissal, reason: str) -> None:
         if self.link:
             dismiss(self.link, type(self.dialect), code, reason)
             self.link = None
@@ -89,7 +89,7 @@ class Connection:
         return join is not None and _process.has_ended(join.machine, join.pid)
 
 
-def dismiss(link: Link, dialect: type[Dialect], code: m.StopCode, reason: str) -> None:
+def dismiss(link: Link, dialect: type[Dialect], code: Dismissal, reason: str) -> None:
     """Tell a peer to stop or to start again, and hang up."""
     message, closing_reason = dialect.stop_message(code, reason)
     if message:

@@ -211,7 +211,7 @@ class EventLoop:
             if self._background:
                 self._background.stop()
             for connection in clients.connections.values():
-                connection.dismiss("done", core.ending)
+                connection.dismiss("failed" if core.failed else "done", core.ending)
             self._wait_for_reconnecting()
 
     def _wait_for_reconnecting(self) -> None:

@@ -35,6 +35,7 @@ class ServerOptions(TypedDict, total=False):
     state_keys: str | Sequence[str] | None
     image_key: str | Sequence[str] | None
     action_horizon: int
+    flat_actions: bool
 
     on_client_lost: Literal["raise", "replay", "truncate"]
     verify: bool
@@ -79,6 +80,7 @@ class Options:
     state_keys: str | Sequence[str] | None = None
     image_key: str | Sequence[str] | None = None
     action_horizon: int = 1
+    flat_actions: bool = False
 
     on_client_lost: Literal["raise", "replay", "truncate"] = "raise"
     verify: bool = False
@@ -140,6 +142,7 @@ class Options:
             ("on_client_lost", ("raise", "replay", "truncate")),
             ("compression", (None, "lz4")),
             ("verify", (False, True)),
+            ("flat_actions", (False, True)),
             ("insecure", (False, True)),
         ):
             if getattr(self, name) not in choices:

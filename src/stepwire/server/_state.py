@@ -188,6 +188,7 @@ class Core:
         self.given_up: dict[Seat, str] = {}  # lost for good, each with what the user can do
         self.fault: BridgeError | None = None  # for the trainer's thread to raise
         self.ending = ""  # why the run is over
+        self.failed = False  # whether an error ended it
 
     # The run.
 
@@ -233,9 +234,10 @@ class Core:
         """The first such error is what the trainer hears."""
         self.fault = self.fault or error
 
-    def end(self, reason: str) -> None:
+    def end(self, reason: str, failed: bool = False) -> None:
         """The run is over. Any thread may say so, to end a wait in the thread that has the lock."""
-        self.ending = self.ending or reason
+        if not self.ending:
+            self.failed, self.ending = failed, reason
 
     def close(self) -> PendingStep | None:
         """Returns the step that will now never be received, if there is one."""

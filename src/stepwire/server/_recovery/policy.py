@@ -9,6 +9,7 @@ import msgspec
 from stepwire._errors import ClientLost, RemoteAttributeError, RemoteError, printable
 from stepwire._wire import messages as m
 from stepwire._wire.columns import Reply
+from stepwire._wire.features import Feature
 from stepwire.server._state import Recovery, Seat
 
 
@@ -38,7 +39,8 @@ class Raise(Policy):
     replaces = False
 
     def obstacle(self, seat: Seat) -> str:
-        return "To go on after a loss, set on_client_lost to 'replay' or 'truncate'."
+        replay = "'replay' or " if Feature.REPLAY in seat.client.features else ""
+        return f"To go on after a loss, set on_client_lost to {replay}'truncate'."
 
     def recover(self, seat: Seat) -> Recovery:
         raise AssertionError("every loss has an obstacle")
