@@ -9,6 +9,7 @@ from benchmarks.envs import atari
 from benchmarks.timing import print_table
 from stepwire._wire.layout import Layout
 from stepwire._wire.observations import pack_observations, unpack_observations
+from stepwire._wire.values import Codec
 
 ENVS, BATCHES = 8, 60
 
@@ -29,7 +30,7 @@ def measure(game: str, preprocess: bool) -> list[str]:
         for compress in (False, True):
             started = time.perf_counter()
             entries, buffers = pack_observations([batch], compress)
-            unpack_observations(layout, entries, buffers, ENVS, False, 8)
+            unpack_observations(layout, entries, buffers, ENVS, False, Codec())
             seconds[compress] = time.perf_counter() - started
             assert bytes(entries[0]) == batch.tobytes()
         sent.append(len(buffers[0]))

@@ -1,5 +1,6 @@
 """Everything that differs between Gymnasium 0.29, 1.0 and later versions."""
 
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
@@ -10,6 +11,7 @@ from gymnasium import spaces
 OLD = gymnasium.__version__.startswith("0.")
 
 FINAL_OBS = "final_observation" if OLD else "final_obs"
+STOCK_MODE = "same_step" if OLD else "next_step"  # of a vector env that is given none
 NESTED_INFOS = not OLD  # whether a vector env batches the dicts and arrays inside an info
 OneOf: Any = getattr(spaces, "OneOf", ())  # isinstance(x, ()) is false
 VectorWrapper: Any = getattr(gymnasium.vector, "VectorEnvWrapper" if OLD else "VectorWrapper")
@@ -36,7 +38,7 @@ def mode_of(env: Any) -> str:
     """A vector env's autoreset mode."""
     # Before 1.4, vector envs wrote their mode into metadata that instances share.
     mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
-    return mode_name(mode or ("same_step" if OLD else "next_step"))
+    return mode_name(mode or STOCK_MODE)
 
 
 def init_vector_env(env: Any, num_envs: int, observation_space: Any, action_space: Any) -> None:
@@ -50,6 +52,14 @@ def init_vector_env(env: Any, num_envs: int, observation_space: Any, action_spac
     env.single_observation_space, env.single_action_space = observation_space, action_space
     env.observation_space = gymnasium.vector.utils.batch_space(observation_space, num_envs)
     env.action_space = gymnasium.vector.utils.batch_space(action_space, num_envs)
+
+
+def batch_differing(each: Sequence[Any]) -> Any:
+    """The batched space of slots whose bounds differ. 0.29 has only the first slot's."""
+    utils: Any = gymnasium.vector.utils
+    return (
+        utils.batch_space(each[0], len(each)) if OLD else utils.batch_differing_spaces(list(each))
+    )
 
 
 def discrete(n: int, start: int, dtype: np.dtype[Any]) -> spaces.Space[Any]:

@@ -19,6 +19,8 @@ class LaunchSpec:
     reconnect_timeout: float
     tls_cert: str | None
     curve_key: str | None  # the path of the server's secret certificate
+    # Whoever proves to have this may send pickles. Only for a launcher that `trusts_clients`.
+    secret: str | None = field(default=None, repr=False)
 
 
 class Fleet(Protocol):
@@ -43,6 +45,7 @@ class Launcher(ABC):
 
     num_envs: int | None = None  # if the launcher implies it
     makes_token = False
+    trusts_clients = False  # they run this user's code on this machine
 
     @abstractmethod
     def default_listen(self) -> str:

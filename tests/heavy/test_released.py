@@ -74,6 +74,10 @@ def _takes(candidate, argument, kind, default):
 def test_every_released_name_argument_and_flag_is_still_there():
     old, new = (json.loads(run_python(each, "-m", "tests.heavy.surface")) for each in (OLD, NEW))
     assert {"stepwire client --stay", "stepwire.BridgeServer.step_chunk"} <= old.keys()
+    # Its default now depends on whether a list of factories is given, which was refused before.
+    for name in ("BridgeVectorEnv", "PlugRLVectorEnv"):
+        assert new[f"stepwire.gym.{name}.__init__"][2] == ["autoreset_mode", "KEYWORD_ONLY", "None"]
+        new[f"stepwire.gym.{name}.__init__"][2][2] = "'SameStep'"
     assert breaks(old, new) == []
 
     step, changed = "stepwire.BridgeServer.step", dict(new)

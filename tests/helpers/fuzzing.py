@@ -29,11 +29,13 @@ from stepwire._wire.actions import pack_actions
 from stepwire._wire.columnar import ColumnarDialect
 from stepwire._wire.columns import Columns
 from stepwire._wire.native import NativeDialect
+from stepwire._wire.values import Codec
 from stepwire.gym._infos import batch_infos
 from stepwire.server._batch import raw_infos
 from stepwire.server._clients import Clients
 from stepwire.server._joining.admission import Admission
 from stepwire.server._joining.handshake import PendingConnections
+from stepwire.server._notices import Notices
 from stepwire.server._options import Options
 from stepwire.server._recovery.policy import Raise
 from stepwire.server._state import Core, Presence, Seat
@@ -79,7 +81,11 @@ def _pending(**given):
     options, core = Options(2, max_message_bytes=1 << 20, **given), Core(2, Raise(), 0)
     clients = Clients(core, 0, None)
     status = partial(StatusTracker(core, Episodes(2)).figures, clients.connections, [])
-    return PendingConnections(options, Admission(options, core, clients), status), core, clients
+    return (
+        PendingConnections(options, Admission(options, core, clients, Notices()), status),
+        core,
+        clients,
+    )
 
 
 def _joining(message, before=(HELLO,)):
@@ -151,13 +157,16 @@ def _frames(*frames):
 def _conversation(envs, features):
     """A case for each request to these envs, and for each of their replies."""
     envs.prepare(features, 64)
-    layouts, checks = (envs.observations, envs.actions), {"depth": 64, "digested": envs.digested}
+    layouts, checks = (
+        (envs.observations, envs.actions),
+        {"codec": Codec(), "digested": envs.digested},
+    )
     if "columns" in features:
         dialect = ColumnarDialect(2, *layouts, **checks)
     else:
         dialect = NativeDialect(2, envs.observations, **checks)
     one, two = np.zeros((2, 2), np.float32), np.zeros((2, 2, 2), np.float32)
-    actions = [pack_actions(envs.actions, [a], slice(2), False, 64) for a in (one, two)]
+    actions = [pack_actions(envs.actions, [a], slice(2), False, Codec()) for a in (one, two)]
     requests = [m.Reset([0, 1]), m.Step(actions[0], True), m.Chunk(actions[1], 2, b"\3\3", [1, 2])]
     requests += [m.Step(actions[0], True)] if "columns" in features else []
     if envs.observations.space == BOX and "columns" not in features:
@@ -213,7 +222,7 @@ def _conversing(options, messages, at, autoreset, message):
     if core.filled < 2:
         return
     (seat,), run_spaces = core.seats, pending.admission.run_spaces
-    actions = pack_actions(run_spaces.actions, [np.zeros((2, 2))], slice(2), False, 64)
+    actions = pack_actions(run_spaces.actions, [np.zeros((2, 2))], slice(2), False, Codec())
     core.start()
     clients.ask({seat: m.Step(actions, autoreset)}, 1)
     for data in later:

@@ -7,6 +7,7 @@ from stepwire._wire import messages as m
 from stepwire._wire.frames import MARK, RequestFrames
 from stepwire.server._joining.introductions import read_join
 from stepwire.server._joining.spaces import RunSpaces
+from stepwire.server._notices import Notices
 from stepwire.server._options import Options
 from stepwire.server._recovery import choose_policy
 from stepwire.server._state import Core, Presence
@@ -39,7 +40,9 @@ class SocketlessServer:
         layouts = client.observations, client.actions
         self._requests = RequestBuilder(self.options, self.core, self.episodes, client.actions)
         seats, verifier = self.core.seats, Verifier(*layouts)
-        self._stepper = Stepper(seats, layouts[0], self.episodes, verifier, lambda seat: None)
+        self._stepper = Stepper(
+            seats, layouts[0], self.episodes, verifier, Notices(), lambda seat: None
+        )
         self.core.start()
 
     def _join(self, first):

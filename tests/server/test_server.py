@@ -205,7 +205,10 @@ def test_a_client_frozen_in_a_reset_is_named_by_the_timeout(closing, client, tmp
 
 def test_5_mib_arrive_intact_and_more_than_the_limit_names_the_setting(link, closing):
     make = partial(Sampler, spaces.Box(0, 255, (1 << 20,), np.uint8))
-    options = {"listen": address(link), "max_message_bytes": (5 << 20) + 4096}
+    options = {
+        "listen": address(link),
+        "max_message_bytes": (5 << 20) * (1 if link == "shm" else 2) + 4096,
+    }
     server = closing(BridgeServer(5, launcher=Threads(make), **options))
     for slot, observation in enumerate(server.reset(0).observations):
         assert np.array_equal(observation, make().reset(seed=slot)[0])

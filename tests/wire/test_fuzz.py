@@ -24,7 +24,7 @@ def test_mutated_messages_are_served_or_refused(dialect, caplog):
 
 
 def test_a_spec_whose_id_gymnasium_rejects():
-    spec = values.pack(fuzzing.VALUES["spec"])
+    spec = values.Codec().pack(fuzzing.VALUES["spec"])
     spec["fields"]["id"] = "|S1"
     with pytest.raises(ProtocolError, match="malformed 'spec'"):
-        values.unpack(spec)
+        values.Codec().unpack(spec)

@@ -42,7 +42,9 @@ anything = st.recursive(
 
 
 def travel(value):
-    return values.unpack(messages.ANYTHING.decode(messages.to_msgpack(values.pack(value))))
+    return values.Codec().unpack(
+        messages.ANYTHING.decode(messages.to_msgpack(values.Codec().pack(value)))
+    )
 
 
 @given(anything | arrays.scalar_dtypes().flatmap(arrays.from_dtype))
@@ -67,7 +69,7 @@ def test_a_time_keeps_the_multiple_of_its_unit():
 def test_an_array_that_could_hold_objects_is_refused(dtype):
     data = pickle.dumps(print)[:8]
     with pytest.raises(ProtocolError):
-        values.unpack({"$": "array", "dtype": dtype, "shape": [1], "data": data})
+        values.Codec().unpack({"$": "array", "dtype": dtype, "shape": [1], "data": data})
 
 
 class Informer(Counter):

@@ -65,7 +65,7 @@ class BatchedEnvs(Envs):
         return self.env.reset(seed=seeds, options=options)
 
     def _step(self, request: m.Step) -> tuple[Any, dict[int, Any]]:
-        columns = unpack_actions(self.actions, request.actions, (self.size,), self.depth)
+        columns = unpack_actions(self.actions, request.actions, (self.size,), self.codec)
         if self.digested:
             taken = digests.digest_rows(self.actions, columns, [0] * self.size)
             self._action_digests = digests.of_those_that_step(taken, request.ops)

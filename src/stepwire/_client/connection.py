@@ -26,7 +26,10 @@ class Connection:
         keepalive: float = KEEPALIVE,
         tls_ca: str | None = None,
         curve_key: str | None = None,
+        secret: str | None = None,
     ) -> None:
+        """`secret` is for one of Local's own children, and makes each side trust the other."""
+        self.secret = secret
         self.address = Address.parse(connect)
         for name, given, scheme in (("tls_ca", tls_ca, "wss"), ("curve_key", curve_key, "tcp")):
             if given and self.address.scheme != scheme:
@@ -41,7 +44,7 @@ class Connection:
         self.why_down = ""
         self.frames: RequestFrames | None = None  # how to read them, if it serves envs
 
-    def open(self, introduce: Callable[[bytes], m.Message]) -> Any:
+    def open(self, introduce: Callable[[bytes], m.Join | m.Watch]) -> Any:
         """Dial, shake hands, and send what `introduce` makes of the proof.
 
         Returns the server's answer, or None if the server cannot be reached.
@@ -62,18 +65,25 @@ class Connection:
         self.hang_up()
         self.inbox.clear()
 
-    def _shake_hands(self, introduce: Callable[[bytes], m.Message]) -> Any:
+    def _shake_hands(self, introduce: Callable[[bytes], m.Join | m.Watch]) -> Any:
         nonces = auth.nonce()
         answer = self._ask(m.Hello([m.VERSION], nonces))
         if type(answer) is m.Challenge:
             nonces += answer.nonce
-            answer = self._ask(introduce(auth.prove(self.token, b"client", nonces)))
+            introduction = introduce(auth.prove(self.token, b"client", nonces))
+            if isinstance(introduction, m.Join):
+                introduction.child_proof = auth.prove(self.secret, b"client", nonces)
+            answer = self._ask(introduction)
         if answer is None or type(answer) is m.Stop:
             self.hang_up()
         elif not auth.accepts(self.token, b"server", nonces, getattr(answer, "proof", b"")):
             raise BridgeError(
                 f"The server at {self.address} does not hold this client's token, so it may not "
                 "be yours. Give both the same STEPWIRE_TOKEN, or unset it for both."
+            )
+        elif not auth.accepts(self.secret, b"server", nonces, getattr(answer, "parent_proof", b"")):
+            raise BridgeError(
+                f"The server at {self.address} is not the one that started this client."
             )
         return answer
 

@@ -38,7 +38,7 @@ class DigestingEnv:
         if self._steps:
             self._final = self._observation
         if self._replay:
-            self.generator = values.pack(self._env.unwrapped.np_random)
+            self.generator = values.PLAIN.pack(self._env.unwrapped.np_random)
         result = observation, _ = self._env.reset(**arguments)
         self.saw(observation)
         return result

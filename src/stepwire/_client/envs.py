@@ -32,6 +32,7 @@ class Envs(ABC):
     """A client's envs, however they are batched."""
 
     features: frozenset[str]
+    varied: Sequence[str] = ()  # "observation" and "action", if the envs differ in those bounds
 
     def __init__(self, size: int, observation_space: Any, action_space: Any, sample: Any) -> None:
         self.size = size
@@ -42,14 +43,14 @@ class Envs(ABC):
         self.at: int | None = None  # the env being run, to blame if it raises
         self.prepare((), values.MAX_DEPTH)
 
-    def prepare(self, features: Sequence[str], depth: int) -> None:
+    def prepare(self, features: Sequence[str], depth: int, trusted: bool = False) -> None:
         """Begin a run, with the features that its server chose."""
-        self.depth = depth
         self.digested = Feature.DIGEST in features
-        self.reply = ReplyBuilder(self.observations, self.size, depth, features)
+        self.reply = ReplyBuilder(self.observations, self.size, depth, trusted, features)
+        self.codec = self.reply.codec
 
     def per_env(self, packed: list[Any] | None) -> list[Any]:
-        return values.unpack_each(packed or [None] * self.size, self.depth)
+        return self.codec.unpack_each(packed or [None] * self.size)
 
     @abstractmethod
     def advance(self, request: m.Advance) -> None:
@@ -87,13 +88,18 @@ class EnvList(Envs):
     def __init__(self, envs: list[Any]) -> None:
         self.envs = envs
         super().__init__(len(envs), envs[0].observation_space, envs[0].action_space, envs[0])
+        self.varied = [
+            root
+            for root, first in (("observation", self.observations), ("action", self.actions))
+            if not all(first.equals(Layout(getattr(env, f"{root}_space"), root)) for env in envs)
+        ]
         # The usual observation, one array that is already right, is copied without a call.
         plain = self.observations.plain
         self._usual = (plain.dtype, plain.shape) if plain else (None, None)
         self._step_all = bytes([m.STEP]) * self.size
 
-    def prepare(self, features: Sequence[str], depth: int) -> None:
-        super().prepare(features, depth)
+    def prepare(self, features: Sequence[str], depth: int, trusted: bool = False) -> None:
+        super().prepare(features, depth, trusted)
         layouts = self.observations, self.actions
         self._digesting = [
             DigestingEnv(env, *layouts, Feature.REPLAY in features)
@@ -115,7 +121,7 @@ class EnvList(Envs):
 
     def _step(self, request: m.Step) -> None:
         reply, last, size, ops = self.reply, self._last, self.size, request.ops
-        columns = unpack_actions(self.actions, request.actions, (size,), self.depth)
+        columns = unpack_actions(self.actions, request.actions, (size,), self.codec)
         actions = self.actions.rows(columns, size)
         rewards, ndarray = reply.rewards, np.ndarray
         dtype, shape = self._usual
@@ -152,7 +158,7 @@ class EnvList(Envs):
 
     def _chunk(self, request: m.Chunk) -> None:
         reply, length = self.reply, request.length
-        columns = unpack_actions(self.actions, request.actions, (self.size, length), self.depth)
+        columns = unpack_actions(self.actions, request.actions, (self.size, length), self.codec)
         seeds = self.per_env(request.seeds)
         for index in self._chosen(request):
             env, start = self._runners[index], index * length

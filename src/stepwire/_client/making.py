@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import gymnasium
 
 from stepwire._errors import BridgeError, printable
+from stepwire._wire.layout import Layout
 
 Factory: TypeAlias = Callable[..., Any]
 EnvSource: TypeAlias = str | Factory | Sequence[Factory]
@@ -130,8 +131,8 @@ def _check(envs: list[Any], cores: set[int]) -> None:
             "The factory returned the same env twice. It must make a new one each time."
         )
     for name in needed[2:]:
-        if getattr(env, name) != getattr(first, name):
+        if not Layout(getattr(env, name), name).fits(Layout(getattr(first, name), name)):
             raise BridgeError(
                 f"Env {len(envs) - 1} has the {name} {getattr(env, name)}, but env 0 has "
-                f"{getattr(first, name)}. All envs must agree."
+                f"{getattr(first, name)}. All envs must agree in keys, shapes and dtypes."
             )

@@ -15,7 +15,7 @@ from stepwire._wire.layout import Layout
 from stepwire._wire.observations import INLINE_BYTES, pack_observations
 from stepwire._wire.shapes import ShapeWriter
 
-_MAX_DROPPED = 100
+_MOST_ANNOUNCEMENTS = 100
 
 Framed: TypeAlias = tuple[bytes, Sequence[Buffer]]  # a message, and the raw buffers after it
 
@@ -27,6 +27,19 @@ class _FinalRows(NamedTuple):
     rows: bytes
 
 
+class _Announcements:
+    """Things that the server is told once."""
+
+    def __init__(self) -> None:
+        self.unsent: list[str] = []
+        self._known: set[str] = set()
+
+    def add(self, text: str) -> None:
+        if text not in self._known and len(self._known) < _MOST_ANNOUNCEMENTS:
+            self._known.add(text)
+            self.unsent.append(text.encode(errors="backslashreplace").decode())
+
+
 class ReplyBuilder:
     """It owns the columns of the reply in the making, and the shapes that its infos have.
 
@@ -34,8 +47,12 @@ class ReplyBuilder:
     without the feature `columns`, no info has a shape, and the reply is a msgpack `result`.
     """
 
-    def __init__(self, layout: Layout, size: int, depth: int, features: Collection[str]) -> None:
-        self.layout, self.size, self.depth = layout, size, depth
+    def __init__(
+        self, layout: Layout, size: int, depth: int, trusted: bool, features: Collection[str]
+    ) -> None:
+        self.layout, self.size = layout, size
+        self.notices, self._dropped = _Announcements(), _Announcements()
+        self.codec = values.Codec(depth, trusted, self.notices.add)
         self._compress, self._digested = Feature.LZ4 in features, Feature.DIGEST in features
         self._shapes = ShapeWriter(depth) if Feature.COLUMNS in features else None
         self._flat_shapes = self._shapes.flat if self._shapes else {}
@@ -48,8 +65,6 @@ class ReplyBuilder:
         self._inline, self._raw = raw if small else [], [] if small else raw
         self._memory: Any = None
         self._shared: dict[tuple[int, ...], list[Any]] = {}
-        self._dropped: list[str] = []
-        self._reported = 0
         self._resize(1)
         self.begin(1, None, None)
 
@@ -90,9 +105,7 @@ class ReplyBuilder:
         parts, columns = self.layout.split(observation), self.columns
         for index, leaf in enumerate(self.layout.leaves):
             part = parts[index]
-            columns[index][env] = (
-                leaf.conform(part) if leaf.fixed else values.pack(part, self.depth)
-            )
+            columns[index][env] = leaf.conform(part) if leaf.fixed else self.codec.pack(part)
 
     def put_all(self, observations: Any) -> None:
         parts = self.layout.split(observations)
@@ -100,7 +113,7 @@ class ReplyBuilder:
             if leaf.fixed:
                 column[:] = leaf.conform(part, (self.size,))
             else:
-                column[:] = values.pack_each(part, self.depth)
+                column[:] = self.codec.pack_each(part)
 
     def put_info(self, env: int, info: Any) -> None:
         """Call it in the order of the envs."""
@@ -122,7 +135,7 @@ class ReplyBuilder:
             self._info_shapes[env], self._info_rows[env] = written
         else:
             self._info_values = self._info_values or [None] * self.size
-            self._info_values[env] = values.pack_info(info, self._drop, self.depth)
+            self._info_values[env] = self.codec.pack_info(info, self._dropped.add)
 
     def _write_info(self, info: Any) -> tuple[int, bytes] | None:
         if not isinstance(info, dict):
@@ -137,18 +150,16 @@ class ReplyBuilder:
             self.finals.append(_FinalRows(env, seen[0], last_info[0], seen[1] + last_info[1]))
             return
         try:
-            packed = values.pack(observation, self.depth)
-        except values.CannotTravel:  # it is only like an array, as a tensor or LazyFrames is
+            packed = self.codec.pack(observation)
+        except values.CannotTravel:  # it is only like an array, as LazyFrames is
             pairs = zip(self.layout.leaves, self.layout.split(observation), strict=True)
             parts = [np.asarray(part) if leaf.fixed else part for leaf, part in pairs]
-            packed = values.pack(self.layout.join(parts), self.depth)
+            plainer = self.layout.join(parts)
+            self.codec.notify_changed(observation, plainer)
+            packed = self.codec.pack(plainer)
         self.finals.append(
-            m.Final(env, packed, values.pack_info(info or {}, self._drop, self.depth))
+            m.Final(env, packed, self.codec.pack_info(info or {}, self._dropped.add))
         )
-
-    def _drop(self, key: str) -> None:
-        if key not in self._dropped and len(self._dropped) < _MAX_DROPPED:
-            self._dropped.append(key)
 
     def outcome(self) -> dict[str, Any]:
         """The rewards and flags, as fields of a message."""
@@ -207,11 +218,12 @@ class ReplyBuilder:
             "infos": self._info_values,
             "finals": finals or None,
             "generators": generators,
-            "dropped": self._dropped[self._reported :] or None,
+            "dropped": self._dropped.unsent or None,
+            "notices": self.notices.unsent or None,
         }
 
     def delivered(self) -> None:
         """The finished reply goes to the server, so what it announces need not be said again."""
-        self._reported = len(self._dropped)
+        self.notices.unsent, self._dropped.unsent = [], []
         if self._shapes and self._shapes.unannounced:
             self._shapes.unannounced = []

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from stepwire._client.batched import BatchedEnvs
@@ -17,6 +18,8 @@ from stepwire._links.base import KEEPALIVE, KEEPALIVE_RANGE, RECONNECT_TIMEOUT
 log = logging.getLogger("stepwire")
 
 _MAX_RESYNCS = 3
+# How Local hands its child the proof of that, which no public argument may take.
+launcher_secret: ContextVar[str | None] = ContextVar("launcher_secret", default=None)
 
 
 def run_client(
@@ -44,7 +47,8 @@ def run_client(
     check_number("connect_timeout", connect_timeout, 0, optional=True)
     check_number("reconnect_timeout", reconnect_timeout, 0)
     check_number("keepalive", keepalive, *KEEPALIVE_RANGE)
-    connection = Connection(connect, token, keepalive, tls_ca, curve_key)
+    connection = Connection(connect, token, keepalive, tls_ca, curve_key, launcher_secret.get())
+    launcher_secret.set(None)  # a client that an env itself runs is no child of that launcher
     try:
         made = make_envs(env, num_envs, env_kwargs or {})
         envs: Envs = EnvList(made) if isinstance(made, list) else BatchedEnvs(made)

@@ -17,7 +17,7 @@ from stepwire._client.envs import Envs
 from stepwire._client.replies import Framed
 from stepwire._errors import BridgeError, printable
 from stepwire._links.poller import BackgroundPoller
-from stepwire._wire import auth, spaces, values
+from stepwire._wire import auth, values
 from stepwire._wire import messages as m
 from stepwire._wire.features import Feature
 from stepwire._wire.frames import RequestFrames
@@ -36,13 +36,18 @@ _FEATURES = {
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
 
 
-def introduction(envs: Envs, first_slot: int | None) -> m.Join:
+def introduction(envs: Envs, first_slot: int | None, trusted: bool = False) -> m.Join:
+    notices: list[str] = []
+    codec = values.Codec(8, trusted, notices.append)
+
     def raw(value: Any) -> msgspec.Raw:
         return msgspec.Raw(m.to_msgpack(value))
 
     try:
         layouts = envs.observations, envs.actions
-        described = [raw(spaces.describe(layout.space, values.ANY_DEPTH)) for layout in layouts]
+        described = [
+            raw(codec.describe_space(layout.space, values.ANY_DEPTH)) for layout in layouts
+        ]
     except TypeError as error:
         raise BridgeError(f"The env cannot be served: {error}.") from None
     return m.Join(
@@ -56,7 +61,9 @@ def introduction(envs: Envs, first_slot: int | None) -> m.Join:
         machine=_process.machine(),
         pid=os.getpid(),
         render_mode=envs.render_mode and str(envs.render_mode),
-        metadata=raw(values.pack_info(envs.metadata, lambda key: None, 8)),
+        metadata=raw(codec.pack_info(envs.metadata, lambda key: None)),
+        varied=list(envs.varied),
+        notices=list(dict.fromkeys(notices)),
     )
 
 
@@ -72,7 +79,7 @@ class Session:
         reconnect_timeout: float,
     ) -> None:
         self._envs, self._connection = envs, connection
-        self._join = introduction(envs, first_slot)
+        self._join = introduction(envs, first_slot, bool(connection.secret))
         connection.frames = RequestFrames(envs.size, envs.observations, envs.actions)
         self._patience, self._reconnect_timeout = connect_timeout, reconnect_timeout
         self._lock = threading.Lock()  # held for I/O, and free while the envs run
@@ -192,7 +199,7 @@ class Session:
             connection.why_down = printable(answer.reason)
         if type(answer) is m.Welcome:
             if run is None:
-                self._envs.prepare(answer.features, answer.max_depth)
+                self._envs.prepare(answer.features, answer.max_depth, bool(connection.secret))
             log.info("%s the run at %s.", "Resumed" if run else "Joined", connection.address)
             self._welcome, self._down_since = answer, None
             self._patience = self._reconnect_timeout

@@ -1,14 +1,15 @@
 """Turns each request into its reply, whatever the envs do."""
 
+import inspect
 import time
 import traceback
+from functools import partial
 from typing import Any
 
 from stepwire._client.envs import Envs
 from stepwire._client.replies import Framed
 from stepwire._errors import BridgeError
 from stepwire._wire import messages as m
-from stepwire._wire import values
 
 _clock = time.perf_counter
 
@@ -42,17 +43,24 @@ def run(envs: Envs, request: Any, memory: Any, limit: int) -> Framed:
 
 
 def _call(envs: Envs, request: m.Call) -> m.Returned:
-    if request.name.startswith("_") and request.op != "wrapped":
+    codec = envs.codec
+    if request.name.startswith("_") and request.op != "wrapped" and not codec.trusted:
         raise BridgeError(f"'{request.name}' begins with an underscore, so it is private")
-    args = values.unpack_each(request.args, envs.depth)
-    kwargs = {name: values.unpack(value, envs.depth) for name, value in request.kwargs.items()}
-    results = envs.call(request, args, kwargs)
-    methods = [i for i, value in enumerate(results) if request.op == "get" and callable(value)]
-    packed = []
-    for index, value in enumerate(results):
+    kwargs = {name: codec.unpack(value) for name, value in request.kwargs.items()}
+    returned = m.Returned(request.seq, [], [])
+    for index, value in enumerate(envs.call(request, codec.unpack_each(request.args), kwargs)):
         envs.at = request.envs[index]
-        packed.append(None if index in methods else values.pack(value, envs.depth))
-    return m.Returned(request.seq, packed, methods)
+        if request.op == "get" and _is_method(value, codec.trusted):
+            returned.methods.append(index)
+            value = None
+        returned.values.append(codec.pack(value))
+    returned.notices = envs.reply.notices.unsent or None
+    return returned
+
+
+def _is_method(value: Any, trusted: bool) -> bool:
+    """Whether the trainer gets a function that calls it here, and not the value itself."""
+    return inspect.isroutine(value) or isinstance(value, partial) if trusted else callable(value)
 
 
 def _failure(envs: Envs, request: m.Request, error: Exception, limit: int) -> m.Failure:

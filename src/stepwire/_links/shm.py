@@ -8,6 +8,7 @@ import contextlib
 import os
 import socket
 import struct
+import weakref
 from collections.abc import Callable, Sequence
 
 from stepwire import _process
@@ -135,6 +136,11 @@ class _Listener(Acceptor):
         self.region.close()
 
 
+# A socket's name is taken for as long as any process holds the socket, so a fork lets go of it.
+_listening: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=lambda: [sock.close() for sock in _listening])
+
+
 def _name(address: Address) -> str:
     return f"\0stepwire/{os.geteuid()}/{address.host}"
 
@@ -173,6 +179,7 @@ def listen(
     except OSError:
         region.close()
         raise
+    _listening.add(sock)
     listener = _Listener(sock, address, poller, adopt)
     listener.region = region
     return listener

@@ -209,6 +209,10 @@ class Acceptor:
 
     def close(self) -> None:
         self._poller.remove(self._sock.fileno())
-        with contextlib.suppress(OSError):
-            self._sock.shutdown(socket.SHUT_RDWR)  # frees the port even if a fork holds the socket
-        self._sock.close()
+        close_listening(self._sock)
+
+
+def close_listening(sock: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)  # frees the port even if a fork holds the socket
+    sock.close()

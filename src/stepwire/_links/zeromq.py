@@ -6,6 +6,7 @@ connection only, and a link here means what it means elsewhere: in order, or dow
 
 import os
 import secrets
+import socket
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -20,6 +21,7 @@ from stepwire._errors import BridgeError
 from stepwire._links.address import Address
 from stepwire._links.base import Link, LinkSettings, Receiver
 from stepwire._links.poller import Poller
+from stepwire._links.stream import close_listening
 from stepwire._wire.arrays import Buffer
 
 # Plain ints and the backend's own method: the enums and the wrapper cost as much as the send.
@@ -99,6 +101,16 @@ class _Router:
         keys = _load_keys(settings.curve_key) if settings.curve_key else None
         if keys and keys[1] is None:
             raise BridgeError("curve_key must be the server's secret file, NAME.key_secret.")
+        # Our own socket, since only a shutdown frees a port that a fork of the trainer also holds.
+        six = ":" in host
+        self._listening = socket.create_server(
+            (host, address.port),
+            family=socket.AF_INET6 if six else socket.AF_INET,
+            backlog=1024,
+            dualstack_ipv6=six and socket.has_dualstack_ipv6(),
+        )
+        self._listening.setblocking(False)
+        self.address = replace(address, port=self._listening.getsockname()[1])
         self._context: zmq.Context[Any] = zmq.Context()
         self._sock = sock = self._context.socket(zmq.ROUTER)
         try:
@@ -110,8 +122,7 @@ class _Router:
             sock.handshake_ivl = int(settings.handshake_timeout * 1000)
             # A flood waits in its sender. Not less, since each half of it wakes ZeroMQ's thread.
             sock.rcvhwm = 16
-            sock.backlog = 1024
-            sock.ipv6 = ":" in host
+            sock.ipv6 = six
             # No heartbeats from this side: libzmq can abort if one fires on a full queue. The
             # kernel gives up instead, once the probes have gone unacknowledged for this long.
             sock.tcp_maxrt = int(settings.silence * 1000)
@@ -119,13 +130,12 @@ class _Router:
             sock.tcp_keepalive_idle = sock.tcp_keepalive_intvl = max(1, int(settings.keepalive))
             if keys:
                 sock.curve_server, sock.curve_secretkey = True, keys[1]
-            sock.bind(str(replace(address, host=host, path="")))
+            sock.set(zmq.USE_FD, self._listening.dup().detach())
+            sock.bind(str(replace(self.address, host=host, path="")))
         except zmq.ZMQError as error:
             self._context.destroy(0)
+            self._listening.close()
             raise OSError(error.errno, os.strerror(error.errno or 0)) from None
-        self.address = replace(
-            address, port=int(sock.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
-        )
         self.peers: dict[bytes, _Peer] = {}
         self._poller, self._accept, self._limit = poller, accept, settings.max_message_bytes
         self._sending = False
@@ -176,6 +186,7 @@ class _Router:
         self._poller.eager.remove(self._receive)
         self._poller.timers.remove(self._probe)
         self._context.destroy(_LINGER_MS)
+        close_listening(self._listening)
 
 
 class _Dealer(Link):

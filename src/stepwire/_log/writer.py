@@ -15,6 +15,8 @@ from stepwire._log.reader import read_log
 
 logger = logging.getLogger("stepwire")
 
+_COPY_IN_MEMORY = 256 << 10
+
 
 class EpisodeLog:
     """The only writer of one log file. An existing log is continued, its counters too."""
@@ -27,10 +29,13 @@ class EpisodeLog:
         self._episodes: dict[int, int] = {}
         self._newline = "\n"
         self._unwritten = b""
-        self._unlinked = False
+        self._watching = True  # for changes that others make to the file
+        # All that the file should hold, since an editor may write over it.
+        self._copy = tempfile.SpooledTemporaryFile(_COPY_IN_MEMORY)  # noqa: SIM115
         with contextlib.ExitStack() as undo:
             try:
                 self._file = self._open()
+                undo.callback(self._copy.close)
                 undo.callback(self._release)
                 self._lock()
                 self._continue()
@@ -53,9 +58,8 @@ class EpisodeLog:
             )
         self._unwritten += "".join(lines).encode()
         try:
+            self._rescue_if_changed()
             self._flush()
-            if not self._unlinked and os.fstat(self._file.fileno()).st_nlink == 0:
-                self._rescue()
         except OSError as error:
             raise BridgeError(
                 f"Cannot write to the episode log {self._name}: {error.strerror}. Make room on "
@@ -68,6 +72,7 @@ class EpisodeLog:
         if self._file.closed:
             return
         try:
+            self._rescue_if_changed()
             self._flush()
         except OSError as error:
             # write() has raised for these rows already, and a shutdown should run to its end.
@@ -78,7 +83,20 @@ class EpisodeLog:
                 self._missing_rows(),
             )
         finally:
+            self._copy.close()
             self._release()
+
+    def is_at(self, path: str | os.PathLike[str]) -> bool:
+        """Whether that is the file that is being written."""
+        try:
+            there = os.stat(os.path.expanduser(path))
+            return not self._file.closed and os.path.samestat(there, os.fstat(self._file.fileno()))
+        except OSError:
+            return False
+
+    def _is_intact(self) -> bool:
+        size = os.fstat(self._file.fileno()).st_size
+        return size == self._copy.tell() and self.is_at(self._folder / self.path.name)
 
     def _open(self) -> io.FileIO:
         if self.path.exists() and not self.path.is_file():
@@ -120,6 +138,8 @@ class EpisodeLog:
         for row in log.episodes:
             self._last_step = max(self._last_step, row.step)
             self._episodes[row.slot] = max(self._episodes.get(row.slot, 0), row.episode)
+        self._file.seek(0)
+        shutil.copyfileobj(self._file, self._copy)
         self._newline = log.newline
         self._unwritten = log.lacks.encode()
         self._flush()
@@ -137,23 +157,26 @@ class EpisodeLog:
             printable(aside),
         )
 
-    def _rescue(self) -> None:
-        """Editors save by replacing the file, which would send all later rows nowhere."""
-        self._unlinked = True
-        what = f"The episode log {self._name} was deleted or replaced during the run."
+    def _rescue_if_changed(self) -> None:
+        """An editor replaces the file or writes over it, and either would lose rows."""
+        if not self._watching or self._is_intact():
+            return
+        self._watching = False
+        what = f"The episode log {self._name} was deleted or replaced, or changed, during the run."
         try:
             handle, name = tempfile.mkstemp(self.path.suffix, f"{self.path.stem}-", self._folder)
-            self._file.seek(0)
-            with open(handle, "wb") as copy:
-                shutil.copyfileobj(self._file, copy)
+            self._copy.seek(0)
+            with open(handle, "wb") as rescued:
+                shutil.copyfileobj(self._copy, rescued)
             file = io.FileIO(name, "a+")
         except OSError as error:
-            logger.warning("%s Further episodes are not logged: %s.", what, error.strerror)
+            self._copy.seek(0, os.SEEK_END)
+            logger.warning("%s Further episodes are not logged there: %s.", what, error.strerror)
             return
         self._release()
         self._file, self.path, self._name = file, Path(name), printable(name)
-        # A file system that counts no links at all must not cause a copy on every write.
-        self._unlinked = os.fstat(file.fileno()).st_nlink == 0
+        # A file system on which no file looks intact must not cause a copy on every write.
+        self._watching = self._is_intact()
         self._lock()
         logger.warning("%s All its rows are now in %s, where it continues.", what, self._name)
 
@@ -172,6 +195,8 @@ class EpisodeLog:
                 done = whole
             self._unwritten = data[done:]
             raise
+        finally:
+            self._copy.write(data[:done])
 
     def _drop_last(self, count: int) -> None:
         self._file.truncate(self._file.seek(0, os.SEEK_END) - count)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from stepwire._wire import values
 from stepwire._wire.arrays import parse_dtype
 from stepwire._wire.layout import Layout
 from stepwire._wire.messages import Column
+from stepwire._wire.values import Codec
 
 
 @lru_cache(maxsize=64)
@@ -36,7 +36,7 @@ def check_actions(layout: Layout, actions: Any, batch: tuple[int, ...]) -> list[
 
 
 def pack_actions(
-    layout: Layout, columns: Sequence[Any], rows: slice, cast: bool, depth: int
+    layout: Layout, columns: Sequence[Any], rows: slice, cast: bool, codec: Codec
 ) -> list[Column | list[Any]]:
     """One client's rows. With `cast`, arrays are put in their space's dtype."""
     packed: list[Column | list[Any]] = []
@@ -47,12 +47,12 @@ def pack_actions(
                 part = leaf.conform(part, part.shape[: part.ndim - len(leaf.shape)])
             packed.append(Column(typestr_of(part.dtype), part.tobytes()))
         else:
-            packed.append(values.pack_each(part, depth))
+            packed.append(codec.pack_each(part))
     return packed
 
 
 def unpack_actions(
-    layout: Layout, packed: Sequence[Column | list[Any]], batch: tuple[int, ...], depth: int
+    layout: Layout, packed: Sequence[Column | list[Any]], batch: tuple[int, ...], codec: Codec
 ) -> list[Any]:
     """Fresh, writable columns: an env may keep or change its action."""
     columns: list[Any] = []
@@ -62,5 +62,5 @@ def unpack_actions(
             dtype = parse_dtype(part.dtype)
             columns.append(np.ndarray(batch + leaf.shape, dtype, bytearray(part.data)))
         else:
-            columns.append(values.unpack_each(part, depth))
+            columns.append(codec.unpack_each(part))
     return columns

@@ -103,7 +103,7 @@ class ColumnarDialect(NativeDialect):
         if len(self._shapes) + len(announced) > MAX_SHAPES:
             raise ProtocolError(f"it announced more than {MAX_SHAPES} shapes")
         if announced:
-            shapes = [shape_of(node, self.depth) for node in announced]
+            shapes = [shape_of(node, self.codec.depth) for node in announced]
             self._shapes = self._shapes | dict(enumerate(shapes, len(self._shapes) + 1))
 
     def _shape(self, number: int, of_info: bool) -> Shape:

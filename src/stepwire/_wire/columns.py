@@ -7,10 +7,10 @@ import msgspec
 import numpy as np
 
 from stepwire._wire import messages as m
-from stepwire._wire import values
 from stepwire._wire.arrays import Array, Buffer, raw_bytes
 from stepwire._wire.layout import Layout
 from stepwire._wire.shapes import Shape
+from stepwire._wire.values import PLAIN, Codec
 
 
 class ValueColumn:
@@ -19,13 +19,13 @@ class ValueColumn:
     The trainer may change what it is given, so whoever reads them later gets fresh ones.
     """
 
-    def __init__(self, packed: list[Any], depth: int) -> None:
-        self.packed, self._depth = packed, depth
-        self._unread: list[Any] | None = values.unpack_each(packed, depth)
+    def __init__(self, packed: list[Any], codec: Codec) -> None:
+        self.packed, self._codec = packed, codec
+        self._unread: list[Any] | None = codec.unpack_each(packed)
 
     def read(self) -> list[Any]:
         unread, self._unread = self._unread, None
-        return values.unpack_each(self.packed, self._depth) if unread is None else unread
+        return self._codec.unpack_each(self.packed) if unread is None else unread
 
 
 class InfoRows(NamedTuple):
@@ -52,7 +52,7 @@ class Columns(msgspec.Struct):
     infos: dict[int, dict[Any, Any]] | None = None  # by env, those that came as values
     finals: Sequence[m.Final] = ()
     generators: list[tuple[int, Any]] | None = None
-    dropped: list[str] | None = None
+    notices: Sequence[str] = ()  # about values that did not arrive as they were
     # The envs whose rows the server wrote itself, and those of them whose episode it cut short.
     stand_ins: Sequence[int] = ()
     cut: Sequence[int] = ()
@@ -80,21 +80,21 @@ class Columns(msgspec.Struct):
         """A copy of each env's observation."""
         return list(layout.rows(self._copies(layout, size), size))
 
-    def replace_rows(self, layout: Layout, size: int, observations: Mapping[int, Any]) -> None:
+    def replace_rows(
+        self, layout: Layout, size: int, observations: Mapping[int, Any], codec: Codec
+    ) -> None:
         """Give some envs other observations."""
         columns = self._copies(layout, size)
         for env, observation in observations.items():
             for column, part in zip(columns, layout.split(observation), strict=True):
                 column[env] = part
-        self.observations = observation_columns(columns)
+        self.observations = observation_columns(columns, codec)
 
 
-def observation_columns(columns: Sequence[Any]) -> list[Any]:
+def observation_columns(columns: Sequence[Any], codec: Codec = PLAIN) -> list[Any]:
     """From an array or a list of values for each leaf."""
     return [
-        ValueColumn(values.pack_each(column, values.ANY_DEPTH), values.ANY_DEPTH)
-        if type(column) is list
-        else raw_bytes(column)
+        ValueColumn(codec.pack_each(column), codec) if type(column) is list else raw_bytes(column)
         for column in columns
     ]
 

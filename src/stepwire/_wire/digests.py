@@ -19,6 +19,22 @@ OUTCOMES = ("reward", "terminated", "truncated")
 _SMALL = 4096  # bytes, below which a copy is quicker than a view
 
 
+class _DigestCodec(values.Codec):
+    """Equal values can have different pickles, so an object is digested by what it reduces to."""
+
+    def pack_unknown(self, value: Any, depth: int) -> Any:
+        if callable(value):
+            return getattr(value, "__name__", "")
+        try:
+            state = value.__reduce_ex__(2)[1:3]
+        except Exception:  # it cannot travel either, which is reported where it is sent
+            state = None
+        return [type(value).__name__, self._pack(state, depth)]
+
+
+_CODEC = _DigestCodec(values.ANY_DEPTH)
+
+
 @lru_cache(maxsize=16)
 def record_type(length: int) -> np.dtype[Any]:
     """One env's record of a request with `length` sub-steps: HASHES, then a SUB_STEP for each."""
@@ -52,7 +68,7 @@ def digest(layout: Layout, value: Any, seed: int = 0, cast: bool = True) -> int:
         return xxh3_64_intdigest(data, seed)
     for leaf, part in zip(layout.leaves, layout.split(value), strict=True):
         if not leaf.fixed:
-            data = to_msgpack(values.pack(part, values.ANY_DEPTH))
+            data = to_msgpack(_CODEC.pack(part))
         else:
             data = np.ascontiguousarray(leaf.conform(part) if cast else part)
         seed = xxh3_64_intdigest(data, seed)
@@ -66,7 +82,7 @@ def digest_rows(layout: Layout, columns: Sequence[Any], seeds: list[int]) -> lis
         if leaf.fixed:
             rows: Any = np.ascontiguousarray(column).reshape(count, -1 if leaf.nbytes else 0)
         else:
-            rows = [to_msgpack(values.pack(part, values.ANY_DEPTH)) for part in column]
+            rows = [to_msgpack(_CODEC.pack(part)) for part in column]
         seeds = list(map(xxh3_64_intdigest, rows, seeds))
     return seeds
 

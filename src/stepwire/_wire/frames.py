@@ -34,6 +34,7 @@ class Extras(msgspec.Struct, omit_defaults=True):
     finals: list[m.Final] | None = None
     generators: list[tuple[int, Any]] | None = None
     dropped: list[str] | None = None
+    notices: list[str] | None = None
 
 
 EXTRAS = msgspec.msgpack.Decoder(Extras)

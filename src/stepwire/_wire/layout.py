@@ -1,7 +1,7 @@
 """A space as a flat list of leaves, and a batch as one column per leaf.
 
 Dict and Tuple are only structure. A fixed leaf (Box, Discrete, MultiDiscrete, MultiBinary) has an
-array for a column. Any other leaf (Text, Sequence, Graph, OneOf) has a sequence of values.
+array for a column. Any other leaf, such as Text or an env's own class, has a sequence of values.
 """
 
 import math
@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from stepwire._wire.arrays import Array
+from stepwire._wire.spaces import KINDS, OpaqueSpace
 
 _FIXED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -74,11 +75,20 @@ class Layout:
         # The one leaf, if the whole space is one array.
         self.plain = self.leaves[0] if self.bare and self.leaves[0].fixed else None
 
-    def equals(self, other: "Layout") -> bool:
-        def form(layout: Layout) -> list[object]:  # Gymnasium's == ignores the order of keys
-            return [(leaf.path, leaf.dtype, leaf.shape) for leaf in layout.leaves]
+    def fits(self, other: "Layout") -> bool:
+        """Whether values of both can share a batch. Their bounds may differ."""
+        return self is other or _form(self) == _form(other)
 
-        return self is other or (form(self) == form(other) and self.space == other.space)
+    def equals(self, other: "Layout") -> bool:
+        # Gymnasium's == ignores the order of keys, and an env's own class may have no == at all.
+        pairs = zip(self.leaves, other.leaves, strict=False)
+        return self.fits(other) and all(
+            ours.space is theirs.space
+            or not any("__eq__" in vars(kind) for kind in type(ours.space).__mro__[:-1])
+            or isinstance(ours.space, OpaqueSpace) != isinstance(theirs.space, OpaqueSpace)
+            or ours.space == theirs.space
+            for ours, theirs in pairs
+        )
 
     def split(self, value: Any) -> list[Any]:
         """The leaves of one value, or the columns of a batch."""
@@ -115,6 +125,14 @@ class Layout:
         for leaf, part in zip(self.leaves, self.split(value), strict=True):
             if leaf.fixed:
                 (leaf.conform if cast else leaf.numbers)(part, ())
+
+
+def _form(layout: Layout) -> list[object]:
+    def kind(space: Any) -> object:
+        own = space.name if isinstance(space, OpaqueSpace) else type(space).__name__
+        return next((each for each in KINDS if isinstance(space, each)), own)
+
+    return [(leaf.path, leaf.dtype, leaf.shape, kind(leaf.space)) for leaf in layout.leaves]
 
 
 def _walk(space: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:

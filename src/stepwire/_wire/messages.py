@@ -52,6 +52,9 @@ class Join(Message):
     pid: int = 0
     render_mode: str | None = None
     metadata: msgspec.Raw = msgspec.Raw()
+    varied: list[str] = []  # "observation" and "action", if its envs' bounds differ
+    notices: list[str] = []
+    child_proof: bytes = b""
 
 
 class Welcome(Message):
@@ -60,6 +63,7 @@ class Welcome(Message):
     max_message_bytes: int
     max_depth: int
     proof: bytes = b""
+    parent_proof: bytes = b""
 
 
 class Watch(Message):
@@ -153,6 +157,7 @@ class Result(Outcome, kw_only=True):
     digests: bytes = b""
     generators: list[tuple[int, Any]] | None = None
     dropped: list[str] | None = None
+    notices: list[str] | None = None
 
 
 class Failure(Outcome, kw_only=True):
@@ -166,6 +171,7 @@ class Returned(Message):
     seq: int
     values: list[Any]
     methods: list[int] = []
+    notices: list[str] | None = None
     seconds: float = 0.0
 
 

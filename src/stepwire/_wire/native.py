@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stepwire._errors import ProtocolError, Topic
-from stepwire._wire import digests, values
+from stepwire._wire import digests
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer, decode, size_topic
 from stepwire._wire.columns import Columns, Reply, idle_columns
@@ -12,6 +12,7 @@ from stepwire._wire.dialect import Dialect, Dismissal
 from stepwire._wire.features import Feature
 from stepwire._wire.layout import Layout
 from stepwire._wire.observations import unpack_observations
+from stepwire._wire.values import Codec
 
 
 class NativeDialect(Dialect):
@@ -25,7 +26,7 @@ class NativeDialect(Dialect):
         self,
         size: int,
         layout: Layout,
-        depth: int,
+        codec: Codec,
         features: frozenset[str] = frozenset(),
         *,
         digested: bool = False,
@@ -33,7 +34,7 @@ class NativeDialect(Dialect):
         vector_mode: object = None,
     ) -> None:
         """`vector_mode` is the autoreset mode of the VectorEnv that the client serves, if any."""
-        self.size, self.layout, self.depth, self.features = size, layout, depth, features
+        self.size, self.layout, self.codec, self.features = size, layout, codec, features
         self.casts_actions = Feature.ANY_DTYPE not in features
         self._digested, self._verified, self._vector_mode = digested, verified, vector_mode
 
@@ -42,7 +43,7 @@ class NativeDialect(Dialect):
         return m.frame(m.Stop("done" if code == "failed" else code, reason)), ""
 
     def can_give(self, offered: Layout, wanted: Layout) -> bool:
-        return offered.equals(wanted)
+        return offered.fits(wanted)
 
     def explain_lack(self, feature: str) -> str:
         if not self._vector_mode:
@@ -68,7 +69,7 @@ class NativeDialect(Dialect):
         elif kind is m.Returned and type(request) is m.Call:
             if len(reply.values) != len(request.envs):
                 raise ProtocolError(f"it returned {len(reply.values)} values for {request.envs}")
-            reply.values = values.unpack_each(reply.values, self.depth)
+            reply.values = self.codec.unpack_each(reply.values)
         elif kind is m.Failure:
             if reply.env is not None:
                 self._check_env(reply.env)
@@ -104,7 +105,7 @@ class NativeDialect(Dialect):
     ) -> list[Any]:
         placed = request.into is not None
         self.has_compressed = self.has_compressed or m.Compressed in map(type, entries)
-        return unpack_observations(self.layout, entries, rest, self.size, placed, self.depth)
+        return unpack_observations(self.layout, entries, rest, self.size, placed, self.codec)
 
     def _read_values(self, sent: Any, columns: Columns) -> None:
         """Add the infos, finals and the rest that a result or a frame's extras hold as values."""
@@ -118,7 +119,7 @@ class NativeDialect(Dialect):
         if sent.finals:
             for final in sent.finals:
                 self._check_env(final.env)
-                final.observation = values.unpack(final.observation, self.depth)
+                final.observation = self.codec.unpack(final.observation)
                 final.info = self._info(final.info)
                 self._check_final(final)
             columns.finals = sorted([*columns.finals, *sent.finals], key=lambda final: final.env)
@@ -127,7 +128,8 @@ class NativeDialect(Dialect):
             for env, _ in sent.generators or ():
                 self._check_env(env)
             columns.generators = sent.generators
-        columns.dropped = sent.dropped
+        dropped = [f"leaves {key} out of its infos" for key in sent.dropped or ()]
+        columns.notices = dropped + (sent.notices or [])
 
     def _check_outcome(self, outcome: m.Outcome, request: m.Request) -> None:
         count = self.size * m.length_of(request)
@@ -163,7 +165,7 @@ class NativeDialect(Dialect):
             raise ProtocolError(f"it named env {env}, but has only {self.size}")
 
     def _info(self, data: Any) -> Any:
-        info = {} if data is None else values.unpack(data, self.depth)
+        info = {} if data is None else self.codec.unpack(data)
         if not isinstance(info, dict):
             raise ProtocolError("an info must be a map")
         return info

@@ -11,6 +11,7 @@ from stepwire._wire.arrays import Buffer, raw_bytes, size_topic
 from stepwire._wire.columns import ValueColumn
 from stepwire._wire.layout import Layout
 from stepwire._wire.messages import Compressed
+from stepwire._wire.values import Codec
 
 # Below this size a copy into the message is cheaper than a buffer of its own.
 INLINE_BYTES = 16 << 10
@@ -37,7 +38,12 @@ def pack_observations(columns: Sequence[Any], compress: bool) -> tuple[list[Any]
 
 
 def unpack_observations(
-    layout: Layout, entries: list[Any], rest: Sequence[Buffer], count: int, placed: bool, depth: int
+    layout: Layout,
+    entries: list[Any],
+    rest: Sequence[Buffer],
+    count: int,
+    placed: bool,
+    codec: Codec,
 ) -> list[Any]:
     """Each entry as its bytes or values. One that is in shared memory stays None."""
     if len(entries) != len(layout.leaves):
@@ -51,7 +57,7 @@ def unpack_observations(
         if not leaf.fixed:
             if kind is not list or len(entry) != count:
                 raise ProtocolError(f"{leaf.name} must be a list of {count} values", Topic.SHAPES)
-            entries[index] = ValueColumn(entry, depth)
+            entries[index] = ValueColumn(entry, codec)
             continue
         if kind is int:
             entry = _take(rest, entry)

@@ -3,6 +3,7 @@
 import json
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,22 +17,87 @@ MAX_PARTS = 4096
 MAX_BYTES = 256 << 20
 
 
-def describe(space: Any, depth: int) -> dict[str, Any]:
-    """Raises TypeError for a space that is not one of Gymnasium's own kinds."""
-    described = _describe(space, depth)
-    bits = getattr(space._np_random, "bit_generator", None)
-    if type(bits) is np.random.PCG64:  # a factory may seed a space that the trainer samples
-        described["generator"] = json.dumps(bits.state)
-    return described
+KINDS = (
+    spaces.Box,
+    spaces.Discrete,
+    spaces.MultiDiscrete,
+    spaces.MultiBinary,
+    spaces.Text,
+    spaces.Dict,
+    spaces.Sequence,
+    spaces.Graph,
+    spaces.Tuple,
+    _compat.OneOf,
+)
 
 
-def _describe(space: Any, depth: int) -> dict[str, Any]:
-    if depth <= 0:
-        raise TypeError("the space is nested deeper than max_depth")
+class OpaqueSpace(Space[Any]):
+    """Stands for a space of a class that only the client has. Its values travel as values."""
 
-    def inner(part: Any) -> Any:
-        return None if part is None else describe(part, depth - 1)
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
 
+    def sample(self, *_: Any, **__: Any) -> Any:
+        raise NotImplementedError(
+            f"Only the client has the class {self.name}, so the trainer cannot sample it. Start "
+            "the client with Local, or give the server the space as an option."
+        )
+
+    def contains(self, x: Any) -> bool:
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, OpaqueSpace) and other.name == self.name
+
+    def __repr__(self) -> str:
+        return f"OpaqueSpace({self.name})"
+
+
+class Describer:
+    """Describes spaces for one peer. `pickle` gives None where it cannot or may not be used."""
+
+    def __init__(self, pickle: Callable[[Any], Any], notify: Callable[[str], None]) -> None:
+        self._pickle, self._notify = pickle, notify
+
+    def describe(self, space: Any, depth: int) -> dict[str, Any]:
+        """Raises TypeError for what is no space, or is nested too deeply."""
+        if not isinstance(space, Space):
+            raise TypeError(f"{type(space).__name__} is not one of Gymnasium's spaces")
+        if depth <= 0:
+            raise TypeError("the space is nested deeper than max_depth")
+        name = type(space).__name__
+        base: Any = next((kind for kind in KINDS if isinstance(space, kind)), None)
+        overrides = _overrides(space, base) if base else []
+        odd_keys = base is spaces.Dict and not all(
+            type(key) in (str, int) for key in vars(space)["spaces"]
+        )
+        if (type(space) is not base or overrides or odd_keys) and (pickled := self._pickle(space)):
+            return {"type": "pickle", "data": pickled["data"]}
+        if base is None:
+            self._notify(f"the space {name} without its methods, such as sample()")
+            return {"type": "opaque", "name": name}
+        if overrides:
+            lost = ", ".join(overrides)
+            self._notify(f"the space {name} as a plain {base.__name__}, without its own {lost}")
+        described = _describe(
+            space, lambda part: None if part is None else self.describe(part, depth - 1)
+        )
+        bits = getattr(space._np_random, "bit_generator", None)
+        if type(bits) is np.random.PCG64:  # a factory may seed a space that the trainer samples
+            described["generator"] = json.dumps(bits.state)
+        return described
+
+
+def _overrides(space: Any, base: type) -> list[str]:
+    """The methods of Gymnasium's class that the space or its own classes replace."""
+    owners = [space, *(kind for kind in type(space).__mro__ if kind not in base.__mro__)]
+    names = {name for owner in owners for name in vars(owner)}
+    names = {name for name in names if name == "__contains__" or not name.startswith("_")}
+    return sorted(name for name in names if callable(getattr(base, name, None)))
+
+
+def _describe(space: Any, inner: Callable[[Any], Any]) -> dict[str, Any]:
     if isinstance(space, spaces.Box):
         box = _numeric("box", space, low=_numbers(space.low), high=_numbers(space.high))
         if space.dtype.kind == "i" and not space.is_bounded():  # an int cannot hold infinity
@@ -58,10 +124,8 @@ def _describe(space: Any, depth: int) -> dict[str, Any]:
         return {"type": "sequence", "space": inner(space.feature_space), "stack": bool(space.stack)}
     if isinstance(space, spaces.Graph):
         return {"type": "graph", "nodes": inner(space.node_space), "edges": inner(space.edge_space)}
-    if isinstance(space, (spaces.Tuple, _compat.OneOf)):
-        kind = "tuple" if isinstance(space, spaces.Tuple) else "one_of"
-        return {"type": kind, "spaces": [inner(part) for part in space.spaces]}
-    raise TypeError(f"{type(space).__name__} is not one of Gymnasium's spaces, so it cannot travel")
+    kind = "tuple" if isinstance(space, spaces.Tuple) else "one_of"
+    return {"type": kind, "spaces": [inner(part) for part in space.spaces]}
 
 
 def _numeric(kind: str, space: Any, **fields: Any) -> dict[str, Any]:
@@ -75,12 +139,12 @@ def _numbers(array: Array) -> Any:
     return array.tobytes()
 
 
-def build(data: Any, depth: int, max_bytes: int = MAX_BYTES) -> Space[Any]:
+def build(data: Any, depth: int, max_bytes: int, unpickle: Callable[[bytes], Any]) -> Space[Any]:
     """The space that a peer described, if it is well formed and of a sane size."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return _Builder(max_bytes).build(data, depth, 1)
+            return _Builder(max_bytes, unpickle).build(data, depth, 1)
     except ProtocolError:
         raise
     except Exception as error:  # Gymnasium's constructors raise all kinds
@@ -89,7 +153,10 @@ def build(data: Any, depth: int, max_bytes: int = MAX_BYTES) -> Space[Any]:
 
 
 class _Builder:
-    def __init__(self, max_bytes: int) -> None:
+    """Builds one space. It owns what is left of the limits on its parts and bytes."""
+
+    def __init__(self, max_bytes: int, unpickle: Callable[[bytes], Any]) -> None:
+        self.unpickle = unpickle
         self.parts_left = MAX_PARTS
         self.bytes_left = max_bytes
 
@@ -112,6 +179,11 @@ class _Builder:
             return self.build(part, depth - 1, copies * 2 if copied else copies)
 
         kind = data["type"]
+        if kind == "pickle":
+            pickled: Space[Any] = self.unpickle(data["data"])
+            return pickled
+        if kind == "opaque":
+            return OpaqueSpace(printable(data["name"], 100))
         if kind == "dict":
             mapping = spaces.Dict([(key, inner(part)) for key, part in data["spaces"]])
             # It orders the batched space, and so what a seeded one samples.

@@ -11,11 +11,15 @@ from stepwire._errors import BridgeError, name_slots
 from stepwire.gym._infos import batch_infos
 from stepwire.server._adapters import (
     AdapterOptions,
+    Factories,
     check_handed,
     check_mask,
+    closed_on_failure,
+    has_factories,
     is_verifying,
     open_server,
     raw_infos,
+    varied_spaces,
 )
 from stepwire.server._batch import Batch
 from stepwire.server._bridge import BridgeServer
@@ -29,27 +33,64 @@ else:
 
 
 class BridgeVectorEnv(_VectorEnv):
-    """Takes a `BridgeServer` or its options, and blocks until all slots are filled."""
+    """Takes a `BridgeServer`, its options or a list of factories, and waits for all slots.
+
+    The default `autoreset_mode` is SAME_STEP, but with a list of factories `AsyncVectorEnv`'s.
+    """
 
     _EPISODE_STATS = False
 
     def __init__(
         self,
-        server: BridgeServer | int | None = None,
+        server: BridgeServer | int | Factories | None = None,
         *,
-        autoreset_mode: Any = "SameStep",
+        autoreset_mode: Any = None,
+        observation_mode: Any = "same",
         episode_stats: bool | None = None,
         **options: "Unpack[AdapterOptions]",
     ) -> None:
+        if autoreset_mode is None:
+            autoreset_mode = _compat.STOCK_MODE if has_factories(server, options) else "SameStep"
+        if not isinstance(observation_mode, tuple) and observation_mode not in (
+            "same",
+            "different",
+        ):
+            raise ValueError(
+                "observation_mode must be 'same', 'different', or a tuple of the batched and the "
+                f"single space, not {observation_mode!r}"
+            )
         self._mode: Any = _compat.mode_name(autoreset_mode)
         self._episode_stats = self._EPISODE_STATS if episode_stats is None else episode_stats
-        self.server = server = open_server(server, options, self._mode)
+        given, server = server, open_server(server, options, self._mode)
+        self.server = server
         self._verifying = is_verifying(server)
         spaces = copy.deepcopy((server.observation_space, server.action_space))
         _compat.init_vector_env(self, server.num_envs, *spaces)
+        with closed_on_failure(server, given):
+            self._use_observation_mode(observation_mode)
         self.autoreset_mode = _compat.mode_value(self._mode)
         self.metadata = {**server.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = server.render_mode
+
+    def _use_observation_mode(self, mode: Any) -> None:
+        self.observation_mode, varied = mode, varied_spaces(self.server)
+        if "action" in varied:
+            raise BridgeError(
+                "The envs' action spaces have different bounds, and a Gymnasium vector env has "
+                "one for all. Give them the same, for instance with the wrapper RescaleAction."
+            )
+        if isinstance(mode, tuple):
+            self.observation_space, self.single_observation_space = mode
+        elif "observation" in varied:
+            if mode == "same":
+                raise BridgeError(
+                    "The envs' observation spaces have different bounds. If that is meant, pass "
+                    "observation_mode='different'."
+                )
+            self.observation_space = _compat.batch_differing(self.get_attr("observation_space"))
+
+    def __del__(self) -> None:
+        """Some Gymnasiums would close it here. Its server closes itself, once nobody holds it."""
 
     @property  # type: ignore[misc]
     def np_random(self) -> Any:
@@ -127,8 +168,7 @@ class BridgeVectorEnv(_VectorEnv):
         return self.call("render")
 
     def close_extras(self, **kwargs: Any) -> None:
-        if hasattr(self, "server"):  # Gymnasium 0.29 closes even an env whose constructor raised
-            self.server.close()
+        self.server.close()
 
 
 class PlugRLVectorEnv(BridgeVectorEnv):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from stepwire._client.making import EnvSource, check_source
-from stepwire._client.run import run_client
+from stepwire._client.run import launcher_secret, run_client
 from stepwire._client.session import ServerGone
 from stepwire._errors import BridgeError, check_number
 from stepwire._launcher import Launcher, LaunchSpec
@@ -39,6 +39,7 @@ class Job:
     # For another machine: the contents of the files that options would name here.
     files: Mapping[str, bytes] = field(default_factory=dict)
     advice: str = ""  # for when the trainer cannot be reached
+    secret: str | None = field(default=None, repr=False)  # that makes it a trusted child
 
     def run(self) -> None:
         if not self.files:
@@ -50,6 +51,7 @@ class Job:
             return self._serve({**self.options, **paths})
 
     def _serve(self, options: dict[str, Any]) -> None:
+        launcher_secret.set(self.secret)
         try:
             run_client(self.env, len(self.slots), first_slot=self.slots.start, **options)
         except ServerGone as error:

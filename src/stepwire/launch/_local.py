@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from stepwire import _process
@@ -24,6 +25,7 @@ class Local(EnvLauncher):
     """Starts `clients` processes that share the slots in order.
 
     By default a list of up to 64 factories gets a process each, and anything else one per core.
+    With `pickle`, values and spaces that have no form on the wire are pickled.
     """
 
     def __init__(
@@ -32,8 +34,12 @@ class Local(EnvLauncher):
         clients: int | None = None,
         *,
         env_kwargs: Mapping[str, Any] | None = None,
+        pickle: bool = True,
     ) -> None:
         super().__init__(env, clients, env_kwargs)
+        if not isinstance(pickle, bool):
+            raise TypeError(f"pickle must be True or False, not {pickle!r}")
+        self.trusts_clients = pickle
 
     def default_listen(self) -> str:
         return f"shm://{secrets.token_hex(8)}" if can_share_memory() else "tcp://127.0.0.1:0"
@@ -41,7 +47,10 @@ class Local(EnvLauncher):
     def start(self, spec: LaunchSpec) -> Fleet:
         cores, listed = _process.usable_cores(), self.num_envs or 0
         default = listed if 0 < listed <= _MOST_WITH_A_PROCESS_EACH else cores
-        jobs = self._jobs(spec, spec.addresses[0].reachable(), default)
+        address = spec.addresses[0].reachable()
+        jobs = self._jobs(spec, address, default)
+        if address.is_local:  # where nobody can come between the two
+            jobs = [replace(job, secret=spec.secret) for job in jobs]
         if self._clients is None and len(jobs) < listed:
             log.warning(
                 "The %d factories share %d processes, since more than %d might not fit in memory. "

@@ -1,11 +1,12 @@
 """What adapters need of a server beyond its public API. They use no private member themselves."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from stepwire._launcher import Launcher
 from stepwire._wire.features import Feature
+from stepwire.launch import Local
 from stepwire.server._batch import InfoColumns, raw_infos
 from stepwire.server._bridge import BridgeServer
 from stepwire.server._options import AdapterOptions
@@ -15,20 +16,34 @@ from stepwire.server._stepping.verify import Outcomes
 
 __all__ = [
     "AdapterOptions",
+    "Factories",
     "InfoColumns",
     "check_handed",
     "check_mask",
     "closed_on_failure",
     "finish_episodes",
+    "has_factories",
     "is_verifying",
     "open_server",
     "raw_infos",
     "require_chunks",
+    "varied_spaces",
 ]
 
 
+Factories: TypeAlias = Sequence[Callable[[], Any]]
+
+# SubprocVecEnv's and AsyncVectorEnv's arguments for how they start workers and pass observations.
+_WITHOUT_EFFECT = {"start_method", "context", "daemon", "shared_memory", "copy"}
+
+
+def has_factories(server: object, options: Mapping[str, Any]) -> bool:
+    """Whether an adapter was called as a stock vector env is."""
+    return isinstance(options.get("env_fns", server), (list, tuple, Iterator))
+
+
 def open_server(
-    server: BridgeServer | int | None, options: Mapping[str, Any], mode: str
+    server: BridgeServer | int | Factories | None, options: Mapping[str, Any], mode: str
 ) -> BridgeServer:
     """An adapter's server, given or made, once its clients are there and can serve `mode`."""
     if isinstance(server, BridgeServer):
@@ -36,9 +51,24 @@ def open_server(
             raise TypeError(f"Give a BridgeServer or its options, not both: {', '.join(options)}.")
         _require_mode(server, mode)
         return server
-    if isinstance(server, (str, list, tuple, Launcher)) or callable(server):
-        raise TypeError("To have the bridge start envs, pass launcher=stepwire.launch.Local(...).")
-    made = BridgeServer(**options) if server is None else BridgeServer(server, **options)
+    chosen = dict(options)
+    source: Any = chosen.pop("env_fns", server)
+    if has_factories(server, options):
+        if "launcher" in chosen:
+            raise TypeError("Give a list of factories or a launcher, not both.")
+        chosen = {name: chosen[name] for name in chosen.keys() - _WITHOUT_EFFECT}
+        chosen["launcher"] = Local(list(source))
+    elif isinstance(source, (str, Launcher)) or callable(source):
+        raise TypeError(
+            "To have the bridge start envs, pass a list of factories, or "
+            "launcher=stepwire.launch.Local(...)."
+        )
+    elif source is not None:
+        return _made(BridgeServer(source, **chosen), mode)
+    return _made(BridgeServer(**chosen), mode)
+
+
+def _made(made: BridgeServer, mode: str) -> BridgeServer:
     made._guard(_require_mode, made, mode)
     return made
 
@@ -64,6 +94,18 @@ def require_chunks(server: BridgeServer, why: str) -> None:
     """Raise Unsupported unless every client can run a chunk of several actions."""
     others = [seat for seat in server._seats() if Feature.SUMMED_CHUNK not in seat.client.features]
     require_of(others, Feature.CHUNK, why)
+
+
+def varied_spaces(server: BridgeServer) -> set[str]:
+    """Those of "observation" and "action" in whose bounds the slots differ."""
+    declaring = [seat.client for seat in server._seats() if seat.client.join]
+    varied = {name for client in declaring if client.join for name in client.join.varied}
+    for client in declaring:
+        if not client.observations.equals(declaring[0].observations):
+            varied.add("observation")
+        if client.actions and not client.actions.equals(declaring[0].actions or client.actions):
+            varied.add("action")
+    return varied
 
 
 def is_verifying(server: BridgeServer) -> bool:

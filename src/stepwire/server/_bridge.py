@@ -5,6 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 
 import numpy as np
@@ -17,6 +18,7 @@ from stepwire._wire.arrays import Array
 from stepwire._wire.layout import Layout
 from stepwire.server._batch import Batch
 from stepwire.server._event_loop import EventLoop
+from stepwire.server._notices import Notices
 from stepwire.server._options import Options, ServerOptions
 from stepwire.server._recovery import choose_policy
 from stepwire.server._recovery.policy import remote_error
@@ -41,7 +43,7 @@ class BridgeServer:
     """Steps remote env clients in lockstep. docs/reference.md lists the options.
 
     It listens, and starts its launcher's clients, as soon as it is made. Whatever needs the
-    clients waits for them.
+    clients waits for them. One that nobody holds any more is closed.
     """
 
     _requests: RequestBuilder  # once the spaces are fixed
@@ -55,15 +57,43 @@ class BridgeServer:
             chosen.on_client_lost, chosen.max_replay_bytes, self._episodes.over
         )
         self._core = Core(self.num_envs, self._policy, chosen.max_restarts)
-        self._loop = EventLoop(chosen, self._core, StatusTracker(self._core, self._episodes))
+        self._notices, status = Notices(), StatusTracker(self._core, self._episodes)
+        self._loop = EventLoop(chosen, self._core, status, self._notices)
         self._clients, self._lock = self._loop.clients, self._loop.lock
         self._spaces: tuple[Layout, Layout] | None = None
         self._in_a_fork = False
         _servers.add(self)
-        atexit.register(self.close)
+        self._close_at_exit = partial(_close_if_alive, weakref.ref(self))
+        atexit.register(self._close_at_exit)
         if chosen.episode_log:
-            self._episodes.log = self._guard(EpisodeLog, chosen.episode_log)
+            self._guard(self._open_log, chosen.episode_log)
         self._guard(self._loop.open)
+
+    def _open_log(self, path: str | os.PathLike[str]) -> None:
+        """When a notebook's cell is run again, the last run's bridge is still in its variable."""
+        for other in list(_servers) if self._options.launcher else ():
+            if other._episodes.log and other._episodes.log.is_at(path):
+                other._give_up_log()
+        self._episodes.log = EpisodeLog(path)
+
+    def _give_up_log(self) -> None:
+        with self._lock:
+            self._episodes.close()
+            self._core.fail(
+                BridgeError(
+                    "A newer bridge in this process has taken over this one's episode log. To use "
+                    "both, give each its own episode_log. episode_log=False keeps none, even if "
+                    "STEPWIRE_EPISODE_LOG is set."
+                )
+            )
+
+    def __del__(self) -> None:
+        if not hasattr(self, "_close_at_exit") or self._core.state is RunState.CLOSED:
+            return
+        if threading.current_thread() is threading.main_thread():
+            self.close()
+        else:  # the collector may have interrupted a thread that is serving links
+            threading.Thread(target=self.close, name="stepwire-closing").start()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A bridge holds live links, so it cannot be copied. Make another.")
@@ -219,7 +249,9 @@ class BridgeServer:
         observations, actions = self._layouts()
         verifier = Verifier(observations, actions) if self._options.verify else None
         region_of = (lambda _: None) if self._policy.needs_observations else self._clients.region_of
-        self._stepper = Stepper(self._core.seats, observations, self._episodes, verifier, region_of)
+        self._stepper = Stepper(
+            self._core.seats, observations, self._episodes, verifier, self._notices, region_of
+        )
         self._core.start()
 
     def _send(self, pending: PendingStep) -> None:
@@ -297,6 +329,7 @@ class BridgeServer:
         for seat, reply in replies.items():
             if isinstance(reply, m.Failure):
                 raise remote_error(seat, reply, f"on '{calls[seat].name}'")
+            self._notices.warn(f"Client {seat}", reply.notices or ())
         return replies
 
     def _method(self, name: str, slot: int) -> Callable[..., Any]:
@@ -336,7 +369,7 @@ class BridgeServer:
             if core.state is RunState.CLOSED:
                 return
             pending = core.close()
-            atexit.unregister(self.close)
+            atexit.unregister(self._close_at_exit)
             try:
                 if pending:
                     heard = {seat: seat.reply or seat.unfinished for seat in pending.requests}
@@ -344,6 +377,11 @@ class BridgeServer:
             finally:
                 self._episodes.close()
                 self._loop.close()
+
+
+def _close_if_alive(reference: "weakref.ref[BridgeServer]") -> None:
+    if server := reference():
+        server.close()
 
 
 def _disown_servers() -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from stepwire._wire import messages as m
 from stepwire._wire.dialect import Dialect
 from stepwire._wire.layout import Layout
+from stepwire._wire.values import PLAIN, Codec
 
 
 @dataclass(eq=False)
@@ -18,6 +19,7 @@ class ClientInfo:
     actions: Layout | None = None  # if it declares them
     join: m.Join | None = None  # if it sent one
     metadata: dict[str, Any] = field(default_factory=dict)
+    codec: Codec = PLAIN  # for the values that it is sent
 
     @property
     def features(self) -> frozenset[str]:

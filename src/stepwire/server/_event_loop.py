@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import os
 import threading
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from stepwire.server._clients import Clients
 from stepwire.server._joining.admission import Admission
 from stepwire.server._joining.handshake import PendingConnections
 from stepwire.server._joining.prompt import JoinPrompt, join_command
+from stepwire.server._notices import Notices
 from stepwire.server._options import Options
 from stepwire.server._state import Core, Phase, Presence, Seat
 from stepwire.server._status import StatusTracker
@@ -34,13 +36,15 @@ _TIMERS_PER_CLIENT = 0.001
 class EventLoop:
     """It owns the listeners, the poller, the background thread and every deadline."""
 
-    def __init__(self, options: Options, core: Core, status: StatusTracker) -> None:
+    def __init__(
+        self, options: Options, core: Core, status: StatusTracker, notices: Notices
+    ) -> None:
         self._options, self._core, self._status = options, core, status
         self.lock = threading.RLock()
         self.addresses: list[Address] = []
         self._join_command = partial(join_command, options, self.addresses)
         self.clients = Clients(core, options.reconnect_timeout, self._join_command)
-        self.admission = Admission(options, core, self.clients)
+        self.admission = Admission(options, core, self.clients, notices)
         self.spin = False  # whether both sides stay awake for a moment while they wait
         self._pending = PendingConnections(options, self.admission, self.status)
         self._poller = Poller()
@@ -58,16 +62,24 @@ class EventLoop:
             timing = options.keepalive, options.reconnect_timeout
             keys = options.link_settings.tls_cert, options.link_settings.curve_key
             spec = LaunchSpec(
-                tuple(self.addresses), options.num_envs, options.token, *timing, *keys
+                tuple(self.addresses),
+                options.num_envs,
+                options.token,
+                *timing,
+                *keys,
+                self.admission.secret,
             )
             self.clients.fleet = options.launcher.start(spec)
 
-    def _listen(self, address: Address) -> Listener:
+    def _listen(self, address: Address, first_try: bool = True) -> Listener:
         accept = partial(self._pending.accept, address.scheme)
         try:
             return _links.listen(address, self._poller, self._options.link_settings, accept)
         except OSError as error:
             taken = error.errno == errno.EADDRINUSE
+            if taken and first_try:
+                gc.collect()  # a bridge that was dropped inside a cycle may have it
+                return self._listen(address, False)
             raise (AddressInUse if taken else BridgeError)(
                 f"Cannot listen on {address}: "
                 + ("it is in use. Stop the run that has it, or" if taken else f"{error}. To go on,")
@@ -140,6 +152,8 @@ class EventLoop:
 
     def _check_joining_deadline(self, started: float) -> None:
         core = self._core
+        if core.filled < core.num_envs:
+            self._check_descriptors()
         if core.filled < core.num_envs and self._has_timed_out(started):
             taken = {slot for seat in core.seats for slot in seat.slots}
             free = [slot for slot in range(core.num_envs) if slot not in taken]
@@ -148,6 +162,19 @@ class EventLoop:
                 f"{self._last_refusal()}To join, run: {self._join_command(len(free))}",
                 slots=free,
             )
+
+    def _check_descriptors(self) -> None:
+        """Without a free one, a client would wait in silence to be let in."""
+        if self._pending.handshakes or self._poller.lingering:  # they may free some, or be the last
+            return
+        try:
+            open(os.devnull, "rb").close()
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise BridgeError(
+                    "The trainer has run out of file descriptors, so no further client can join. "
+                    "Raise `ulimit -n`, or use fewer clients."
+                ) from None
 
     def wait_for_answers(self) -> None:
         """Serve until every seat that was asked has answered, through its recovery if need be."""
@@ -162,6 +189,7 @@ class EventLoop:
         for seat in core.seats:
             connection = connections[seat]
             if seat.phase is Phase.AWAITING_REPLACEMENT:
+                self._check_descriptors()
                 if self._has_timed_out(max(started, connection.down_since)):
                     seconds = f"{self._options.timeout:g}"
                     core.give_up(seat, f"{self._last_refusal()}None took its place in {seconds} s.")

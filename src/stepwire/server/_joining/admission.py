@@ -1,6 +1,7 @@
 """Seats a client that has shown the token, or says why not."""
 
 import hmac
+import secrets
 
 from stepwire._errors import IncompatibleClient, OptionError, ProtocolError
 from stepwire._links.base import Link
@@ -8,14 +9,17 @@ from stepwire._wire import auth
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer
 from stepwire._wire.features import Feature
+from stepwire._wire.values import Codec
 from stepwire.server._client_info import ClientInfo
 from stepwire.server._clients import Clients
-from stepwire.server._joining.introductions import read_infer, read_join, welcome
+from stepwire.server._joining.introductions import TokenExchange, read_infer, read_join, welcome
 from stepwire.server._joining.spaces import RunSpaces
+from stepwire.server._notices import Notices
 from stepwire.server._options import Options
 from stepwire.server._state import Core, NoRoom, Presence, Seat
 
 _ID_BYTES = 16
+_ENV_BYTES = 64  # of a reply, for each env's reward, flags and digests
 # A replacement need not have these, even if the lost client did.
 _DISPENSABLE = {Feature.RESUME, Feature.LZ4, Feature.COLUMNS, Feature.SUMMED_CHUNK}
 
@@ -23,11 +27,20 @@ _DISPENSABLE = {Feature.RESUME, Feature.LZ4, Feature.COLUMNS, Feature.SUMMED_CHU
 class Admission:
     """It owns the run's id and spaces, and decides who gets a seat."""
 
-    def __init__(self, options: Options, core: Core, clients: Clients) -> None:
+    def __init__(self, options: Options, core: Core, clients: Clients, notices: Notices) -> None:
         self._options, self._core, self._clients = options, core, clients
         self._run = auth.nonce()
         self.run_spaces = RunSpaces(options)
         self.settled = False
+        trusting = options.launcher and options.launcher.trusts_clients
+        self.secret = secrets.token_urlsafe(32) if trusting else None
+        self._notices = notices
+        self._codecs = {
+            trusted: Codec(
+                options.max_depth, trusted, lambda what: notices.warn("The trainer", [what])
+            )
+            for trusted in (False, True)
+        }
         replay = options.on_client_lost == "replay"
         wanted = {
             Feature.RESUME: True,
@@ -46,15 +59,32 @@ class Admission:
         return self.run_spaces.action_dim(self._seated)
 
     def admit_join(self, link: Link, scheme: str, join: m.Join, proof: bytes) -> None:
-        returning = seat = self._returning(join)
+        exchange: TokenExchange = link.receiver._exchange  # type: ignore[attr-defined]
+        options, trusted = self._options, exchange.proves_child(self.secret, join)
+        returning = seat = self._returning(join, trusted)
         if seat is None:
-            granted = self._wanted.intersection(join.features)
-            client = read_join(join, link.peer, self._options, self.run_spaces, granted)
+            granted, codec = self._wanted.intersection(join.features), self._codecs[trusted]
+            client = read_join(join, link.peer, options, self.run_spaces, granted, codec)
+            self._check_room_for_finals(client, link)
             seat = self._seat(client, join.first_slot)
-        link.send(welcome(self._run, seat.client.features & self._wanted, self._options, proof))
+            self._notices.warn(f"Client {seat}", join.notices)
+        proofs = exchange.proof(options.token), exchange.proof(self.secret if trusted else None)
+        link.send(welcome(self._run, seat.client.features & self._wanted, options, *proofs))
         (self._clients.resume if returning else self._clients.attach)(seat, link, scheme)
 
-    def _returning(self, join: m.Join) -> Seat | None:
+    def _check_room_for_finals(self, client: ClientInfo, link: Link) -> None:
+        """If all its episodes end together, one reply holds two observations for each env."""
+        options, size = self._options, client.dialect.size
+        in_the_batch = link.region and options.on_client_lost != "truncate"
+        needed = size * (client.observations.nbytes * (1 if in_the_batch else 2) + _ENV_BYTES)
+        if needed > options.max_message_bytes:
+            raise IncompatibleClient(
+                f"when the episodes of its {size} envs end together, its reply has about {needed} "
+                f"bytes. Raise the server's max_message_bytes from {options.max_message_bytes}, or "
+                "give each client fewer envs"
+            )
+
+    def _returning(self, join: m.Join, trusted: bool) -> Seat | None:
         if join.run not in (None, self._run):
             raise IncompatibleClient(
                 "it belongs to an earlier run, which has ended. Start it again"
@@ -66,7 +96,11 @@ class Admission:
                 )
             for seat in self._core.seats:
                 known = seat.client.join and hmac.compare_digest(seat.client.join.id, join.id)
-                if known and seat.presence is not Presence.LOST:
+                if (
+                    known
+                    and seat.presence is not Presence.LOST
+                    and trusted == seat.client.codec.trusted
+                ):
                     return seat
         if join.run is not None:
             # A resync has it join anew, as a replacement for itself.
@@ -94,8 +128,14 @@ class Admission:
         if self.settled:
             self.run_spaces.bind(client)
             # A replacement is sent what was meant for the lost client.
-            lost = [seat.client.features for seat in fitting if seat.presence is Presence.LOST]
-            if lacking := core.required.union(*lost[:1]) - _DISPENSABLE - client.features:
+            lost = [seat.client for seat in fitting if seat.presence is Presence.LOST][:1]
+            for earlier in lost:
+                self.run_spaces.check_replacement(client, earlier)
+            if (
+                lacking := core.required.union(*(each.features for each in lost))
+                - _DISPENSABLE
+                - client.features
+            ):
                 raise IncompatibleClient(
                     f"this run needs the feature '{min(lacking)}', which it lacks"
                 )

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from stepwire._errors import IncompatibleClient, ProtocolError, TooLarge, printable
-from stepwire._wire import auth, values
+from stepwire._wire import auth
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer, decode
 from stepwire._wire.columnar import ColumnarDialect
@@ -12,6 +12,7 @@ from stepwire._wire.features import Feature
 from stepwire._wire.layout import Layout
 from stepwire._wire.native import NativeDialect
 from stepwire._wire.plugrl import PlugRLDialect
+from stepwire._wire.values import Codec
 from stepwire.server._client_info import ClientInfo
 from stepwire.server._joining.spaces import RunSpaces
 from stepwire.server._options import Options
@@ -40,24 +41,35 @@ class TokenExchange:
                 "it has a token and the trainer has none. Give both the same, or neither"
             )
 
+    def proves_child(self, secret: str | None, join: m.Join) -> bool:
+        return bool(secret) and auth.accepts(secret, b"client", self.nonces, join.child_proof)
+
     def proof(self, token: str | None) -> bytes:
         return auth.prove(token, b"server", self.nonces)
 
 
 def read_join(
-    join: m.Join, peer: str, options: Options, run_spaces: RunSpaces, granted: Collection[str]
+    join: m.Join,
+    peer: str,
+    options: Options,
+    run_spaces: RunSpaces,
+    granted: Collection[str],
+    codec: Codec | None = None,
 ) -> ClientInfo:
     """`granted` is the features that its `welcome` will tell it to use."""
+    codec = codec or Codec(options.max_depth)
     size, most = join.num_envs, options.max_envs_per_client
     if not 1 <= size <= most:
         raise IncompatibleClient(
             f"it has {size} envs, and a client may have 1 to {most} (max_envs_per_client)"
         )
     try:
-        observations = run_spaces.declared(bytes(join.observation_space), "observation", size)
-        actions = run_spaces.declared(bytes(join.action_space), "action", size)
+        observations = run_spaces.declared(
+            bytes(join.observation_space), "observation", size, codec
+        )
+        actions = run_spaces.declared(bytes(join.action_space), "action", size, codec)
         packed = decode(m.ANYTHING, join.metadata) if join.metadata else {}
-        metadata = values.unpack(packed, options.max_depth)
+        metadata = codec.unpack(packed)
     except TooLarge:
         raise IncompatibleClient(
             f"the spaces of its {size} envs are too large for one message. Raise the "
@@ -68,7 +80,7 @@ def read_join(
         raise IncompatibleClient(str(error)) from None
     metadata = metadata if isinstance(metadata, dict) else {}
     checks: dict[str, Any] = {
-        "depth": options.max_depth,
+        "codec": codec,
         "features": frozenset(join.features) - {Feature.SUMMED_CHUNK},
         "digested": Feature.DIGEST in granted,
         "verified": options.verify,
@@ -81,12 +93,12 @@ def read_join(
     )
     name = printable(join.name, 64) or peer
     name = f"{name}, process {join.pid}" if join.pid else name
-    return ClientInfo(name, dialect, observations, actions, join, metadata)
+    return ClientInfo(name, dialect, observations, actions, join, metadata, codec)
 
 
-def welcome(run: bytes, granted: Collection[str], options: Options, proof: bytes) -> bytes:
+def welcome(run: bytes, granted: Collection[str], options: Options, *proofs: bytes) -> bytes:
     limits = options.max_message_bytes, options.max_depth
-    return m.frame(m.Welcome(run, sorted(granted), *limits, proof))
+    return m.frame(m.Welcome(run, sorted(granted), *limits, *proofs))
 
 
 def read_infer(infer: Buffer, peer: str, options: Options, run_spaces: RunSpaces) -> ClientInfo:

@@ -8,10 +8,10 @@ from gymnasium.spaces import Box
 
 from stepwire._errors import IncompatibleClient, OptionError, printable
 from stepwire._wire import messages as m
-from stepwire._wire import spaces
 from stepwire._wire.arrays import decode
 from stepwire._wire.layout import Layout
 from stepwire._wire.plugrl_data import Selection
+from stepwire._wire.values import Codec
 from stepwire.server._client_info import ClientInfo
 from stepwire.server._options import Options
 
@@ -31,10 +31,10 @@ class RunSpaces:
         # Clients nearly always send the same description, and a large Box is slow to build.
         self.declared = lru_cache(maxsize=4)(self._declared)
 
-    def _declared(self, description: bytes, root: str, envs: int) -> Layout:
+    def _declared(self, description: bytes, root: str, envs: int, codec: Codec) -> Layout:
         """Raises TooLarge, before it is built, if a batch of `envs` would not fit a message."""
         limits = self._options.max_depth, self._options.max_message_bytes // envs
-        return Layout(spaces.build(decode(m.ANYTHING, description), *limits), root)
+        return Layout(codec.build_space(decode(m.ANYTHING, description), *limits), root)
 
     def so_far(self, seated: Sequence[ClientInfo]) -> tuple[Layout | None, Layout | None]:
         leader = max(seated, key=lambda client: client.dialect.declares_spaces, default=None)
@@ -58,10 +58,18 @@ class RunSpaces:
         for client in [newcomer, *earlier]:
             if not client.dialect.can_give(client.observations, observations):
                 raise _disagreement("observation", client.observations, observations)
-            if actions and client.actions and not client.actions.equals(actions):
+            if actions and client.actions and not client.actions.fits(actions):
                 raise _disagreement("action", client.actions, actions)
             if actions:
                 client.dialect.check_actions(actions)
+
+    def check_replacement(self, client: ClientInfo, lost: ClientInfo) -> None:
+        """Slots may differ from each other in their bounds, but not from what they were."""
+        if client.actions and lost.actions:
+            if not client.observations.equals(lost.observations):
+                raise _disagreement("observation", client.observations, lost.observations)
+            if not client.actions.equals(lost.actions):
+                raise _disagreement("action", client.actions, lost.actions)
 
     def settle(self, seated: Sequence[ClientInfo]) -> None:
         """Fix the spaces for good."""
@@ -83,5 +91,6 @@ class RunSpaces:
 def _disagreement(what: str, its: Layout, ours: Layout) -> IncompatibleClient:
     return IncompatibleClient(
         f"a client's {what} space {printable(its.space)} and the run's {printable(ours.space)} "
-        "disagree. All clients of a run, and the trainer's options, must have the same one"
+        "disagree. All clients of a run, and the trainer's options, must have the same keys, "
+        "shapes and dtypes, and a replacement the lost client's bounds"
     )

@@ -117,4 +117,6 @@ def _show_lost_envs(
     reply.rewards, reply.terminated, reply.truncated = (column.tobytes() for column in outcomes)
     reply.infos = {env: info for env, info in infos.items() if info}
     reply.finals = sorted(finals, key=lambda final: final.env)
-    reply.replace_rows(layout, seat.size, {env: last_seen[env] for env in loss.hidden})
+    reply.replace_rows(
+        layout, seat.size, {env: last_seen[env] for env in loss.hidden}, seat.client.codec
+    )

@@ -1,6 +1,6 @@
 """Checks the trainer's arguments, and puts them in their form on the wire."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -34,34 +34,44 @@ def pack_seeds(seeds: Any, num_envs: int) -> list[Any] | None:
     for seed in seeds:
         if seed is not None and not (isinstance(seed, Integral) and int(seed) >= 0):
             raise ValueError(f"a seed must be None or an int of at least 0, not {seed!r}")
-    return [None if seed is None else values.pack(int(seed)) for seed in seeds]
+    return [None if seed is None else values.PLAIN.pack(int(seed)) for seed in seeds]
 
 
-def pack_value(name: str, value: Any, depth: int) -> Any:
+def pack_value(name: str, value: Any, codec: values.Codec) -> Any:
     try:
-        return values.pack(value, depth)
+        return codec.pack(value)
     except values.CannotTravel as error:
-        raise TypeError(
-            f"{name} cannot be sent: {error}. Nothing is pickled, so use numbers, text, arrays, "
-            "and lists or dicts of them."
-        ) from None
+        advice = (
+            "Send something that can."
+            if codec.trusted
+            else "Only Local's own clients take pickles, so use numbers, text, arrays, and lists "
+            "or dicts of them."
+        )
+        raise TypeError(f"{name} cannot be sent: {error}. {advice}") from None
 
 
-def pack_options(options: Any, num_envs: int, depth: int) -> list[Any] | None:
-    if options is None or isinstance(options, dict):
-        return None if options is None else [pack_value("options", options, depth)] * num_envs
+def check_options(options: Any, num_envs: int) -> Sequence[Any]:
+    """One for each slot."""
+    if options is None or isinstance(options, Mapping):
+        return [options] * num_envs
     if not isinstance(options, Sequence) or len(options) != num_envs:
         raise ValueError(f"options must be a dict, or a list with one for each of {num_envs} slots")
-    return [pack_value("options", each, depth) for each in options]
+    return options
 
 
-def check_call(op: str, name: str) -> None:
+def check_call(op: str, name: str, keywords: Iterable[Any]) -> None:
     if op not in m.CALL_OPS:
         raise ValueError(f"op must be one of {', '.join(m.CALL_OPS)}, not {op!r}")
-    if not isinstance(name, str):
-        raise TypeError(f"an attribute's name must be a str, not a {type(name).__name__}")
-    if name.startswith("_") and op != "wrapped":
+    for what, text in [("an attribute's name", name), *(("a keyword", key) for key in keywords)]:
+        if not isinstance(text, str):
+            raise TypeError(f"{what} must be a str, not a {type(text).__name__}")
+        if text.encode(errors="replace").decode() != text:
+            raise ValueError(f"{what} must be valid Unicode, and {text!a} is not")
+
+
+def check_reachable(op: str, name: str, codec: values.Codec) -> None:
+    if name.startswith("_") and op != "wrapped" and not codec.trusted:
         raise BridgeError(
-            f"'{name}' begins with an underscore, so it is private and cannot be reached "
-            "through the bridge. Give the env a public method or property for it."
+            f"'{name}' begins with an underscore, so it is private, and only Local's own clients "
+            "let it be reached. Give the env a public method or property for it."
         )

@@ -4,6 +4,7 @@ A slab is reused only once every array that was made from it is gone. Any view o
 torch tensor included, keeps it alive.
 """
 
+import contextlib
 import logging
 import mmap
 import weakref
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from stepwire._links import forks
 from stepwire._links.region import Region
 from stepwire._wire.layout import Layout
 from stepwire._wire.observations import INLINE_BYTES
@@ -41,6 +43,7 @@ class BatchBuffers:
             try:
                 region.reserve(total)
                 self._memory: Any = region.memory
+                forks.keep_private(self._memory, self._lent)
             except OSError as error:
                 log.warning("No shared memory for observations (%s); using the socket.", error)
                 self.region = None
@@ -52,7 +55,10 @@ class BatchBuffers:
         cls, layout: Layout, num_envs: int, region: Region | None
     ) -> "BatchBuffers | None":
         """A small batch is cheaper to send in the message and to allocate anew."""
-        return cls(layout, num_envs, region) if layout.nbytes * num_envs >= INLINE_BYTES else None
+        with contextlib.suppress(OSError):  # there is no address space for them, so make copies
+            if layout.nbytes * num_envs >= INLINE_BYTES:
+                return cls(layout, num_envs, region)
+        return None
 
     def choose(self) -> None:
         """Pick the slab for the next batch."""

@@ -5,7 +5,7 @@ Every request is built before any is sent, so a mistake or a refusal leaves the 
 
 import logging
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,14 @@ from stepwire._wire import messages as m
 from stepwire._wire.actions import check_actions, pack_actions
 from stepwire._wire.features import MODES, Feature
 from stepwire._wire.layout import Layout
+from stepwire._wire.values import Codec
 from stepwire.server._options import Options
 from stepwire.server._state import Core, PendingStep, Seat
 from stepwire.server._stepping.arguments import (
     check_call,
     check_mask,
-    pack_options,
+    check_options,
+    check_reachable,
     pack_seeds,
     pack_value,
 )
@@ -35,7 +37,7 @@ class RequestBuilder:
 
     def __init__(self, options: Options, core: Core, episodes: Episodes, actions: Layout) -> None:
         self._options, self._core, self._episodes = options, core, episodes
-        self._layout, self._count, self._depth = actions, core.num_envs, options.max_depth
+        self._layout, self._count = actions, core.num_envs
         self._checked_modes: set[str] = set()
         self._warned_of_seeds = False
 
@@ -44,9 +46,10 @@ class RequestBuilder:
         if mask is not None:
             pending.ops = check_mask("the reset mask", mask, self._count) * np.uint8(m.RESET)
         seeds = pack_seeds(seeds, self._count)
-        options = pack_options(options, self._count, self._depth)
+        options, pack = check_options(options, self._count), _packer()
         for seat in self._core.seats:
-            request = pending.requests[seat] = m.Reset(_part(seeds, seat), _part(options, seat))
+            own = [pack("options", each, seat) for each in _part(options, seat) or ()]
+            request = pending.requests[seat] = m.Reset(_part(seeds, seat), own or None)
             if Feature.SEED not in seat.client.features:
                 self._drop_seeds(seat, request)
         _share_ops(pending, m.RESET, Feature.RESET_MASK)
@@ -76,7 +79,7 @@ class RequestBuilder:
         requests: dict[Seat, m.Advance] = {}
         for seat in self._core.seats:
             cast = seat.client.dialect.casts_actions
-            packed = pack_actions(layout, columns, seat.rows, cast, self._depth)
+            packed = pack_actions(layout, columns, seat.rows, cast, seat.client.codec)
             requests[seat] = m.Step(packed, same_step, spin=spin)
         pending = PendingStep(shape, requests, columns, same_step)
         if mask is not None or self._episodes.over:
@@ -120,7 +123,7 @@ class RequestBuilder:
             rules[self._episodes.elapsed + shape[1] >= limit] = m.ALWAYS
         for seat in self._core.seats:
             cast = seat.client.dialect.casts_actions
-            packed = pack_actions(self._layout, columns, seat.rows, cast, self._depth)
+            packed = pack_actions(self._layout, columns, seat.rows, cast, seat.client.codec)
             reset_if = rules[seat.rows].tobytes()
             chunk = m.Chunk(packed, shape[1], reset_if, _part(seeds, seat), spin=spin)
             able = Feature.CHUNK in seat.client.features
@@ -151,15 +154,20 @@ class RequestBuilder:
         kwargs: Mapping[str, Any],
         slots: Sequence[int],
     ) -> dict[Seat, m.Call]:
-        check_call(op, name)
+        check_call(op, name, kwargs)
         if op in m.SETS and len(args) != len(slots):
             raise ValueError(f"{len(args)} values cannot be set in {len(slots)} slots")
-        packed = [pack_value(f"a value for '{name}'", value, self._depth) for value in args]
-        named = {key: pack_value(f"'{key}'", value, self._depth) for key, value in kwargs.items()}
-        calls = {}
+        calls, pack, args = {}, _packer(), list(args)
         for seat, mine in self._places(slots).items():
-            given = [packed[at] for at in mine] if op in m.SETS else packed
-            calls[seat] = m.Call(op, name, [slots[at] - seat.start for at in mine], given, named)
+            check_reachable(op, name, seat.client.codec)
+            given = [args[at] for at in mine] if op in m.SETS else args
+            calls[seat] = m.Call(
+                op,
+                str(name),
+                [slots[at] - seat.start for at in mine],
+                [pack(f"a value for '{name}'", value, seat) for value in given],
+                {str(key): pack(f"'{key}'", value, seat) for key, value in kwargs.items()},
+            )
         require_of(calls, Feature.CALL)
         return calls
 
@@ -173,9 +181,22 @@ class RequestBuilder:
         return found
 
 
-def _part(items: list[Any] | None, seat: Seat) -> list[Any] | None:
+def _packer() -> Callable[[str, Any, Seat], Any]:
+    """Packs values for seats, and only once one that many of them get."""
+    packed: dict[tuple[int, Codec], tuple[Any, Any]] = {}  # the value is kept so that its id lasts
+
+    def pack(name: str, value: Any, seat: Seat) -> Any:
+        key = id(value), seat.client.codec
+        if key not in packed:
+            packed[key] = value, pack_value(name, value, seat.client.codec)
+        return packed[key][1]
+
+    return pack
+
+
+def _part(items: Sequence[Any] | None, seat: Seat) -> list[Any] | None:
     """A client's items, or None if they are all None."""
-    mine = items[seat.rows] if items else []
+    mine = list(items[seat.rows]) if items else []
     return mine if any(item is not None for item in mine) else None
 
 

@@ -1,28 +1,24 @@
 """The two ends of a step: what is done before it is sent, and what becomes of its replies."""
 
-import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from stepwire._errors import Unsupported, name_slots, printable
+from stepwire._errors import Unsupported, name_slots
 from stepwire._links.region import Region
 from stepwire._wire import digests
 from stepwire._wire import messages as m
 from stepwire._wire.columns import Columns, idle_columns
 from stepwire._wire.layout import Layout
 from stepwire.server._batch import Batch, Episode
+from stepwire.server._notices import Notices
 from stepwire.server._recovery.policy import remote_error
 from stepwire.server._state import PendingStep, Seat
 from stepwire.server._stepping.assembly import assemble, join_outcomes
 from stepwire.server._stepping.buffers import BatchBuffers
 from stepwire.server._stepping.episodes import Episodes
 from stepwire.server._stepping.verify import Verifier
-
-log = logging.getLogger("stepwire")
-
-_MOST_DROPPED = 100
 
 
 class Stepper:
@@ -34,6 +30,7 @@ class Stepper:
         observations: Layout,
         episodes: Episodes,
         verifier: Verifier | None,
+        notices: Notices,
         region_of: Callable[[Seat], Region | None],
     ) -> None:
         """`region_of` gives the memory that a seat's client may write observations into, if any."""
@@ -41,7 +38,7 @@ class Stepper:
         self.verifier, self._region_of = verifier, region_of
         region = next(filter(None, map(region_of, seats)), None)
         self._buffers = BatchBuffers.if_large(observations, seats[-1].slots.stop, region)
-        self._dropped: set[str] = set()
+        self._notices = notices
 
     def prepare(self, pending: PendingStep) -> None:
         pending.step = self._episodes.step + (pending.actions is not None)
@@ -62,8 +59,8 @@ class Stepper:
                 self.abandon(pending, replies)
                 when = "in a reset" if pending.actions is None else "in a step"
                 raise remote_error(seat, reply, when)
-            if reply.dropped:
-                self._warn_dropped(seat, reply.dropped)
+            if reply.notices:
+                self._notices.warn(f"Client {seat}", reply.notices)
             if reply.cut:
                 self._end_cut_episodes(seat, reply)
         if len(replies) < len(self._seats):
@@ -150,12 +147,6 @@ class Stepper:
             heard &= pending.ops == m.STEP
         self._count(pending, join_outcomes(parts, pending.shape), heard)
         self._episodes.write()
-
-    def _warn_dropped(self, seat: Seat, keys: list[str]) -> None:
-        for key in keys:
-            if key not in self._dropped and len(self._dropped) < _MOST_DROPPED:
-                self._dropped.add(key)
-                log.warning("Client %s leaves %s out of its infos.", seat, printable(key))
 
 
 def _repeated(seat: Seat) -> Columns:
