@@ -2,6 +2,7 @@
 
 import socket
 import struct
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import msgpack
@@ -117,11 +118,14 @@ class TestMailbox:
 
     @pytest.mark.parametrize(("count", "size"), [(1, 1 << 40), (1 << 32, 0)])
     def test_a_client_that_writes_over_it_is_lost(self, closing, monkeypatch, count, size):
-        def scribble(self, message):
+        def scribble(self, message, buffers=()):
+            if threading.current_thread() is threading.main_thread():
+                return post(self, message, buffers)
             self.outgoing[4], self.outgoing[0] = size, count
-            return True
+            return None
 
+        post = mailbox.Mailbox.post
+        monkeypatch.setattr(mailbox.Mailbox, "post", scribble)
         server = closing(BridgeServer(1, launcher=Threads(Counter)))
-        monkeypatch.setattr(mailbox.Mailbox, "put", scribble)
         with pytest.raises(ClientLost, match="written over its mailbox"):
             server.reset()

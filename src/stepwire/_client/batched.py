@@ -37,16 +37,22 @@ class BatchedEnvs(Envs):
         masks = isinstance(env.unwrapped, standard) and _compat.AutoresetMode
         self.features = frozenset(_OFFERS[self.mode] | ({Feature.RESET_MASK} if masks else set()))
 
-    def advance(self, request: m.Advance) -> None:
+    def reset(self, request: m.Reset) -> None:
+        self._begin()
+        self._seen, batched = self._reset(request)
+        self._show(self._unbatch(batched))
+
+    def step(self, request: m.Step) -> None:
+        self._begin()
+        self._seen, infos = self._step(request)
+        self._show(infos)
+
+    def _begin(self) -> None:
         self._action_digests = [0] * self.size
         self._finals: dict[int, Any] = {}
         self._outcome = np.zeros(self.size), np.zeros(self.size, bool), np.zeros(self.size, bool)
-        if isinstance(request, m.Step):
-            self._seen, infos = self._step(request)
-        else:
-            assert isinstance(request, m.Reset)
-            self._seen, batched = self._reset(request)
-            infos = self._unbatch(batched)
+
+    def _show(self, infos: dict[int, Any]) -> None:
         self.reply.put_all(self._seen)
         for index in sorted(infos):
             self.reply.put_info(index, infos[index])

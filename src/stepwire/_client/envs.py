@@ -1,8 +1,8 @@
 """Steps a list of plain envs, in the order and with the calls that an in-process run makes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from stepwire._client import calls
 from stepwire._client.digesting import DigestingEnv
 from stepwire._client.making import close_envs
 from stepwire._client.replies import ReplyBuilder
-from stepwire._errors import BridgeError
+from stepwire._errors import BridgeError, Unsupported
 from stepwire._wire import messages as m
 from stepwire._wire import values
 from stepwire._wire.actions import unpack_actions
@@ -52,9 +52,16 @@ class Envs(ABC):
     def per_env(self, packed: list[Any] | None) -> list[Any]:
         return self.codec.unpack_each(packed or [None] * self.size)
 
+    # These three put what comes of a request in the reply.
+
     @abstractmethod
-    def advance(self, request: m.Advance) -> None:
-        """Run a reset, step or chunk, and put what comes of it in the reply."""
+    def reset(self, request: m.Reset) -> None: ...
+
+    @abstractmethod
+    def step(self, request: m.Step) -> None: ...
+
+    def chunk(self, request: m.Chunk) -> None:
+        raise Unsupported("these envs take no chunks")
 
     @abstractmethod
     def attest(
@@ -69,6 +76,16 @@ class Envs(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+
+class _NotStepping(NamedTuple):
+    """Its step gives the observation and info of `instead`, with no reward and no flags."""
+
+    instead: Callable[[], tuple[Any, Any]]
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, Any]:
+        observation, info = self.instead()
+        return observation, 0.0, False, False, info
 
 
 class EnvList(Envs):
@@ -109,43 +126,32 @@ class EnvList(Envs):
         self._runners = self._digesting or self.envs
         self._last = [_NEVER_RESET] * self.size
 
-    def advance(self, request: m.Advance) -> None:
-        for digesting in self._digesting:
-            digesting.begin()
-        if type(request) is m.Step:
-            self._step(request)
-        elif type(request) is m.Chunk:
-            self._chunk(request)
-        elif type(request) is m.Reset:
-            self._reset(request)
-
-    def _step(self, request: m.Step) -> None:
-        reply, last, size, ops = self.reply, self._last, self.size, request.ops
-        columns = unpack_actions(self.actions, request.actions, (size,), self.codec)
-        actions = self.actions.rows(columns, size)
+    def step(self, request: m.Step) -> None:
+        reply, last, runners = self.reply, self._last, self._runners
+        if self._digesting:
+            self._begin_digests()
+        if request.ops:
+            runners = [self._runner(index, op) for index, op in enumerate(request.ops)]
+        columns = unpack_actions(self.actions, request.actions, (self.size,), self.codec)
+        actions = columns[0] if self.actions.bare else self.actions.rows(columns, self.size)
         rewards, ndarray = reply.rewards, np.ndarray
         dtype, shape = self._usual
         column: Any = dtype is not None and reply.columns[0]
         index = 0
         try:
-            for index, env in enumerate(self._runners):
-                if ops is None or ops[index] == m.STEP:
-                    result = env.step(actions[index])
-                    try:
-                        seen, rewards[index], terminated, truncated, info = result
-                        if terminated or truncated:
-                            reply.terminated[index] = bool(terminated)
-                            reply.truncated[index] = bool(truncated)
-                    except (TypeError, ValueError) as error:
-                        raise _wrong_result(error) from None
-                    if (terminated or truncated) and request.autoreset:
+            for index, env in enumerate(runners):
+                result = env.step(actions[index])
+                try:
+                    seen, rewards[index], terminated, truncated, info = result
+                    ended = (terminated or truncated) and bool(terminated) | bool(truncated)
+                except (TypeError, ValueError) as error:
+                    raise _wrong_result(error) from None
+                if ended:
+                    reply.terminated[index] = bool(terminated)
+                    reply.truncated[index] = bool(truncated)
+                    if request.autoreset:
                         reply.put_final(index, seen, info)
                         seen, info = env.reset()
-                elif ops[index] == m.RESET:
-                    seen, info = env.reset()
-                else:
-                    self._repeat(index)
-                    continue
                 last[index] = seen
                 if type(seen) is ndarray and seen.dtype is dtype and seen.shape == shape:
                     column[index] = seen
@@ -153,10 +159,23 @@ class EnvList(Envs):
                     reply.put(index, seen)
                 if info:
                     reply.put_info(index, info)
-        finally:
+        except BaseException:
             self.at = index
+            raise
 
-    def _chunk(self, request: m.Chunk) -> None:
+    def _runner(self, index: int, op: int) -> Any:
+        """The env, or what stands in for it in a step that it does not take."""
+        env = self._runners[index]
+        if op == m.STEP:
+            return env
+        return _NotStepping(env.reset if op == m.RESET else lambda: (self._again(index), None))
+
+    def _begin_digests(self) -> None:
+        for env in self._digesting:
+            env.begin()
+
+    def chunk(self, request: m.Chunk) -> None:
+        self._begin_digests()
         reply, length = self.reply, request.length
         columns = unpack_actions(self.actions, request.actions, (self.size, length), self.codec)
         seeds = self.per_env(request.seeds)
@@ -177,7 +196,8 @@ class EnvList(Envs):
                 seen, info = env.reset() if seeds[index] is None else env.reset(seed=seeds[index])
             self._show(index, seen, info)
 
-    def _reset(self, request: m.Reset) -> None:
+    def reset(self, request: m.Reset) -> None:
+        self._begin_digests()
         seeds, options = self.per_env(request.seeds), self.per_env(request.options)
         generators = self.per_env(request.generators)
         for index in self._chosen(request):
@@ -192,10 +212,10 @@ class EnvList(Envs):
     def _chosen(self, request: m.Advance) -> Iterator[int]:
         for index, op in enumerate(request.ops or self._step_all):
             self.at = index
-            if op == m.SKIP:
-                self._repeat(index)
-            else:
+            if op != m.SKIP:
                 yield index
+            elif self._last[index] is not _NEVER_RESET:
+                self.reply.put(index, self._again(index))
 
     def _show(self, index: int, observation: Any, info: Any) -> None:
         self._last[index] = observation
@@ -203,11 +223,11 @@ class EnvList(Envs):
         if info:
             self.reply.put_info(index, info)
 
-    def _repeat(self, index: int) -> None:
-        if self._last[index] is not _NEVER_RESET:
-            self.reply.put(index, self._last[index])
-            if self.digested:  # as in-process, a call may have changed an array that the env reuses
-                self._digesting[index].saw(self._last[index])
+    def _again(self, index: int) -> Any:
+        """The observation that an untouched env shows."""
+        if self.digested:  # as in-process, a call may have changed an array that the env reuses
+            self._digesting[index].saw(self._last[index])
+        return self._last[index]
 
     def attest(self, request: m.Advance) -> Any:
         length, envs = m.length_of(request), self._digesting

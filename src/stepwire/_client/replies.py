@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Collection, Sequence
 from math import isnan
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,15 +16,14 @@ from stepwire._wire.observations import INLINE_BYTES, pack_observations
 from stepwire._wire.shapes import ShapeWriter
 
 _MOST_ANNOUNCEMENTS = 100
+_pack_head = frames.REPLY_HEAD.pack_into
 
 Framed: TypeAlias = tuple[bytes, Sequence[Buffer]]  # a message, and the raw buffers after it
 
 
-class _FinalRows(NamedTuple):
-    env: int
-    observation_shape: int
-    info_shape: int
-    rows: bytes
+def _check_info(info: Any) -> None:
+    if not isinstance(info, dict):
+        raise TypeError(f"the env's info is a {type(info).__name__}, and must be a dict")
 
 
 class _Announcements:
@@ -56,6 +55,7 @@ class ReplyBuilder:
         self._compress, self._digested = Feature.LZ4 in features, Feature.DIGEST in features
         self._shapes = ShapeWriter(depth) if Feature.COLUMNS in features else None
         self._flat_shapes = self._shapes.flat if self._shapes else {}
+        self._fitting: set[int] = set()  # any final observation of these shapes fits the space
         self._own: list[Any] = [
             np.zeros((size, *leaf.shape), leaf.dtype) if leaf.fixed else [None] * size
             for leaf in layout.leaves
@@ -63,8 +63,10 @@ class ReplyBuilder:
         raw = [raw_bytes(own) for own in self._own if type(own) is not list and own.size]
         small = layout.nbytes * size < INLINE_BYTES
         self._inline, self._raw = raw if small else [], [] if small else raw
+        self._described = self._compress or not layout.fixed  # in the extras
         self._memory: Any = None
         self._shared: dict[tuple[int, ...], list[Any]] = {}
+        self.announces = False  # whether a finished reply may hold what is said only once
         self._resize(1)
         self.begin(1, None, None)
 
@@ -72,8 +74,9 @@ class ReplyBuilder:
         if length != self._length:
             self._resize(length)
         self._fixed[:] = self._zeros
-        self._info_rows: dict[int, bytes] = {}
+        self._info_rows: list[bytes] = []
         self._info_values: list[Any] | None = None
+        # Each is a Final, or else its env, both shapes' numbers and both rows.
         self.finals: list[Any] = []
         self.columns = self._own if into is None else self._columns_in(memory, tuple(into))
 
@@ -126,29 +129,32 @@ class ReplyBuilder:
                         if isnan(info[key]):
                             break
                     else:
-                        self._info_rows[env] = pack(*numbers)
+                        self._info_rows.append(pack(*numbers))
                         self._info_shapes[env] = number
                         return
                 except struct.error:  # an int past 64 bits
                     pass
         if written := self._write_info(info):
-            self._info_shapes[env], self._info_rows[env] = written
+            self._info_shapes[env] = written[0]
+            self._info_rows.append(written[1])
         else:
             self._info_values = self._info_values or [None] * self.size
             self._info_values[env] = self.codec.pack_info(info, self._dropped.add)
 
     def _write_info(self, info: Any) -> tuple[int, bytes] | None:
-        if not isinstance(info, dict):
-            raise TypeError(f"the env's info is a {type(info).__name__}, and must be a dict")
+        _check_info(info)
         return self._shapes.write(info) if self._shapes else None
 
     def put_final(self, env: int, observation: Any, info: Any) -> None:
         """Call it in the order of the envs."""
-        self.layout.check(observation)
-        last_info = self._write_info(info) if info else (0, b"")
-        if self._shapes and last_info and (seen := self._shapes.write(observation)):
-            self.finals.append(_FinalRows(env, seen[0], last_info[0], seen[1] + last_info[1]))
+        seen = self._shapes.write(observation) if self._shapes else None
+        if not (seen and seen[0] in self._fitting) and self.layout.check(observation) and seen:
+            self._fitting.add(seen[0])
+        if seen and (last_info := self._write_info(info) if info else (0, b"")):
+            self.finals.append((env, seen[0], last_info[0], seen[1] + last_info[1]))
             return
+        if info:
+            _check_info(info)
         try:
             packed = self.codec.pack(observation)
         except values.CannotTravel:  # it is only like an array, as LazyFrames is
@@ -168,43 +174,39 @@ class ReplyBuilder:
 
     def finish(self, request: m.Advance, seconds: float, generators: Any) -> Framed:
         if self._shapes is None:
-            entries, buffers = self._observation_entries(request)
-            result = m.Result(
-                seq=request.seq,
-                seconds=seconds,
-                observations=entries,
-                digests=bytes(self.digests),
-                **self.outcome(),
-                **self._values(self.finals, generators),
-            )
-            return m.frame(result), buffers
-
-        parts: list[Any] = [self._fixed, b"", *self._info_rows.values()]
-        final_values = []
+            return self._as_result(request, seconds, generators)
+        fixed, placed, extras = self._fixed, request.into is not None, b""
+        rows, final_values = self._info_rows, []
         for final in self.finals:
-            if type(final) is _FinalRows:
-                self._final_shapes[final.env] = final.observation_shape
-                self._final_shapes[self.size + final.env] = final.info_shape
-                parts.append(final.rows)
+            if type(final) is tuple:
+                env, self._final_shapes[env], self._final_shapes[self.size + env], both = final
+                rows.append(both)
             else:
                 final_values.append(final)
-        placed, entries = request.into is not None, None
-        buffers = ()
-        if request.quiet:
-            pass
-        elif self._compress or not self.layout.fixed:
-            entries, buffers = self._observation_entries(request)
-        elif not placed:
-            parts += self._inline
-            buffers = self._raw
+        entries, inline = None, self._inline
+        buffers: Sequence[Buffer] = self._raw
+        if self._described or placed or request.quiet:
+            inline, buffers = [], ()
+            if self._described and not request.quiet:
+                entries, buffers = self._observation_entries(request)
         shapes = self._shapes.unannounced
         if shapes or entries or self._info_values or final_values or generators:
-            extras = frames.Extras(shapes, entries, **self._values(final_values, generators))
-            parts[1] = m.to_msgpack(extras)
-        frames.REPLY_HEAD.pack_into(
-            self._fixed, 0, frames.MARK, len(parts[1]), request.seq, seconds, placed
+            named = self._values(final_values, generators)
+            extras = m.to_msgpack(frames.Extras(shapes, entries, **named))
+        _pack_head(fixed, 0, len(extras), request.seq, seconds, placed)
+        return b"".join([fixed, extras, *rows, *inline]), buffers
+
+    def _as_result(self, request: m.Advance, seconds: float, generators: Any) -> Framed:
+        entries, buffers = self._observation_entries(request)
+        result = m.Result(
+            seq=request.seq,
+            seconds=seconds,
+            observations=entries,
+            digests=bytes(self.digests),
+            **self.outcome(),
+            **self._values(self.finals, generators),
         )
-        return b"".join(parts), buffers
+        return m.frame(result), buffers
 
     def _observation_entries(self, request: m.Advance) -> tuple[Any, Sequence[Buffer]]:
         if request.quiet:
@@ -214,6 +216,7 @@ class ReplyBuilder:
         return pack_observations(self._own, self._compress)
 
     def _values(self, finals: list[m.Final], generators: Any) -> dict[str, Any]:
+        self.announces = True
         return {
             "infos": self._info_values,
             "finals": finals or None,
@@ -224,6 +227,6 @@ class ReplyBuilder:
 
     def delivered(self) -> None:
         """The finished reply goes to the server, so what it announces need not be said again."""
-        self.notices.unsent, self._dropped.unsent = [], []
-        if self._shapes and self._shapes.unannounced:
+        self.announces, self.notices.unsent, self._dropped.unsent = False, [], []
+        if self._shapes:
             self._shapes.unannounced = []

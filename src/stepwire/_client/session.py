@@ -130,36 +130,34 @@ class Session:
         """At most once on each link: a second copy would be a result that nobody asked for."""
         link = self._connection.link
         if link is not self._replied_on and link and self.served:
-            message, buffers = self._reply
-            link.post(message, buffers)
+            link.post(*self._reply)
             self._replied_on = link
 
     def _next_request(self, wait: Callable[[float], bool]) -> Any:
-        connection = self._connection
+        connection, inbox = self._connection, self._connection.inbox
         while True:
-            if connection.inbox:
-                message = connection.inbox.popleft()
-                ahead = message.seq - self.served if isinstance(message, m.Request) else -1
-                if ahead == 1 and connection.link:
+            if not inbox and connection.link:
+                wait(self._wait_period)
+            if inbox:
+                message = inbox.popleft()
+                if getattr(message, "seq", 0) == self.served + 1 and connection.link:
                     return message
                 if type(message) is m.Stop:
                     return message
-                if ahead not in (0, 1):
+                if not isinstance(message, m.Request) or not 0 <= message.seq - self.served <= 1:
                     raise connection.blame(
                         message if isinstance(message, Exception) else "out of order"
                     )
                 self._send_reply()  # it ran already, and the answer was lost with the old link
+            elif isinstance(self._ending, BridgeError):
+                raise self._ending
             elif self._ending:
-                if isinstance(self._ending, BridgeError):
-                    raise self._ending
                 return self._ending
             elif connection.link is None:
                 self._connect()
             else:
-                wait(self._wait_period)
-                if not connection.inbox:
-                    self._check_timers()
-                    wait = connection.poller.poll
+                self._check_timers()
+                wait = connection.poller.poll
 
     def _check_timers(self) -> None:
         now = time.monotonic()

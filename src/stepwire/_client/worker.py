@@ -19,12 +19,12 @@ def run(envs: Envs, request: Any, memory: Any, limit: int) -> Framed:
     envs.at = None
     try:
         if kind is m.Call:
-            returned = _call(envs, request)
-            returned.seconds = _clock() - started
-            framed: Framed = m.frame(returned), ()
+            framed: Framed = m.frame(_call(envs, request, started)), ()
         else:
             reply.begin(request.length if kind is m.Chunk else 1, request.into, memory)
-            envs.advance(request)
+            (envs.step if kind is m.Step else envs.reset if kind is m.Reset else envs.chunk)(
+                request
+            )
             generators = envs.attest(request) if envs.digested else None
             framed = reply.finish(request, _clock() - started, generators)
         envs.at = None
@@ -37,12 +37,12 @@ def run(envs: Envs, request: Any, memory: Any, limit: int) -> Framed:
             )
     except Exception as error:
         return m.frame(_failure(envs, request, error, limit)), ()
-    if kind is not m.Call:
+    if reply.announces and kind is not m.Call:
         reply.delivered()
     return framed
 
 
-def _call(envs: Envs, request: m.Call) -> m.Returned:
+def _call(envs: Envs, request: m.Call, started: float) -> m.Returned:
     codec = envs.codec
     if request.name.startswith("_") and request.op != "wrapped" and not codec.trusted:
         raise BridgeError(f"'{request.name}' begins with an underscore, so it is private")
@@ -55,6 +55,7 @@ def _call(envs: Envs, request: m.Call) -> m.Returned:
             value = None
         returned.values.append(codec.pack(value))
     returned.notices = envs.reply.notices.unsent or None
+    returned.seconds = _clock() - started
     return returned
 
 

@@ -7,9 +7,11 @@ and taking it is what orders the two processes' writes, on any CPU.
 
 import ctypes
 import mmap
+from collections.abc import Sequence
 
 from stepwire._errors import ProtocolError
-from stepwire._links.poller import FULL
+from stepwire._links.base import Link
+from stepwire._links.poller import ASLEEP, FULL
 from stepwire._links.region import Region
 from stepwire._wire.arrays import Buffer
 
@@ -22,39 +24,53 @@ _libc = ctypes.PyDLL(None)  # these calls never block, so they need not give up 
 _post, _take = _libc.sem_post, _libc.sem_trywait
 
 
-class _Box:
-    def __init__(self, memory: mmap.mmap, start: int) -> None:
-        self.words = memoryview(memory)[start : start + _HEADER_BYTES].cast("Q")
-        self.semaphore = ctypes.byref(ctypes.c_char.from_buffer(memory, start))
-        self.message_at = start + _HEADER_BYTES
+def map_boxes(region: Region, *, create: bool) -> mmap.mmap:
+    if create:
+        region.reserve(2 * _BOX_BYTES)
+    memory = mmap.mmap(region.fd, 2 * _BOX_BYTES)
+    for start in (0, _BOX_BYTES) if create else ():
+        _libc.sem_init(_semaphore(memory, start), 1, 0)
+    return memory
+
+
+def _semaphore(memory: mmap.mmap, start: int) -> object:
+    return ctypes.byref(ctypes.c_char.from_buffer(memory, start))
 
 
 class Mailbox:
-    """One side's view of the two boxes. It keeps them mapped for as long as it lives."""
+    """One link's view of its two boxes. It keeps them mapped for as long as it lives."""
 
-    def __init__(self, region: Region, *, server: bool) -> None:
-        if server:
-            region.reserve(2 * _BOX_BYTES)
-        self._memory = memory = mmap.mmap(region.fd, 2 * _BOX_BYTES)
-        to_client, to_server = _Box(memory, 0), _Box(memory, _BOX_BYTES)
-        self._in, self._out = (to_server, to_client) if server else (to_client, to_server)
-        self.incoming, self.outgoing = self._in.words, self._out.words
-        for box in (to_client, to_server) if server else ():
-            _libc.sem_init(box.semaphore, 1, 0)
+    def __init__(self, link: Link, memory: mmap.mmap, *, server: bool) -> None:
+        self._link, self._memory = link, memory
+        ours, theirs = (_BOX_BYTES, 0) if server else (0, _BOX_BYTES)
+        self.incoming = memoryview(memory)[ours : ours + _HEADER_BYTES].cast("Q")
+        self.outgoing = memoryview(memory)[theirs : theirs + _HEADER_BYTES].cast("Q")
+        self._incoming_at, self._outgoing_at = ours + _HEADER_BYTES, theirs + _HEADER_BYTES
+        self._our_semaphore = _semaphore(memory, ours)
+        self._their_semaphore = _semaphore(memory, theirs)
+        # The largest message to put in the peer's box. A client may not read its box at all, so the
+        # server uses it only once the client has used the other.
+        self._room = -1 if server else CAPACITY
 
-    def put(self, message: Buffer) -> bool:
-        """Returns False if the message is too large, or the last one has not been taken."""
-        box, size = self._out, len(message)
-        if size > CAPACITY or box.words[FULL]:
-            return False
-        self._memory[box.message_at : box.message_at + size] = message
-        box.words[_SIZE] = size
-        _post(box.semaphore)
-        return True
+    def post(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:
+        """`Link.post`."""
+        header, size, start = self.outgoing, len(message), self._outgoing_at
+        if buffers or size > self._room or header[FULL]:
+            return self._link.send(message, buffers)
+        self._memory[start : start + size] = message
+        header[_SIZE] = size
+        _post(self._their_semaphore)
+        if header[ASLEEP]:
+            self._link.send(b"")
+        return None
 
-    def take(self) -> bytes:
-        """A copy of the message that `incoming[FULL]` announces, which the peer cannot change."""
-        box = self._in
-        if _take(box.semaphore) or (size := box.words[_SIZE]) > CAPACITY:
-            raise ProtocolError("it has written over its mailbox in the shared memory")
-        return self._memory[box.message_at : box.message_at + size]
+    def take(self) -> None:
+        """Deliver a copy, which the peer cannot change, of what `incoming[FULL]` announces."""
+        link, start, self._room = self._link, self._incoming_at, CAPACITY
+        if _take(self._our_semaphore) or (size := self.incoming[_SIZE]) > CAPACITY:
+            error = ProtocolError("it has written over its mailbox in the shared memory")
+            link.receiver.on_protocol_error(error)
+        elif size > link.limit:
+            link.receiver.on_protocol_error(link.too_large(size))
+        else:
+            link.receiver.on_message([self._memory[start : start + size]])

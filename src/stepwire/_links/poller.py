@@ -15,6 +15,7 @@ FULL, ASLEEP = 0, 5
 # The longest that it stays awake, and the most waits that it sleeps through when that has not paid.
 _SPIN = 5e-3
 _LONGEST_REST = 512
+_LOOKS_AT_MAIL = range(8)  # for each look at the other links
 # On a CPU that reorders a write and a later read, a message that comes just as its reader falls
 # asleep can miss the flag. So the reader looks once more, this much later.
 _SECOND_LOOK = 0.01
@@ -53,26 +54,30 @@ class Poller:
             self._ready.unregister(fd)
 
     def watch_mailbox(self, header: memoryview, take: Callable[[], None]) -> None:
-        self.mailboxes = [*self.mailboxes, (header, take)]  # anew, since a loop may be reading it
+        self.mailboxes.append((header, take))
 
     def forget_mailbox(self, header: memoryview) -> None:
-        self.mailboxes = [each for each in self.mailboxes if each[0] is not header]
+        # In place, so that a loop over them does not come to one whose link has just been closed.
+        self.mailboxes[:] = [each for each in self.mailboxes if each[0] is not header]
 
     def poll(self, timeout: float) -> bool:
         """Serve what is ready, or wait up to `timeout` for it. Returns whether anything was."""
         if self._serve_unsignalled():
+            self._streak += 1
+            if not self._streak & 31:  # now and then the other links get a turn regardless
+                self.serve_descriptors(0)
             return True
         if not timeout or not self.mailboxes:
-            return self._serve_descriptors(timeout)
-        mailboxes = self.mailboxes
+            return self.serve_descriptors(timeout)
+        mailboxes = list(self.mailboxes)
         for header, _ in mailboxes:
             header[ASLEEP] = 1
         try:
             return (
                 self._serve_unsignalled()
-                or self._serve_descriptors(min(timeout, _SECOND_LOOK))
+                or self.serve_descriptors(min(timeout, _SECOND_LOOK))
                 or self._serve_unsignalled()
-                or self._serve_descriptors(max(timeout - _SECOND_LOOK, 0))
+                or self.serve_descriptors(max(timeout - _SECOND_LOOK, 0))
             )
         finally:
             for header, _ in mailboxes:
@@ -87,13 +92,9 @@ class Poller:
                 served = True
         for serve in self.eager:
             served = serve() or served
-        if served:
-            self._streak += 1
-            if not self._streak & 31:  # now and then the other links get a turn regardless
-                self._serve_descriptors(0)
         return served
 
-    def _serve_descriptors(self, timeout: float) -> bool:
+    def serve_descriptors(self, timeout: float) -> bool:
         ready = self._look(timeout, _MOST_EVENTS)
         for fd, events in ready:
             if fd in self._callbacks:  # an earlier one may have closed it
@@ -109,19 +110,28 @@ class Poller:
         if self._rest:
             self._rest -= 1
             return self.poll(timeout)
-        until, tries = _clock() + _SPIN, 0
-        while not self._serve_unsignalled():
-            tries += 1
-            if (not tries & 7 or not self.mailboxes) and self._serve_descriptors(0):
-                break
-            _yield()
-            if _clock() > until:
-                self._rest = self._next_rest
-                self._next_rest = min(2 * self._next_rest + 1, _LONGEST_REST)
-                return self.poll(timeout)
-        if self._next_rest:
-            self._next_rest -= 1 + self._next_rest // 16
-        return True
+        until = _clock() + _SPIN
+        while True:
+            for _ in _LOOKS_AT_MAIL:
+                for header, take in self.mailboxes:
+                    if header[FULL]:
+                        take()
+                        if self._next_rest or _clock() > until:
+                            self._judge_spin(until)
+                        return True
+                _yield()
+                if not self.mailboxes:
+                    break
+            if (served := self.poll(0)) or _clock() > until:
+                self._judge_spin(until)
+                return served or self.poll(timeout)
+
+    def _judge_spin(self, until: float) -> None:
+        if _clock() > until:
+            self._rest = self._next_rest
+            self._next_rest = min(2 * self._next_rest + 1, _LONGEST_REST)
+        else:
+            self._next_rest = self._next_rest * 15 // 16
 
     def check_timers(self, now: float) -> None:
         for timer in list(self.timers):

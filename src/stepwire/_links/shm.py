@@ -12,11 +12,11 @@ import weakref
 from collections.abc import Callable, Sequence
 
 from stepwire import _process
-from stepwire._errors import BridgeError, ProtocolError
+from stepwire._errors import BridgeError
 from stepwire._links.address import Address
 from stepwire._links.base import Link, LinkSettings, Receiver
-from stepwire._links.mailbox import Mailbox
-from stepwire._links.poller import ASLEEP, FULL, Poller
+from stepwire._links.mailbox import Mailbox, map_boxes
+from stepwire._links.poller import FULL, Poller
 from stepwire._links.readiness import READ
 from stepwire._links.region import Region
 from stepwire._links.stream import Acceptor, Stream
@@ -29,47 +29,32 @@ _CREDENTIALS = struct.Struct("iII")
 
 # Each costs the server a descriptor, and so many clients have no cores to stay awake on.
 _MOST_MAILBOXES = 64
-_WAKE_UP = _pack_size(0)  # an empty message
 
 
 class _ShmStream(Stream):
-    """Messages go by the socket, or by the mailbox once the peer is known to read it."""
+    """Requests and replies go by the mailbox, if there is one, and all else by the socket."""
 
     _mailbox: Mailbox | None = None
-    _outbox: Mailbox | None = None  # the same, once it may be used
 
-    def watch(self, mailbox: Mailbox) -> None:
+    def use(self, mailbox: Mailbox) -> None:
         self._mailbox = mailbox
-        self.poller.watch_mailbox(mailbox.incoming, self._take_mail)
+        self.post = mailbox.post  # type: ignore[method-assign]
+        self.poller.watch_mailbox(mailbox.incoming, mailbox.take)
 
-    def _take_mail(self) -> None:
-        self._outbox = mailbox = self._mailbox
-        if mailbox is None:  # an earlier message has closed this link
-            return
-        try:
-            message = mailbox.take()
-            if len(message) > self.limit:
-                raise self.too_large(len(message))
-        except ProtocolError as error:
-            self.receiver.on_protocol_error(error)
-        else:
-            self.receiver.on_message([message])
+    def _forget_mailbox(self) -> None:
+        if mailbox := self._mailbox:
+            self.poller.forget_mailbox(mailbox.incoming)
+            self._mailbox = None
+            del self.post
 
     def _take_older_mail(self) -> None:
         """Mail is older than whatever has come by the socket, the end of the connection too."""
         if self._mailbox and self._mailbox.incoming[FULL]:
-            self._take_mail()
+            self._mailbox.take()
 
     def fail(self, reason: str) -> None:
         self._take_older_mail()
         super().fail(reason)
-
-    def post(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:
-        mailbox = self._outbox
-        if buffers or mailbox is None or not mailbox.put(message):
-            self.send(message, buffers)
-        elif mailbox.outgoing[ASLEEP]:
-            self.write(_WAKE_UP)
 
     def close(self, reason: str = "") -> None:
         self._forget_mailbox()
@@ -78,11 +63,6 @@ class _ShmStream(Stream):
     def abort(self) -> None:
         self._forget_mailbox()
         super().abort()
-
-    def _forget_mailbox(self) -> None:
-        if self._mailbox:
-            self.poller.forget_mailbox(self._mailbox.incoming)
-        self._mailbox = self._outbox = None
 
     def measure(self, data: bytes) -> int:
         if len(data) < 4:
@@ -94,7 +74,7 @@ class _ShmStream(Stream):
 
     def deliver(self, frame: Buffer) -> None:
         self._take_older_mail()
-        if len(frame) > 4 and self.state == "open":
+        if len(frame) > 4 and self.state == "open":  # an empty one only wakes this process
             self.receiver.on_message([frame[4:]])
 
     def send(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:
@@ -109,10 +89,6 @@ class _ClientSide(_ShmStream):
         super().__init__(sock, poller, f"process {pid}", limit)
         self._pid = pid  # 0 if it is in a namespace that this process cannot see
         poller.timers.append(self._look)
-
-    def watch(self, mailbox: Mailbox) -> None:
-        super().watch(mailbox)
-        self._outbox = mailbox  # a server that offers one reads it
 
     def _look(self, now: float) -> None:
         """A fork of the trainer keeps the socket open after the trainer's death."""
@@ -138,7 +114,14 @@ class _Listener(Acceptor):
 
 # A socket's name is taken for as long as any process holds the socket, so a fork lets go of it.
 _listening: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
-os.register_at_fork(after_in_child=lambda: [sock.close() for sock in _listening])
+
+
+def _let_go_of_names() -> None:
+    for sock in _listening:
+        sock.close()
+
+
+os.register_at_fork(after_in_child=_let_go_of_names)
 
 
 def _name(address: Address) -> str:
@@ -160,16 +143,16 @@ def listen(
         if peer is None:
             raise PermissionError
         with contextlib.ExitStack() as afterwards:
-            fds, mailbox = [listener.region.fd], None
+            fds, boxes = [listener.region.fd], None
             if len(poller.mailboxes) < _MOST_MAILBOXES:
                 with contextlib.suppress(OSError):  # the socket will do
                     memory = afterwards.enter_context(contextlib.closing(Region.create()))
-                    mailbox = Mailbox(memory, server=True)
+                    boxes = map_boxes(memory, create=True)
                     fds.append(memory.fd)
             socket.send_fds(sock, [b"\0"], fds)
         link = _ShmStream(sock, poller, f"process {peer}", settings.max_message_bytes)
-        if mailbox:
-            link.watch(mailbox)
+        if boxes:
+            link.use(Mailbox(link, boxes, server=True))
         link.region = listener.region
         link.receiver = accept(link)
 
@@ -200,6 +183,6 @@ def dial(address: Address, poller: Poller, settings: LinkSettings, receiver: Rec
     link.region = Region(fds[0])
     for fd in fds[1:]:
         with contextlib.closing(Region(fd)) as memory, contextlib.suppress(OSError):
-            link.watch(Mailbox(memory, server=False))
+            link.use(Mailbox(link, map_boxes(memory, create=False), server=False))
     link.receiver = receiver
     return link

@@ -58,9 +58,9 @@ def unpack_actions(
     columns: list[Any] = []
     for index, leaf in enumerate(layout.leaves):
         part = packed[index]
-        if isinstance(part, Column):
+        if type(part) is Column:
             dtype = parse_dtype(part.dtype)
             columns.append(np.ndarray(batch + leaf.shape, dtype, bytearray(part.data)))
         else:
-            columns.append(codec.unpack_each(part))
+            columns.append(codec.unpack_each(part))  # type: ignore[arg-type]
     return columns

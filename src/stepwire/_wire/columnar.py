@@ -7,6 +7,7 @@ the length of the message.
 import struct
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate, compress, pairwise
 from typing import Any
 
 from stepwire._errors import ProtocolError, Topic
@@ -34,70 +35,64 @@ class ColumnarDialect(NativeDialect):
         self, size: int, layout: Layout, actions: Layout, *rest: Any, **named: Any
     ) -> None:
         super().__init__(size, layout, *rest, **named)
-        self._requests = frames.RequestFrames(size, layout, actions) if actions.fixed else None
+        if actions.fixed:
+            self.encode = frames.RequestFrames(size, layout, actions).write  # type: ignore[method-assign]
         self._shapes: dict[int, Shape] = {}
+        self._fitting: set[Shape] = set()  # any final observation of these fits the space
         self._step_part = _fixed_part(size, 1, self._digested)
-        self._column_sizes = [size * leaf.nbytes for leaf in layout.leaves]
         self._zeros, self._no_finals = bytes(size), bytes(2 * size)
         self._envs = range(size)
+        # Where each leaf's column lies, counted back from the end of a frame that has them all.
+        sizes = self._column_sizes = [size * leaf.nbytes for leaf in layout.leaves]
+        total = self._all_columns = sum(sizes)
+        edges = pairwise(accumulate(sizes, initial=-total))
+        self._places = [
+            slice(start, stop or None) if start < stop else slice(0) for start, stop in edges
+        ]
 
-    def encode(self, request: m.Request) -> bytes:
-        if self._requests and isinstance(request, (m.Step, m.Chunk)):
-            return self._requests.write(request)
-        return m.frame(request)
-
-    def decode(self, parts: Sequence[Buffer], request: m.Request | None) -> Reply | m.Leave:
-        data = parts[0]
+    def decode(self, parts: Sequence[Buffer], request: Any) -> Reply | m.Leave:
+        data, kind, fixed = parts[0], type(request), self._step_part
         if data[:4] != frames.MARK:
             return super().decode(parts, request)
-        if not isinstance(request, m.Advance):
-            what = "does not answer its request" if request else "nobody asked for"
-            raise ProtocolError(f"it sent a result that {what}")
-        fixed = self._step_part
-        if type(request) is m.Chunk:
-            fixed = _fixed_part(self.size, request.length, self._digested)
+        if kind is not m.Step:
+            fixed = self._fixed_part(request)
         try:
-            (
-                _,
-                extra,
-                seq,
-                seconds,
-                placed,
-                rewards,
-                terminated,
-                truncated,
-                infos,
-                finals,
-                digests,
-            ) = fixed.unpack_from(data)
+            fields = fixed.unpack_from(data)
         except struct.error:
             raise ProtocolError(_CUT_SHORT, Topic.SHAPES) from None
+        extra, seq, seconds, placed, rewards, terminated, truncated, infos, finals, digests = fields
         columns = Columns(seq, rewards, terminated, truncated, [], digests, seconds)
-        at, extras = fixed.size + extra, None
+        at, extras, zeros = fixed.size + extra, None, self._zeros
         if extra:
             extras = decode(frames.EXTRAS, data[fixed.size : at])
             self._learn(extras.shapes)
-        if infos != self._zeros:
+        if infos != zeros:
             at = self._read_infos(columns, infos, data, at)
         if finals != self._no_finals:
             at = self._read_finals(columns, finals, data, at)
-        if at > len(data):
-            raise ProtocolError(_CUT_SHORT, Topic.SHAPES)
         if extras:
             self._read_values(extras, columns)
             if any(infos[env] for env in columns.infos or ()):
                 raise ProtocolError("it sent an env's info both as a row and as a value")
-        if request.quiet:
-            pass
-        elif extras and extras.observations is not None:
-            rest = [memoryview(data)[at:], *parts[1:]] if at < len(data) else parts[1:]
-            columns.observations = self._read_observations(extras.observations, rest, request)
+        if (
+            at + self._all_columns == len(data)
+            and self.layout.fixed
+            and not (placed or extras or parts[1:])
+        ):
+            for place in self._places:
+                columns.observations.append(data[place])
         else:
-            columns.observations = self._read_columns(parts, at, placed, request)
-        if columns.finals or not terminated == truncated == self._zeros or type(request) is m.Chunk:
+            columns.observations = self._find_columns(parts, at, placed, extras, request)
+        if columns.finals or terminated != zeros or truncated != zeros or kind is m.Chunk:
             m.check_flags(terminated + truncated)
             self._check_finals(columns, request)
         return columns
+
+    def _fixed_part(self, request: m.Request | None) -> struct.Struct:
+        if not isinstance(request, m.Advance):
+            what = "does not answer its request" if request else "nobody asked for"
+            raise ProtocolError(f"it sent a result that {what}")
+        return _fixed_part(self.size, m.length_of(request), self._digested)
 
     def _learn(self, announced: list[Node]) -> None:
         if len(self._shapes) + len(announced) > MAX_SHAPES:
@@ -138,26 +133,28 @@ class ColumnarDialect(NativeDialect):
     def _read_finals(self, columns: Columns, numbers: bytes, data: Buffer, at: int) -> int:
         """Read the final observations and infos that begin at `at`. Returns where they end."""
         finals = columns.finals = []
-        for env, number in enumerate(numbers[: self.size]):
-            if number:
-                final = m.Final(env, None)
-                final.observation, at = self._read_row(self._shape(number, False), data, at)
-                if number := numbers[self.size + env]:
-                    final.info, at = self._read_row(self._shape(number, True), data, at)
-                self._check_final(final)
-                finals.append(final)
+        for env in compress(self._envs, numbers):
+            shape, info = self._shape(numbers[env], False), {}
+            observation, at = shape.read(data, at), at + shape.size
+            if number := numbers[self.size + env]:
+                info_shape = self._shape(number, True)
+                info, at = info_shape.read(data, at), at + info_shape.size
+            finals.append(m.Final(env, observation, info))
+            if shape not in self._fitting and self._check_final(finals[-1]):
+                self._fitting.add(shape)
         return at
 
-    def _read_row(self, shape: Shape, data: Buffer, at: int) -> tuple[Any, int]:
-        end = at + shape.size
-        if end > len(data):
-            raise ProtocolError(_CUT_SHORT, Topic.SHAPES)
-        return shape.value(data[at:end]), end
-
-    def _read_columns(
-        self, parts: Sequence[Buffer], at: int, placed: bool, request: m.Advance
+    def _find_columns(
+        self, parts: Sequence[Buffer], at: int, placed: bool, extras: Any, request: m.Advance
     ) -> list[Any]:
-        """Each leaf's bytes. They begin at `at`, and a column may begin a new part."""
+        """The observations, wherever they are. The rows end at `at`."""
+        if at > len(parts[0]):
+            raise ProtocolError(_CUT_SHORT, Topic.SHAPES)
+        if request.quiet:
+            return []
+        if extras and extras.observations is not None:
+            rest = [memoryview(parts[0])[at:], *parts[1:]] if at < len(parts[0]) else parts[1:]
+            return self._read_observations(extras.observations, rest, request)
         if not self.layout.fixed or (placed and request.into is None):
             raise ProtocolError("its frame lacks its observations", Topic.SHAPES)
         data, last = parts[0], 0
@@ -166,7 +163,7 @@ class ColumnarDialect(NativeDialect):
             if placed:
                 columns.append(None)
                 continue
-            if size and at == len(data) and last + 1 < len(parts):
+            if size and at == len(data) and last + 1 < len(parts):  # it begins a new part
                 last += 1
                 data, at = parts[last], 0
             columns.append(data[at : at + size])

@@ -15,13 +15,14 @@ import msgspec
 from stepwire._errors import ProtocolError
 from stepwire._wire import digests
 from stepwire._wire import messages as m
-from stepwire._wire.arrays import Buffer, decode, parse_dtype
+from stepwire._wire.arrays import decode, parse_dtype
 from stepwire._wire.layout import Layout
 from stepwire._wire.shapes import Node
 
 MARK = bytes(4)
 # The mark, the size of the extras, seq, seconds, and whether the observations are in the batch.
-REPLY_HEAD = struct.Struct("<4sIQd?7x")
+REPLY_HEAD = struct.Struct("<4xIQd?7x")
+_CUT_SHORT = "a request's frame is cut short"
 _SEEDS = msgspec.msgpack.Decoder(list[Any])
 
 
@@ -46,73 +47,67 @@ def reply_columns(size: int, length: int, digested: bool) -> list[int]:
     return [8 * count, count, count, size, 2 * size, size * record * digested]
 
 
-@lru_cache(maxsize=64)
-def _dtype_field(typestr: str) -> bytes:
-    return typestr.encode().ljust(4, b"\0")
-
-
-@lru_cache(maxsize=64)
-def _read_dtype_field(field: bytes) -> tuple[str, int]:
-    typestr = field.rstrip(b"\0").decode(errors="replace")
-    return typestr, parse_dtype(typestr).itemsize
-
-
 class RequestFrames:
     """Writes and reads the steps and chunks of one client, if its actions are all arrays."""
 
     def __init__(self, size: int, observations: Layout, actions: Layout) -> None:
-        # The mark, a chunk's length, seq, autoreset, quiet, spin, whether `into` follows, ops.
-        self._head = struct.Struct(f"<4sIQ????{size}s")
+        # The mark, a chunk's length, seq, autoreset, quiet, spin, whether `into` follows, the ops
+        # and the actions' dtypes.
+        self._head = struct.Struct(f"<4xIQ????{size}s{4 * len(actions.leaves)}s")
         self._into = struct.Struct(f"<{len(observations.leaves)}Q")
         self._counts = [size * math.prod(leaf.shape) for leaf in actions.leaves]
         self._all_step = bytes([m.STEP]) * size
+        self._places = lru_cache(maxsize=16)(self._find_places)
 
-    def write(self, request: m.Step | m.Chunk) -> bytes:
-        into, stepping = request.into, isinstance(request, m.Step)
-        message: Any = request
-        parts = [
-            self._head.pack(
-                MARK,
-                0 if stepping else message.length,
-                request.seq,
-                stepping and message.autoreset,
-                request.quiet,
-                request.spin,
-                into is not None,
-                request.ops or self._all_step,
-            )
-        ]
-        if into is not None:
-            parts.append(self._into.pack(*into))
-        for column in message.actions:
-            parts += _dtype_field(column.dtype), column.data
-        if not stepping:
-            parts += message.reset_if, m.to_msgpack(message.seeds) if message.seeds else b""
-        return b"".join(parts)
-
-    def read(self, data: Buffer) -> m.Step | m.Chunk:
-        at, into = self._head.size, None
-        try:
-            _, length, seq, autoreset, quiet, spin, placed, ops = self._head.unpack_from(data)
-            if placed:
-                into, at = list(self._into.unpack_from(data, at)), at + self._into.size
-        except struct.error:
-            raise ProtocolError("a request's frame is cut short") from None
-        actions: list[Any] = []
-        for count in self._counts:
-            typestr, width = _read_dtype_field(bytes(data[at : at + 4]))
-            start, at = at + 4, at + 4 + count * width * (length or 1)
-            actions.append(m.Column(typestr, data[start:at]))  # type: ignore[arg-type]
-        end = at + len(ops) if length else at
-        if end > len(data):
-            raise ProtocolError("a request's frame is cut short")
-        request: m.Step | m.Chunk
-        if length:
-            seeds = decode(_SEEDS, data[end:]) if end < len(data) else None
-            request = m.Chunk(actions, length, bytes(data[at:end]), seeds)
+    def write(self, request: Any) -> bytes:
+        """Any request that has no frame is written as msgpack."""
+        if type(request) is m.Step:
+            length, autoreset, tail = 0, request.autoreset, b""
+        elif type(request) is m.Chunk:
+            length, autoreset = request.length, False
+            tail = request.reset_if + (m.to_msgpack(request.seeds) if request.seeds else b"")
         else:
-            request = m.Step(actions, autoreset)
-        request.seq, request.into, request.quiet, request.spin = seq, into, quiet, spin
-        if ops != self._all_step:
-            request.ops = ops
-        return request
+            return m.frame(request)
+        dtypes, into = "", request.into
+        data = self._into.pack(*into) if into else b""
+        for column in request.actions:
+            dtypes += column.dtype.ljust(4, "\0")
+            data += column.data
+        ops = request.ops or self._all_step
+        flags = autoreset, request.quiet, request.spin, into
+        return self._head.pack(length, request.seq, *flags, ops, dtypes.encode()) + data + tail
+
+    def _find_places(
+        self, dtypes: bytes, length: int, placed: bool
+    ) -> tuple[list[tuple[str, slice]], int]:
+        """Each action column's dtype and where it lies, and where the last one ends."""
+        places, at = [], self._head.size + self._into.size * placed
+        for index, count in enumerate(self._counts):
+            typestr = dtypes[4 * index : 4 * index + 4].rstrip(b"\0").decode(errors="replace")
+            start, at = at, at + count * parse_dtype(typestr).itemsize * (length or 1)
+            places.append((typestr, slice(start, at)))
+        return places, at
+
+    def read(self, data: Any) -> m.Step | m.Chunk:
+        try:
+            length, seq, autoreset, quiet, spin, placed, ops, dtypes = self._head.unpack_from(data)
+        except struct.error:
+            raise ProtocolError(_CUT_SHORT) from None
+        places, end = self._places(dtypes, length, placed)
+        if end > len(data):
+            raise ProtocolError(_CUT_SHORT)
+        actions: list[Any] = []
+        for typestr, place in places:
+            actions.append(m.Column(typestr, data[place]))
+        into = list(self._into.unpack_from(data, self._head.size)) if placed else None
+        if ops == self._all_step:
+            ops = None
+        if not length:
+            return m.Step(actions, autoreset, seq=seq, ops=ops, into=into, quiet=quiet, spin=spin)
+        reset_if, rest = bytes(data[end:][: len(self._all_step)]), data[end + len(self._all_step) :]
+        if len(reset_if) < len(self._all_step):
+            raise ProtocolError(_CUT_SHORT)
+        seeds = decode(_SEEDS, rest) if rest else None
+        return m.Chunk(
+            actions, length, reset_if, seeds, seq=seq, ops=ops, into=into, quiet=quiet, spin=spin
+        )

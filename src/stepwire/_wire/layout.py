@@ -120,11 +120,19 @@ class Layout:
         parts = [self.split(value) for value in values]
         return self.join([[row[index] for row in parts] for index in range(len(self.leaves))])
 
-    def check(self, value: Any, cast: bool = True) -> None:
-        """Raise ValueError unless one value has this layout, and with `cast` fits its dtypes."""
+    def check(self, value: Any, cast: bool = True) -> bool:
+        """Raise ValueError unless one value has this layout, and with `cast` fits its dtypes.
+
+        Returns whether any other value with the same types and shapes would pass too.
+        """
+        always = True
         for leaf, part in zip(self.leaves, self.split(value), strict=True):
             if leaf.fixed:
-                (leaf.conform if cast else leaf.numbers)(part, ())
+                array = leaf.numbers(part, ())
+                if cast and array.dtype != leaf.dtype and leaf.dtype.kind != "f":
+                    leaf.conform(array)
+                    always = False
+        return always
 
 
 def _form(layout: Layout) -> list[object]:

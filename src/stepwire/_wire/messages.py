@@ -2,6 +2,8 @@
 
 import struct
 from collections.abc import Sequence
+from itertools import compress, count
+from operator import or_
 from typing import Any, Literal, TypeAlias, get_args
 
 import msgspec
@@ -237,7 +239,7 @@ def must_reset(rule: int, terminated: bool, truncated: bool) -> bool:
 def due_for_reset(request: Advance, terminated: bytes, truncated: bytes) -> list[int]:
     """The envs that a client resets by itself before it answers with these flags."""
     if type(request) is Step and request.autoreset:
-        due = [env for env, flag in enumerate(terminated) if flag or truncated[env]]
+        due = list(compress(count(), map(or_, terminated, truncated)))
     elif type(request) is Chunk:
         spans = (slice(at, at + request.length) for at in range(0, len(terminated), request.length))
         due = [

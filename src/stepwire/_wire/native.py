@@ -143,9 +143,9 @@ class NativeDialect(Dialect):
                 )
         m.check_flags(outcome.terminated + outcome.truncated)
 
-    def _check_final(self, final: m.Final) -> None:
+    def _check_final(self, final: m.Final) -> bool:
         try:
-            self.layout.check(final.observation)
+            return self.layout.check(final.observation)
         except ValueError as error:
             raise ProtocolError(f"env {final.env}'s final {error}", Topic.FINALS) from None
 

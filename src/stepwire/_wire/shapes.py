@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 import numpy as np
 
-from stepwire._errors import ProtocolError, printable
+from stepwire._errors import ProtocolError, Topic, printable
 from stepwire._wire.actions import typestr_of
 from stepwire._wire.arrays import MAX_DIMENSIONS, Array, Buffer, parse_dtype, parse_shape
 
@@ -210,7 +210,13 @@ class Shape:
         """A view of `count` rows."""
         return np.ndarray(count, self._dtype, rows)
 
-    def value(self, row: Buffer) -> Any:
+    def read(self, data: Buffer, at: int) -> Any:
+        """The value of the one row that begins at `at`."""
+        row = bytearray(data[at : at + self.size])
+        if len(row) < self.size:
+            raise ProtocolError("its frame is shorter than its columns and rows", Topic.SHAPES)
+        if self.root.node.type == "array":
+            return np.ndarray(self.root.node.shape, self._fields[0][1], row)
         return self.root.values(np.ndarray(1, self._dtype, row))[0]
 
 

@@ -1,6 +1,8 @@
 """Batches infos as Gymnasium's vector envs do, except where that would change a value."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from itertools import islice
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +15,7 @@ from stepwire.server._adapters import InfoColumns
 # What some slots have at one place in their infos: a value for one slot, or else a part of a
 # shape, with the table that has a row for each of the slots.
 _Entry: TypeAlias = tuple[Sequence[int], Any, Array | None]
+_FINAL_MASK = f"_{_compat.FINAL_OBS}"
 
 
 def batch_infos(
@@ -26,27 +29,79 @@ def batch_infos(
     """
     entries: list[_Entry] = []
     if isinstance(infos, InfoColumns):
-        entries += [(slots, shape.root, table) for slots, shape, table in infos.tables()]
+        for slots, shape, table in infos.tables():
+            entries.append((slots, shape.root, table))
         infos = infos.values
-    entries += [((slot,), info, None) for slot, info in infos.items()]
-    if finals:
-        ends: list[_Entry] = [
-            ((slot,), {_compat.FINAL_OBS: observation, "final_info": info}, None)
-            for slot, (observation, info) in finals.items()
-        ]
-        entries = entries + ends if _compat.OLD else ends + entries  # as SyncVectorEnv adds them
+    for slot, info in infos.items():
+        entries.append(((slot,), info, None))
     if len(entries) > 1:
-        entries.sort(key=lambda entry: entry[0][0])  # keys come in the order of their first slots
-    return _batch(entries, num_envs)
+        entries.sort(key=_first_slot)  # keys come in the order of their first slots
+    batched = _batch(entries, num_envs) if entries else {}
+    return _with_finals(batched, entries, finals, num_envs) if finals else batched
+
+
+def _first_slot(entry: _Entry) -> int:
+    return entry[0][0]
+
+
+def _with_finals(
+    batched: dict[Any, Any],
+    entries: list[_Entry],
+    finals: Mapping[int, tuple[Any, Any]],
+    num_envs: int,
+) -> dict[Any, Any]:
+    """The keys come where SyncVectorEnv puts them: with the first slot that ended."""
+    last_seen, ended, last_infos = np.empty(num_envs, object), np.zeros(num_envs, bool), {}
+    for slot, (observation, info) in finals.items():
+        last_seen[slot], ended[slot] = observation, True
+        if info or _compat.OLD:
+            last_infos[slot] = info
+    if _compat.OLD:
+        final_info = _objects(last_infos, num_envs)
+    else:
+        final_info = batch_infos(last_infos, num_envs) if last_infos else {}
+    ends = {
+        _compat.FINAL_OBS: last_seen,
+        _FINAL_MASK: ended,
+        "final_info": final_info,
+        "_final_info": ended.copy(),
+    }
+    if not batched:
+        return ends
+    first = min(finals) + _compat.OLD
+    earlier = {key for entry in entries if entry[0][0] < first for key in _contents(entry)}
+    return dict(islice(batched.items(), 2 * len(earlier))) | ends | batched | ends
+
+
+def _contents(entry: _Entry) -> Any:
+    _, source, table = entry
+    return source if table is None else source.by_key
+
+
+@lru_cache(maxsize=64)
+def _all_true(num_envs: int) -> Array:
+    return np.ones(num_envs, bool)
+
+
+@lru_cache(maxsize=1024)
+def _stacked_fields(part: Part) -> list[tuple[str, str, str]] | None:
+    """For each key its mask's key and its field, if the dict holds only what Gymnasium stacks."""
+    if _compat.FINAL_OBS in part.by_key or not all(map(_is_stacked, part.parts)):
+        return None
+    return [(key, f"_{key}", each.field) for key, each in part.by_key.items()]
 
 
 def _batch(dicts: list[_Entry], num_envs: int) -> dict[Any, Any]:
-    by_key: dict[Any, list[_Entry]] = {}
-    for slots, source, table in dicts:
-        for key, value in (source if table is None else source.by_key).items():
-            by_key.setdefault(key, []).append((slots, value, table))
     batched: dict[Any, Any] = {}
-    everyone = np.ones(num_envs, bool)
+    everyone, (slots, source, table) = _all_true(num_envs), dicts[0]
+    if table is not None and len(slots) == num_envs and (fields := _stacked_fields(source)):
+        for key, mask_key, field in fields:
+            batched[key], batched[mask_key] = table[field].copy(), everyone.copy()
+        return batched
+    by_key: dict[Any, list[_Entry]] = {}
+    for entry in dicts:
+        for key, value in _contents(entry).items():
+            by_key.setdefault(key, []).append((entry[0], value, entry[2]))
     for key, entries in by_key.items():
         batched[key] = _column(key, entries, num_envs)
         if len(entries[0][0]) == num_envs:
@@ -74,6 +129,10 @@ def _column(key: Any, entries: list[_Entry], num_envs: int) -> Any:
         column = np.zeros((num_envs, *stacked.shape[1:]), stacked.dtype)
         column[in_order] = stacked
         return column
+    return _objects(values, num_envs)
+
+
+def _objects(values: Mapping[int, Any], num_envs: int) -> Any:
     column = np.empty(num_envs, object)
     for slot, value in values.items():
         column[slot] = value

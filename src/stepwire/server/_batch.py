@@ -1,8 +1,10 @@
 """What a reset, step or chunk returns."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import msgspec
 
 from stepwire._wire.arrays import Array, Buffer
 from stepwire._wire.shapes import Shape
@@ -16,12 +18,11 @@ class Episode(NamedTuple):
     seconds: float
 
 
-@dataclass(slots=True)
-class InfoColumns:
+class InfoColumns(msgspec.Struct):
     """A batch's infos as they came: rows, grouped by their shape, and those that were values."""
 
-    values: Infos = field(default_factory=dict)
-    rows: dict[Shape, tuple[list[int], list[Buffer]]] = field(default_factory=dict)  # with slots
+    values: Infos
+    rows: dict[Shape, tuple[list[int], list[Buffer]]]  # with slots
 
     def tables(self) -> Iterator[tuple[Sequence[int], Shape, Array]]:
         for shape, (slots, rows) in self.rows.items():

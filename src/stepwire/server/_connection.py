@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from time import monotonic
-from typing import Protocol
+from typing import Any, Protocol
 
 from stepwire import _process
 from stepwire._errors import ProtocolError, printable
@@ -47,16 +47,16 @@ class Connection:
         """Send the seat's request. A dialect may answer it instead, and then another may follow."""
         self.asked_at = monotonic()
         message = self.dialect.encode(self.seat.request)
-        if isinstance(message, bytes):
+        if type(message) is bytes:
             self.link.post(message)  # type: ignore[union-attr]
-        elif self.core.answer(self.seat, message):
+        elif self.core.answer(self.seat, message):  # type: ignore[arg-type]
             self.transmit()
 
     def on_message(self, parts: Sequence[Buffer]) -> None:
         seat = self.seat
         try:
-            reply = self.dialect.decode(parts, seat.request)
-            if isinstance(reply, m.Leave):
+            reply: Any = self.dialect.decode(parts, seat.request)
+            if type(reply) is m.Leave:
                 self.events.on_left(self, f"it left ({printable(reply.reason, 200)})")
             elif reply is not None:
                 more = self.core.answer(seat, reply)

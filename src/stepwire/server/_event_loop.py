@@ -120,6 +120,7 @@ class EventLoop:
         while not done():
             wait(TICK)
             if monotonic() >= self._next_timers:
+                self._poller.serve_descriptors(0)  # a quick run never waits for them
                 self._check_timers()
                 self._core.check_health()
                 check_deadlines(started)

@@ -6,9 +6,10 @@ did. docs/architecture.md shows the tables.
 """
 
 from collections.abc import Generator, Iterable
-from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Any, Protocol, TypeAlias, TypeVar
+
+import msgspec
 
 from stepwire._errors import BridgeError, ProtocolError, StepError, name_slots
 from stepwire._wire import messages as m
@@ -129,8 +130,7 @@ class Seat:
         return kind(f"Client {name} ({name_slots(slots)}) {text}", name, slots, step)
 
 
-@dataclass(slots=True)
-class PendingStep:
+class PendingStep(msgspec.Struct):
     """A reset, step or chunk, from when it is sent until it is received."""
 
     shape: tuple[int, ...]  # of its rewards
@@ -149,7 +149,7 @@ class LossPolicy(Protocol):
     replaces: bool  # whether a new client may take a lost one's seat
 
     def record(self, seat: Seat, reply: Reply) -> None:
-        """Take note that the seat's task has been answered."""
+        """Take note that the seat's task has been answered. Only if it `replaces`."""
 
     def obstacle(self, seat: Seat) -> str:
         """Why it would be in vain to wait for a replacement, or "" if it would not."""
@@ -304,7 +304,7 @@ class Core:
         self.unanswered += 1
         if phase is not _ASKED:
             return self.recover(seat)
-        if diverted := self.policy.divert(seat):
+        if seat.restarts and (diverted := self.policy.divert(seat)):
             seat.recovery = diverted
             return self._advance(seat, None)
         task.seq = seat.seq = seat.seq + 1
@@ -317,10 +317,7 @@ class Core:
         if reply.seq != seat.seq:
             raise ProtocolError(f"it answered request {reply.seq} when {seat.seq} was due")
         seat.request = None
-        if seat.recovery:
-            return self._advance(seat, reply)
-        self._finish(seat, reply)
-        return False
+        return self._advance(seat, reply) if seat.recovery else self._finish(seat, reply)
 
     def _advance(self, seat: Seat, reply: Any) -> bool:
         """Give the seat's recovery an answer, and take its next request."""
@@ -329,8 +326,7 @@ class Core:
             request = seat.recovery.send(reply)
         except StopIteration as done:
             seat.recovery = None
-            self._finish(seat, done.value)
-            return False
+            return self._finish(seat, done.value)
         except BridgeError as error:
             seat.phase, seat.recovery = PHASES[seat.phase]["give_up"], None
             self.fail(error)
@@ -339,16 +335,18 @@ class Core:
         seat.request = request
         return seat.presence is _HERE
 
-    def _finish(self, seat: Seat, reply: Reply) -> None:
-        self.policy.record(seat, reply)
-        if seat.tries and seat.phase is _ASKED and isinstance(seat.task, (m.Step, m.Chunk)):
-            seat.tries = 0
+    def _finish(self, seat: Seat, reply: Reply) -> bool:
+        if self.policy.replaces:
+            self.policy.record(seat, reply)
+            if seat.tries and seat.phase is _ASKED and isinstance(seat.task, (m.Step, m.Chunk)):
+                seat.tries = 0
         if type(reply) is Columns:
             seat.last, seat.called = reply, False
         else:
             seat.called = True
         seat.phase, seat.task, seat.reply = PHASES[seat.phase]["answer"], None, reply
         self.unanswered -= 1
+        return False
 
     def collect(self, seats: Iterable[Seat]) -> dict[Seat, Any]:
         """Take the replies of seats that have answered."""

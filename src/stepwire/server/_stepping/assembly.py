@@ -1,13 +1,14 @@
 """Joins the clients' columns into one batch."""
 
 from collections.abc import Collection, Mapping
-from operator import attrgetter
+from itertools import chain
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
 
 from stepwire._wire.arrays import Array
-from stepwire._wire.columns import Columns
+from stepwire._wire.columns import Columns, ValueColumn
 from stepwire._wire.layout import Layout
 from stepwire.server._batch import Batch, InfoColumns
 from stepwire.server._state import Seat
@@ -15,6 +16,7 @@ from stepwire.server._stepping.buffers import BatchBuffers
 
 _FLOAT, _BOOL = np.dtype("<f8"), np.dtype(bool)
 _array, _join = np.ndarray, bytearray().join  # what it joins is writable
+_OBSERVATIONS = attrgetter("observations")
 _REWARDS, _TERMINATED, _TRUNCATED = map(attrgetter, ("rewards", "terminated", "truncated"))
 
 
@@ -25,30 +27,31 @@ def assemble(
     buffers: BatchBuffers | None,
 ) -> Batch:
     """With `buffers`, the chosen one becomes the batch, and may hold some clients' rows already."""
-    infos: InfoColumns | None = None
-    finals, observations = {}, []
+    infos: Any = {}
+    finals, each = {}, replies.values()
     for seat, reply in replies.items():
-        observations.append(reply.observations)
         if reply.info_rows or reply.infos:
             infos = infos or InfoColumns({}, {})
             _add_infos(infos, seat, reply)
-        for final in reply.finals:
-            finals[seat.start + final.env] = final.observation, final.info
+        if reply.finals:
+            for final in reply.finals:
+                finals[seat.start + final.env] = final.observation, final.info
 
     columns: list[Any] = []
     chosen = buffers.take() if buffers else None
-    for leaf, parts in zip(layout.leaves, zip(*observations, strict=False), strict=False):
+    for index, leaf in enumerate(layout.leaves):
+        parts = map(itemgetter(index), map(_OBSERVATIONS, each))
         if not leaf.fixed:
-            columns.append(tuple(value for part in parts for value in part.read()))
+            columns.append(tuple(chain.from_iterable(map(ValueColumn.read, parts))))
         elif chosen is None:
-            columns.append(_array((shape[0], *leaf.shape), leaf.dtype, _join(parts)))
+            columns.append(_array(shape[:1] + leaf.shape, leaf.dtype, _join(parts)))
         else:
-            columns.append(column := chosen[len(columns)])
-            for seat, part in zip(replies, parts, strict=False):
-                if part is not None:
-                    column[seat.rows] = _array((seat.size, *leaf.shape), leaf.dtype, part)
-    rewards, terminated, truncated = join_outcomes(replies.values(), shape)
-    return Batch(layout.join(columns), rewards, terminated, truncated, infos or {}, finals, {})
+            columns.append(chosen[index])
+            for seat in replies:
+                if (part := next(parts)) is not None:
+                    chosen[index][seat.rows] = _array((seat.size, *leaf.shape), leaf.dtype, part)
+    rewards, terminated, truncated = join_outcomes(each, shape)
+    return Batch(layout.join(columns), rewards, terminated, truncated, infos, finals, {})
 
 
 def _add_infos(infos: InfoColumns, seat: Seat, reply: Columns) -> None:

@@ -1,6 +1,7 @@
 """The two ends of a step: what is done before it is sent, and what becomes of its replies."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from stepwire._errors import Unsupported, name_slots
 from stepwire._links.region import Region
 from stepwire._wire import digests
 from stepwire._wire import messages as m
+from stepwire._wire.arrays import Array
 from stepwire._wire.columns import Columns, idle_columns
 from stepwire._wire.layout import Layout
 from stepwire.server._batch import Batch, Episode
@@ -95,8 +97,8 @@ class Stepper:
     def _count_step(self, pending: PendingStep, batch: Batch) -> None:
         episodes, ops = self._episodes, pending.ops
         active = None if ops is None else ops == m.STEP
-        outcomes = batch.rewards, batch.terminated, batch.truncated
-        batch.episodes = finished = self._count(pending, outcomes, active)
+        count = episodes.count if len(pending.shape) == 1 else partial(self._count_chunk, pending)
+        batch.episodes = finished = count(batch.rewards, batch.terminated, batch.truncated, active)
         if batch.finals:
             episodes.restart(batch.finals)
         if ops is not None:
@@ -110,11 +112,11 @@ class Stepper:
                     "be told to. Raise max_episode_steps to the env's own limit."
                 )
 
-    def _count(self, pending: PendingStep, outcomes: Any, active: Any) -> dict[int, Episode]:
+    def _count_chunk(
+        self, pending: PendingStep, rewards: Array, terminated: Array, truncated: Array, active: Any
+    ) -> dict[int, Episode]:
         """Count each sub-step, and return the episodes that ended. A step limit truncates."""
-        episodes, (rewards, terminated, truncated) = self._episodes, outcomes
-        if rewards.ndim == 1:
-            return episodes.count(rewards, terminated, truncated, active)
+        episodes = self._episodes
         finished: dict[int, Episode] = {}
         counted = terminated & (not pending.ignore_terminations)
         for at in range(rewards.shape[1]):
@@ -145,7 +147,7 @@ class Stepper:
                 heard[seat.rows][unsure] = (terminated | truncated)[unsure].any(axis=1)
         if pending.ops is not None:
             heard &= pending.ops == m.STEP
-        self._count(pending, join_outcomes(parts, pending.shape), heard)
+        self._count_chunk(pending, *join_outcomes(parts, (len(heard), length)), heard)
         self._episodes.write()
 
 
