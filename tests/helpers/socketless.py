@@ -1,5 +1,7 @@
 """The server's core, requests and assembly, joined to real client code by function calls."""
 
+from contextlib import ExitStack
+
 from stepwire._client import worker
 from stepwire._client.envs import EnvList
 from stepwire._client.session import introduction
@@ -9,7 +11,7 @@ from stepwire.server._joining.introductions import read_join
 from stepwire.server._joining.spaces import RunSpaces
 from stepwire.server._notices import Notices
 from stepwire.server._options import Options
-from stepwire.server._recovery import choose_policy
+from stepwire.server._policies import choose_policy
 from stepwire.server._state import Core, Presence
 from stepwire.server._stepping.episodes import Episodes
 from stepwire.server._stepping.requests import RequestBuilder
@@ -28,7 +30,9 @@ class SocketlessServer:
     def __init__(self, num_envs, policy, choose):
         self.options, self.choose = Options(num_envs, verify=True, on_client_lost=policy), choose
         self.episodes = Episodes(num_envs)
-        self.core = Core(num_envs, choose_policy(policy, 1 << 20, self.episodes.over), 1000)
+        self.core = Core(
+            num_envs, choose_policy(self.options, self.episodes.over, ExitStack()), 1000
+        )
         self.unlucky = 0  # how many losses may yet be chosen
         self.most_recovering = 0  # side by side
         self._makers, self._envs = {}, {}

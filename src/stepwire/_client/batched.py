@@ -152,7 +152,7 @@ class BatchedEnvs(Envs):
         ).tobytes()
 
     def call(self, request: m.Call, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
-        return calls.apply_to_vector(self.env, request, args, kwargs)
+        return calls.apply_to_vector(self.env, request, args, kwargs, self.notes)
 
     def close(self) -> None:
         self.env.close()

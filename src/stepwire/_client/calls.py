@@ -1,6 +1,8 @@
 """What a remote call does to an env, or to the envs inside a VectorEnv."""
 
+import inspect
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
@@ -10,47 +12,65 @@ from stepwire._errors import Unsupported
 from stepwire._wire.messages import SETS, Call, CallOp, class_name
 
 
+@dataclass
+class Notes:
+    """What a server that keeps a record needs to know of a call."""
+
+    carried_out: int | None = None  # for how many envs, if that is known
+    ran_code: bool = False  # a method, or a setter
+    generators: list[tuple[int, Any]] = field(default_factory=list)
+
+
 def apply_each(
-    envs: Iterable[Any], request: Call, args: list[Any], kwargs: dict[str, Any]
+    envs: Iterable[Any], request: Call, args: list[Any], kwargs: dict[str, Any], notes: Notes
 ) -> list[Any]:
     """A set has one argument for each env. Any other call gives every env all of them."""
     op, name = request.op, request.name
     return [
-        apply(env, op, name, args[position : position + 1] if op in SETS else args, kwargs)
+        apply(env, op, name, args[position : position + 1] if op in SETS else args, kwargs, notes)
         for position, env in enumerate(envs)
     ]
 
 
-def apply(env: Any, op: CallOp, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def apply(
+    env: Any, op: CallOp, name: str, args: Sequence[Any], kwargs: dict[str, Any], notes: Notes
+) -> Any:
     if op == "wrapped":
         # Classes are compared by name, so nothing is imported on the server's word.
         wrappers = _compat.wrappers_of(env)[:-1]
         kinds = {kind for wrapper in wrappers for kind in type(wrapper).__mro__}
         return name in map(class_name, kinds)
-    if op == "set_outer":
-        return setattr(env, name, *args)
-    owner = _compat.owner_of(env, name)
-    if op == "set":
-        return setattr(env if owner is None else owner, name, *args)
+    owner = None if op == "set_outer" else _compat.owner_of(env, name)
+    if op in SETS:
+        target = env if owner is None else owner
+        hooked = any("__setattr__" in vars(kind) for kind in type(target).__mro__[:-1])
+        notes.ran_code |= hooked or inspect.isdatadescriptor(getattr(type(target), name, None))
+        return setattr(target, name, *args)
     if op == "has":
         return owner is not None
     value = getattr(_compat.wrappers_of(env)[-1] if owner is None else owner, name)
     if op == "call" or (op == "get_or_call" and callable(value)):
+        notes.ran_code = True
         return value(*args, **kwargs)
     return value
 
 
-def apply_to_vector(env: Any, request: Call, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
+def apply_to_vector(
+    env: Any, request: Call, args: list[Any], kwargs: dict[str, Any], notes: Notes
+) -> list[Any]:
     op, name, inner = request.op, request.name, env.unwrapped
     if name == "render" and op in ("call", "get_or_call"):
         frames = env.render()
         return [None if frames is None else frames[index] for index in request.envs]
     if isinstance(inner, SyncVectorEnv):
-        return apply_each([inner.envs[index] for index in request.envs], request, args, kwargs)
+        return apply_each(
+            [inner.envs[index] for index in request.envs], request, args, kwargs, notes
+        )
     kind = type(inner).__name__
     if op not in ("get", "has", "wrapped") and request.envs != list(range(env.num_envs)):
         raise Unsupported(f"a client's {kind} can only call or set '{name}' on all of its envs")
     if isinstance(inner, AsyncVectorEnv):
+        notes.ran_code = op == "call" or op == "get_or_call"  # its workers do not say
         results = _ask_workers(inner, op, name, args, kwargs)
         return [results[index] for index in request.envs]
     # A batched simulator is one object, so it has one answer for all of its envs.
@@ -58,7 +78,7 @@ def apply_to_vector(env: Any, request: Call, args: list[Any], kwargs: dict[str, 
         if any(value != request.args[0] for value in request.args):
             raise Unsupported(f"a client's {kind} has one '{name}' for all of its envs")
         op, args = "set", args[:1]
-    return [apply(env, op, name, args, kwargs)] * len(request.envs)
+    return [apply(env, op, name, args, kwargs, notes)] * len(request.envs)
 
 
 def _ask_workers(

@@ -1,9 +1,9 @@
 """Digests what one env takes and gives, right beside it, for verification and replay."""
 
 import struct
+from collections.abc import Callable
 from typing import Any
 
-from stepwire._wire import values
 from stepwire._wire.digests import HASHES, SUB_STEP, digest
 from stepwire._wire.layout import Layout
 
@@ -13,15 +13,18 @@ _NO_STEP = SUB_STEP.pack(0.0, False, False)
 class DigestingEnv:
     """Stands in for an env's `step` and `reset`, and owns the digests of the open request."""
 
-    def __init__(self, env: Any, observations: Layout, actions: Layout, replay: bool) -> None:
+    def __init__(
+        self, env: Any, observations: Layout, actions: Layout, save: Callable[[], Any]
+    ) -> None:
+        """`save` gives what a replay must restore before a reset, or None."""
         self._env, self._observations, self._actions = env, observations, actions
-        self._replay = replay
+        self._save = save
         self.begin()
 
     def begin(self) -> None:
         self._action = self._observation = self._final = 0
         self._steps = b""
-        self.generator: Any = None  # the env's random state before its reset, if it had one
+        self.generator: Any = None  # the env's saved state from before its reset, if it had one
 
     def step(self, action: Any) -> Any:
         self._action = digest(self._actions, action, self._action, False)
@@ -37,8 +40,7 @@ class DigestingEnv:
     def reset(self, **arguments: Any) -> Any:
         if self._steps:
             self._final = self._observation
-        if self._replay:
-            self.generator = values.PLAIN.pack(self._env.unwrapped.np_random)
+        self.generator = self._save()
         result = observation, _ = self._env.reset(**arguments)
         self.saw(observation)
         return result

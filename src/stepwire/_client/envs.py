@@ -2,14 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stepwire._client import calls
+from stepwire._client.containing import ContainingEnv
 from stepwire._client.digesting import DigestingEnv
 from stepwire._client.making import close_envs
 from stepwire._client.replies import ReplyBuilder
+from stepwire._client.saved_state import SavedState, overwritten_files
 from stepwire._errors import BridgeError, Unsupported
 from stepwire._wire import messages as m
 from stepwire._wire import values
@@ -32,6 +35,7 @@ class Envs(ABC):
     """A client's envs, however they are batched."""
 
     features: frozenset[str]
+    notices_of_loss: Sequence[str] = ()  # what replacing this client would cost
     varied: Sequence[str] = ()  # "observation" and "action", if the envs differ in those bounds
 
     def __init__(self, size: int, observation_space: Any, action_space: Any, sample: Any) -> None:
@@ -41,6 +45,7 @@ class Envs(ABC):
         self.render_mode = getattr(sample, "render_mode", None)
         self.metadata = dict(getattr(sample, "metadata", None) or {})
         self.at: int | None = None  # the env being run, to blame if it raises
+        self.notes = calls.Notes()  # on the last call
         self.prepare((), values.MAX_DEPTH)
 
     def prepare(self, features: Sequence[str], depth: int, trusted: bool = False) -> None:
@@ -99,6 +104,7 @@ class EnvList(Envs):
             Feature.RESET_MASK,
             Feature.CHUNK,
             Feature.REPLAY,
+            Feature.CONTAIN_ERRORS,
         }
     )
 
@@ -110,6 +116,11 @@ class EnvList(Envs):
             for root, first in (("observation", self.observations), ("action", self.actions))
             if not all(first.equals(Layout(getattr(env, f"{root}_space"), root)) for env in envs)
         ]
+        if any(map(overwritten_files, envs)):
+            self.notices_of_loss = [
+                "has a Monitor that writes a file, which a replacement would empty. Make it with "
+                "override_existing=False, or use the episode log"
+            ]
         # The usual observation, one array that is already right, is copied without a call.
         plain = self.observations.plain
         self._usual = (plain.dtype, plain.shape) if plain else (None, None)
@@ -118,12 +129,18 @@ class EnvList(Envs):
     def prepare(self, features: Sequence[str], depth: int, trusted: bool = False) -> None:
         super().prepare(features, depth, trusted)
         layouts = self.observations, self.actions
+        self._replayable = Feature.REPLAY in features
+        self._saved = [SavedState(env) for env in self.envs]
+        self._containing = [
+            ContainingEnv(e) for e in self.envs if Feature.CONTAIN_ERRORS in features
+        ]
+        inner: list[Any] = self._containing or self.envs
         self._digesting = [
-            DigestingEnv(env, *layouts, Feature.REPLAY in features)
-            for env in self.envs
+            DigestingEnv(env, *layouts, partial(self._save, index))
+            for index, env in enumerate(inner)
             if self.digested
         ]
-        self._runners = self._digesting or self.envs
+        self._runners = self._digesting or inner
         self._last = [_NEVER_RESET] * self.size
 
     def step(self, request: m.Step) -> None:
@@ -162,6 +179,24 @@ class EnvList(Envs):
         except BaseException:
             self.at = index
             raise
+        if self._containing:
+            self._report_errors()
+
+    def _save(self, index: int) -> Any:
+        try:
+            return self.codec.pack(self._saved[index].save()) if self._replayable else None
+        except values.CannotTravel as error:
+            raise BridgeError(
+                f"what its env's state_dict() returns cannot be saved: {error}. Have it return "
+                "numbers, text, arrays, and lists or dicts of them"
+            ) from None
+
+    def _report_errors(self) -> None:
+        for index, env in enumerate(self._containing):
+            if env.unreported:
+                text, env.unreported = env.unreported[-20_000:], ""
+                text = text.encode(errors="backslashreplace").decode()
+                self.reply.errors = [*(self.reply.errors or ()), (index, text)]
 
     def _runner(self, index: int, op: int) -> Any:
         """The env, or what stands in for it in a step that it does not take."""
@@ -195,6 +230,7 @@ class EnvList(Envs):
                 reply.put_final(index, seen, info)
                 seen, info = env.reset() if seeds[index] is None else env.reset(seed=seeds[index])
             self._show(index, seen, info)
+        self._report_errors()
 
     def reset(self, request: m.Reset) -> None:
         self._begin_digests()
@@ -202,7 +238,7 @@ class EnvList(Envs):
         generators = self.per_env(request.generators)
         for index in self._chosen(request):
             if generators[index] is not None:
-                _restore(self.envs[index].unwrapped, generators[index])
+                self._saved[index].restore(generators[index])
             given = {} if options[index] is None else {"options": options[index]}
             result = self._runners[index].reset(seed=seeds[index], **given)
             if not isinstance(result, (tuple, list)) or len(result) != 2:
@@ -235,19 +271,19 @@ class EnvList(Envs):
         return [(index, env.generator) for index, env in enumerate(envs) if env.generator] or None
 
     def call(self, request: m.Call, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
-        return calls.apply_each(map(self._blame, request.envs), request, args, kwargs)
+        return calls.apply_each(self._reached(request), request, args, kwargs, self.notes)
 
-    def _blame(self, index: int) -> Any:
-        self.at = index
-        return self.envs[index]
+    def _reached(self, request: m.Call) -> Iterator[Any]:
+        """Each env of a call in turn. A method may draw on the generator, so that is saved too."""
+        generators, notes = self.per_env(request.generators), self.notes
+        for notes.carried_out, index in enumerate(request.envs):
+            self.at = index
+            if generators[index] is not None and index not in request.envs[: notes.carried_out]:
+                self._saved[index].restore(generators[index])
+            if self._replayable and request.op in ("call", "get_or_call"):
+                notes.generators.append((index, self.codec.pack(self._saved[index].generator())))
+            yield self.envs[index]
+        notes.carried_out = len(request.envs)
 
     def close(self) -> None:
         close_envs(self.envs)
-
-
-def _restore(env: Any, generator: np.random.Generator) -> None:
-    """In place where possible, since an env may have handed its generator to its parts."""
-    if type(env.np_random.bit_generator) is type(generator.bit_generator):
-        env.np_random.bit_generator.state = generator.bit_generator.state
-    else:
-        env.np_random = generator

@@ -76,6 +76,7 @@ class ReplyBuilder:
         self._fixed[:] = self._zeros
         self._info_rows: list[bytes] = []
         self._info_values: list[Any] | None = None
+        self.errors: list[tuple[int, str]] | None = None
         # Each is a Final, or else its env, both shapes' numbers and both rows.
         self.finals: list[Any] = []
         self.columns = self._own if into is None else self._columns_in(memory, tuple(into))
@@ -190,7 +191,7 @@ class ReplyBuilder:
             if self._described and not request.quiet:
                 entries, buffers = self._observation_entries(request)
         shapes = self._shapes.unannounced
-        if shapes or entries or self._info_values or final_values or generators:
+        if shapes or entries or self._info_values or final_values or generators or self.errors:
             named = self._values(final_values, generators)
             extras = m.to_msgpack(frames.Extras(shapes, entries, **named))
         _pack_head(fixed, 0, len(extras), request.seq, seconds, placed)
@@ -221,6 +222,7 @@ class ReplyBuilder:
             "infos": self._info_values,
             "finals": finals or None,
             "generators": generators,
+            "errors": self.errors,
             "dropped": self._dropped.unsent or None,
             "notices": self.notices.unsent or None,
         }

@@ -1,8 +1,9 @@
 """`run_client`: the envs' whole life, across one run or several."""
 
+import contextlib
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -49,25 +50,29 @@ def run_client(
     check_number("keepalive", keepalive, *KEEPALIVE_RANGE)
     connection = Connection(connect, token, keepalive, tls_ca, curve_key, launcher_secret.get())
     launcher_secret.set(None)  # a client that an env itself runs is no child of that launcher
-    try:
+
+    def make() -> Envs:
         made = make_envs(env, num_envs, env_kwargs or {})
-        envs: Envs = EnvList(made) if isinstance(made, list) else BatchedEnvs(made)
-        try:
-            _serve(envs, connection, first_slot, stay, connect_timeout, reconnect_timeout)
-        finally:
-            envs.close()
-    finally:
-        connection.close()
+        return EnvList(made) if isinstance(made, list) else BatchedEnvs(made)
+
+    with contextlib.closing(connection), contextlib.ExitStack() as open_envs:
+
+        def new_envs() -> Envs:
+            open_envs.close()
+            return open_envs.enter_context(contextlib.closing(make()))
+
+        _serve(new_envs, connection, first_slot, stay, connect_timeout, reconnect_timeout)
 
 
 def _serve(
-    envs: Envs,
+    new_envs: Callable[[], Envs],
     connection: Connection,
     first_slot: int | None,
     stay: bool,
     connect_timeout: float | None,
     reconnect_timeout: float,
 ) -> None:
+    envs = new_envs()
     resyncs, said = 0, None
     while True:
         session = Session(envs, connection, first_slot, connect_timeout, reconnect_timeout)
@@ -88,6 +93,8 @@ def _serve(
             log.log(level, "Told to %s: %s.", "rejoin" if stop.code == "resync" else "stop", reason)
         if stop.code != "resync" and not stay:
             return
+        if stop.code == "resync" and session.served:
+            envs = new_envs()  # it may replace itself, and be given every call again
         if not stay:
             connect_timeout = reconnect_timeout
         time.sleep(0.1 if session.served else 0.5)

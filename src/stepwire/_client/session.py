@@ -62,6 +62,7 @@ def introduction(envs: Envs, first_slot: int | None, trusted: bool = False) -> m
         pid=os.getpid(),
         render_mode=envs.render_mode and str(envs.render_mode),
         metadata=raw(codec.pack_info(envs.metadata, lambda key: None)),
+        notices_of_loss=list(envs.notices_of_loss),
         varied=list(envs.varied),
         notices=list(dict.fromkeys(notices)),
     )

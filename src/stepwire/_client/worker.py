@@ -6,6 +6,7 @@ import traceback
 from functools import partial
 from typing import Any
 
+from stepwire._client.calls import Notes
 from stepwire._client.envs import Envs
 from stepwire._client.replies import Framed
 from stepwire._errors import BridgeError
@@ -43,7 +44,7 @@ def run(envs: Envs, request: Any, memory: Any, limit: int) -> Framed:
 
 
 def _call(envs: Envs, request: m.Call, started: float) -> m.Returned:
-    codec = envs.codec
+    codec, envs.notes = envs.codec, Notes()
     if request.name.startswith("_") and request.op != "wrapped" and not codec.trusted:
         raise BridgeError(f"'{request.name}' begins with an underscore, so it is private")
     kwargs = {name: codec.unpack(value) for name, value in request.kwargs.items()}
@@ -53,7 +54,11 @@ def _call(envs: Envs, request: m.Call, started: float) -> m.Returned:
         if request.op == "get" and _is_method(value, codec.trusted):
             returned.methods.append(index)
             value = None
-        returned.values.append(codec.pack(value))
+        returned.values.append(None if request.quiet else codec.pack(value))
+    notes = envs.notes
+    returned.only_read = request.op == "get_or_call" and not notes.ran_code
+    returned.ran_setter = request.op in m.SETS and notes.ran_code
+    returned.generators = notes.generators or None
     returned.notices = envs.reply.notices.unsent or None
     returned.seconds = _clock() - started
     return returned
@@ -71,6 +76,11 @@ def _failure(envs: Envs, request: m.Request, error: Exception, limit: int) -> m.
     ours = isinstance(error, BridgeError)
     # Envs before the one that raised may have finished episodes.
     outcome = envs.reply.outcome() if isinstance(request, (m.Step, m.Chunk)) else {}
+    if isinstance(request, m.Call):
+        outcome = {
+            "carried_out": envs.notes.carried_out,
+            "generators": envs.notes.generators or None,
+        }
     return m.Failure(
         seq=request.seq,
         env=envs.at,

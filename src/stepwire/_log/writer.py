@@ -4,18 +4,28 @@ import contextlib
 import io
 import logging
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from stepwire._errors import BridgeError, printable
 from stepwire._log import lock
+from stepwire._log.format import HEADER
 from stepwire._log.reader import read_log
 
 logger = logging.getLogger("stepwire")
 
 _COPY_IN_MEMORY = 256 << 10
+
+
+class LogPosition(NamedTuple):
+    """How far a log had got when a checkpoint was saved."""
+
+    earlier_steps: int  # of the runs before the one that saved it
+    episodes: dict[int, int]  # by slot
 
 
 class EpisodeLog:
@@ -85,6 +95,43 @@ class EpisodeLog:
         finally:
             self._copy.close()
             self._release()
+
+    def position(self) -> LogPosition:
+        return LogPosition(self._last_step, dict(self._episodes))
+
+    def rows_after(self, position: LogPosition) -> bytes:
+        """The end of the file, from the first row that was written after that position."""
+        rows = read_log(self._folder / self.path.name).episodes
+        later = [row.episode > position.episodes.get(row.slot, 0) for row in rows]
+        if later != sorted(later):
+            raise BridgeError(
+                f"The episode log {self._name} cannot follow the checkpoint back, since its later "
+                "rows are not at its end. Sort it by step, or give episode_log another path."
+            )
+        self._file.seek(0)
+        lines, count = self._file.readall().splitlines(keepends=True), sum(later)
+        numbered = [at for at, line in enumerate(lines) if re.search(rb"\d", line)]
+        return b"".join(lines[numbered[-count] :]) if count else b""
+
+    def go_back(self, position: LogPosition, later_rows: bytes) -> None:
+        """Move the later rows to a file beside the log, and go on from that position."""
+        if later_rows:
+            aside = self._folder / f"{self.path.name}.undone"
+            with aside.open("a+b") as file:
+                file.seek(0)
+                kept = file.read()
+                if not kept.endswith(later_rows):  # as it does if a run was killed just here
+                    file.write((b"" if kept else f"{HEADER}\n".encode()) + later_rows)
+                file.flush()
+                os.fsync(file.fileno())
+            self._drop_last(len(later_rows))
+            self._copy.truncate(self._copy.seek(-len(later_rows), os.SEEK_END))
+            logger.warning(
+                "The episode log %s follows the checkpoint back. Its later rows are now in %s.",
+                self._name,
+                printable(aside),
+            )
+        self._last_step, self._episodes = position.earlier_steps, dict(position.episodes)
 
     def is_at(self, path: str | os.PathLike[str]) -> bool:
         """Whether that is the file that is being written."""

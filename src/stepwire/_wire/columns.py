@@ -53,9 +53,9 @@ class Columns(msgspec.Struct):
     finals: Sequence[m.Final] = ()
     generators: list[tuple[int, Any]] | None = None
     notices: Sequence[str] = ()  # about values that did not arrive as they were
-    # The envs whose rows the server wrote itself, and those of them whose episode it cut short.
-    stand_ins: Sequence[int] = ()
-    cut: Sequence[int] = ()
+    stand_ins: Sequence[int] = ()  # envs whose rows the server wrote itself
+    cut: Sequence[int] = ()  # envs whose episode a fault has ended
+    errors: Sequence[tuple[int, str]] = ()  # envs that were cut for raising, with the traceback
 
     def outcomes(self, size: int) -> list[Array]:
         """Copies of the rewards and both flags, as [env, sub-step]."""

@@ -21,6 +21,7 @@ class Feature(str, Enum):
     RESUME = "resume"
     DIGEST = "digest"
     REPLAY = "replay"
+    CONTAIN_ERRORS = "contain_errors"
     # Not on the wire: the client runs a chunk until its episode ends, and sums the rewards.
     SUMMED_CHUNK = "summed_chunk"
 

@@ -34,6 +34,7 @@ class Extras(msgspec.Struct, omit_defaults=True):
     infos: list[Any] | None = None
     finals: list[m.Final] | None = None
     generators: list[tuple[int, Any]] | None = None
+    errors: list[tuple[int, str]] | None = None
     dropped: list[str] | None = None
     notices: list[str] | None = None
 

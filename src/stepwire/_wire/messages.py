@@ -56,6 +56,7 @@ class Join(Message):
     metadata: msgspec.Raw = msgspec.Raw()
     varied: list[str] = []  # "observation" and "action", if its envs' bounds differ
     notices: list[str] = []
+    notices_of_loss: list[str] = []  # for a trainer that would replace it
     child_proof: bytes = b""
 
 
@@ -130,6 +131,8 @@ class Call(Request):
     envs: list[int]
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
+    generators: list[Any] | None = None
+    quiet: bool = False
 
 
 class Final(msgspec.Struct):
@@ -158,6 +161,7 @@ class Result(Outcome, kw_only=True):
     finals: list[Final] | None = None
     digests: bytes = b""
     generators: list[tuple[int, Any]] | None = None
+    errors: list[tuple[int, str]] | None = None
     dropped: list[str] | None = None
     notices: list[str] | None = None
 
@@ -167,12 +171,17 @@ class Failure(Outcome, kw_only=True):
     env: int | None = None
     traceback: str = ""
     missing_attribute: bool = False
+    carried_out: int | None = None  # for how many of a call's envs
+    generators: list[tuple[int, Any]] | None = None
 
 
 class Returned(Message):
     seq: int
     values: list[Any]
     methods: list[int] = []
+    only_read: bool = False  # a get_or_call found no method
+    ran_setter: bool = False  # a set ran code of the env's
+    generators: list[tuple[int, Any]] | None = None
     notices: list[str] | None = None
     seconds: float = 0.0
 

@@ -73,10 +73,14 @@ class NativeDialect(Dialect):
         elif kind is m.Failure:
             if reply.env is not None:
                 self._check_env(reply.env)
+            if reply.carried_out is not None and reply.carried_out < 0:
+                raise ProtocolError("`carried_out` must be a count")
             if reply.rewards:
                 self._check_outcome(reply, request)
         else:
             raise ProtocolError(f"a {kind.__name__.lower()} does not answer its request")
+        for env, _ in getattr(reply, "generators", None) or ():
+            self._check_env(env)
         message: Reply | m.Leave = reply
         return message
 
@@ -130,6 +134,9 @@ class NativeDialect(Dialect):
             columns.generators = sent.generators
         dropped = [f"leaves {key} out of its infos" for key in sent.dropped or ()]
         columns.notices = dropped + (sent.notices or [])
+        for env, _ in sent.errors or ():
+            self._check_env(env)
+        columns.cut, columns.errors = [env for env, _ in sent.errors or ()], sent.errors or ()
 
     def _check_outcome(self, outcome: m.Outcome, request: m.Request) -> None:
         count = self.size * m.length_of(request)

@@ -1,6 +1,7 @@
 """The bridge as a Gymnasium `VectorEnv`."""
 
 import copy
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
@@ -151,6 +152,14 @@ class BridgeVectorEnv(_VectorEnv):
             for key, column in zip("rlt", zip(*batch.episodes.values(), strict=True), strict=True):
                 stats[key][ended] = column
             infos["episode"], infos["_episode"] = stats, stats["l"] > 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every env where it is, as plain data. It needs `checkpoints=True`."""
+        return self.server.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """In place of the first `reset`. Returns the observations where the envs were saved."""
+        return self.server.load_state_dict(state).observations, {}
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, or get the attribute if it is not one."""

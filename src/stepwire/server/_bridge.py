@@ -5,6 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 
@@ -16,13 +17,14 @@ from stepwire._log.writer import EpisodeLog
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
 from stepwire._wire.layout import Layout
+from stepwire.server import _checkpoint
 from stepwire.server._batch import Batch
 from stepwire.server._event_loop import EventLoop
 from stepwire.server._notices import Notices
 from stepwire.server._options import Options, ServerOptions
-from stepwire.server._recovery import choose_policy
-from stepwire.server._recovery.policy import remote_error
-from stepwire.server._state import RUN_STATES, Core, PendingStep, Phase, RunState, Seat
+from stepwire.server._policies import choose_policy
+from stepwire.server._recovery.record import Record, play, remote_error
+from stepwire.server._state import RUN_STATES, Core, PendingStep, Phase, Recovery, RunState, Seat
 from stepwire.server._status import StatusTracker
 from stepwire.server._stepping import features
 from stepwire.server._stepping.episodes import Episodes
@@ -53,9 +55,8 @@ class BridgeServer:
         self._options = chosen = Options.parse({"num_envs": num_envs, **options})
         self.num_envs = chosen.num_envs
         self._episodes = Episodes(self.num_envs)
-        self._policy = choose_policy(
-            chosen.on_client_lost, chosen.max_replay_bytes, self._episodes.over
-        )
+        self._files = ExitStack()
+        self._policy = choose_policy(chosen, self._episodes.over, self._files)
         self._core = Core(self.num_envs, self._policy, chosen.max_restarts)
         self._notices, status = Notices(), StatusTracker(self._core, self._episodes)
         self._loop = EventLoop(chosen, self._core, status, self._notices)
@@ -248,7 +249,11 @@ class BridgeServer:
     def _start(self) -> None:
         observations, actions = self._layouts()
         verifier = Verifier(observations, actions) if self._options.verify else None
-        region_of = (lambda _: None) if self._policy.needs_observations else self._clients.region_of
+        # A client that has been replaced might wake up and write into a batch, unless it was killed.
+        private = self._policy.needs_observations or (
+            self._policy.replaces and not self._clients.fleet
+        )
+        region_of = (lambda _: None) if private else self._clients.region_of
         self._stepper = Stepper(
             self._core.seats, observations, self._episodes, verifier, self._notices, region_of
         )
@@ -332,6 +337,71 @@ class BridgeServer:
             self._notices.warn(f"Client {seat}", reply.notices or ())
         return replies
 
+    def state_dict(self) -> dict[str, Any]:
+        """Every env where it is, as plain data for `load_state_dict`. No client is asked."""
+        with self._lock:
+            record = self._record()
+            self._check_allowed("step")
+            seats = _checkpoint.save_seats(self._core.seats, self._policy, record)
+            counts, log = self._episodes.counts(), self._episodes.log
+            saved = _checkpoint.Saved(
+                **self._identity(), seats=seats, episodes=counts, log=log and log.position()
+            )
+            return _checkpoint.to_plain(saved)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> Batch:
+        """Bring a new run to where `state_dict` found another. Returns its observations there."""
+        with self._lock:
+            record, saved = self._record(), _checkpoint.from_plain(state)
+            self._check_allowed("reset")
+            _checkpoint.check_fits(saved, self._identity())
+            if any(each.has_resets or each.methods for each in record.journals.values()):
+                raise BridgeError(
+                    "A checkpoint is loaded into a new run, before any reset or method call. It "
+                    "repeats the calls that were made before it was saved."
+                )
+            log = self._episodes.log
+            later_rows = log.rows_after(saved.log) if log and saved.log else None
+            batch = self._guard(self._restore, saved, record)
+            if log and saved.log and later_rows is not None:
+                self._guard(log.go_back, saved.log, later_rows)
+            return batch
+
+    def _record(self) -> Record:
+        if not self._options.records_steps or not self._policy.journals:
+            raise BridgeError(
+                "To save and restore the envs, make the bridge with checkpoints=True."
+            )
+        return self._policy.journals
+
+    def _identity(self) -> dict[str, Any]:
+        """What a run must have in common with the one whose checkpoint it loads."""
+        observations, actions = map(_checkpoint.signature, self._layouts())
+        spaces = {"observation_space": observations, "action_space": actions}
+        return {"num_envs": self.num_envs, **spaces, "replay_from": self._options.replay_from}
+
+    def _restore(self, saved: _checkpoint.Saved, record: Record) -> Batch:
+        """Each seat replays its share, and is then asked for a reset that touches no env."""
+
+        def replay(seat: Seat) -> Recovery:
+            yield from play(seat, record.of(seat).script(), "was to restore a checkpoint")
+            return (yield seat.task)
+
+        core = self._core
+        if not core.started:
+            self._start()
+        requests: dict[Seat, m.Advance] = {s: m.Reset(ops=bytes(s.size)) for s in core.seats}
+        for seat in core.seats:
+            record.journals[seat] = _checkpoint.journal_for(seat, saved, record)
+            if gap := record.of(seat).gap():
+                raise BridgeError(f"The checkpoint does not fit this run's record. {gap}")
+        self._episodes.restore(saved.episodes)
+        pending = PendingStep((self.num_envs,), requests, ops=np.zeros(self.num_envs, np.uint8))
+        self._stepper.prepare(pending)
+        core.begin_step(pending)
+        self._clients.restore({s: (requests[s], replay(s)) for s in requests}, pending.step)
+        return self.recv()
+
     def _method(self, name: str, slot: int) -> Callable[..., Any]:
         return lambda *args, **kwargs: self.call("call", name, args, kwargs, [slot])[0]
 
@@ -377,6 +447,7 @@ class BridgeServer:
             finally:
                 self._episodes.close()
                 self._loop.close()
+                self._files.close()
 
 
 def _close_if_alive(reference: "weakref.ref[BridgeServer]") -> None:

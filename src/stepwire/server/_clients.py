@@ -11,7 +11,7 @@ from stepwire._links.region import Region
 from stepwire._wire import messages as m
 from stepwire._wire.features import Feature
 from stepwire.server._connection import Connection
-from stepwire.server._state import Core, Presence, Seat
+from stepwire.server._state import Core, Presence, Recovery, Seat
 
 log = logging.getLogger("stepwire")
 
@@ -30,12 +30,16 @@ class Clients:
         self.fleet: Fleet | None = None
         self._core, self._reconnect_timeout = core, reconnect_timeout
         self._join_command = join_command
+        self.banned: set[bytes] = set()  # the ids of clients that hung, which may not come back
+        # By first slot, for launched clients that had joined: the restarts before the run's start.
+        self._early_restarts: dict[int, int] = {}
 
     def attach(self, seat: Seat, link: Link, scheme: str) -> None:
         """A client has just taken the seat."""
         connection = Connection(self, self._core, seat, seat.client.dialect, scheme, link)
         link.receiver = self.connections[seat] = connection
         log.info("Client %s has joined.", seat)
+        self._early_restarts.setdefault(seat.start, 0)
         if self._core.recover(seat):
             connection.transmit()
 
@@ -62,6 +66,11 @@ class Clients:
                 connections[seat].transmit()
             else:
                 connections[seat].asked_at = monotonic()
+
+    def restore(self, tasks: Mapping[Seat, tuple[m.Request, Recovery]], step: int) -> None:
+        for seat, (task, recovery) in tasks.items():
+            if self._core.ask_after(seat, task, step, recovery):
+                self.connections[seat].transmit()
 
     def region_of(self, seat: Seat) -> Region | None:
         """The memory that its client shares with this process, if any."""
@@ -111,6 +120,18 @@ class Clients:
             command = self._join_command(seat.size, seat.start)
             log.warning("Waiting for a client to take its place: %s", command)
 
+    def overdue(self, seconds: float) -> list[Seat]:
+        """The seats whose client has had its request for longer than that."""
+        since = monotonic() - seconds
+        return [s for s in self._core.seats if s.request and self.connections[s].asked_at < since]
+
+    def lose_hung(self, seat: Seat, seconds: float) -> None:
+        if seat.client.join:
+            self.banned.add(seat.client.join.id)
+        self.lose(
+            seat, f"it took longer than {seconds:g} s over a request (step_timeout)", "refused"
+        )
+
     def is_late(self, seat: Seat) -> bool:
         asked_at = self.connections[seat].asked_at
         return seat.request is not None and monotonic() > asked_at + _SUSPECT_AFTER
@@ -144,7 +165,19 @@ class Clients:
         seat = next((seat for seat in core.seats if seat.start == first_slot), None)
         if not reason and seat and seat.presence is Presence.HERE:
             return  # it was told to stop, since a client that was started by hand has its slots
-        if seat is None or not core.started:
+        restarts = self._early_restarts.get(first_slot, core.max_restarts)
+        if (
+            not core.started
+            and core.policy.replaces
+            and restarts < core.max_restarts
+            and self.fleet
+        ):
+            log.warning("The client from slot %d is lost before the run: %s", first_slot, reason)
+            if seat:
+                self.lose(seat, reason, "done")
+            self._early_restarts[first_slot] += 1
+            self.fleet.restart(first_slot)
+        elif seat is None or not core.started:
             who, why = name_slots([first_slot]), reason or "it has stopped"
             core.fail(BridgeError(f"The client from {who} could not start: {why}"))
         elif self.connections[seat].awaits_account or seat in core.given_up:

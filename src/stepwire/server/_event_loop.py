@@ -108,9 +108,20 @@ class EventLoop:
         self._poller.check_timers(now)
         self._pending.check_timers(now)
         self.clients.check_timers(now)
+        self._check_step_timeout()
         self._status.check_timers(self.clients.connections, now)
         # Each look at hundreds of clients takes longer, so it is taken less often.
         self._next_timers = now + TICK / 2 + len(self._core.seats) * _TIMERS_PER_CLIENT
+
+    def _check_step_timeout(self) -> None:
+        seconds = self._options.step_timeout
+        if seconds is None or self._core.ending or not self.clients.overdue(seconds):
+            return
+        until = monotonic() + _GRACE  # an answer that only lies unread is not late
+        while self._poller.poll(0) and monotonic() < until:
+            pass
+        for seat in self.clients.overdue(seconds):
+            self.clients.lose_hung(seat, seconds)
 
     def _run_until(
         self, done: Callable[[], bool], check_deadlines: Callable[[float], None]

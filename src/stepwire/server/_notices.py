@@ -14,11 +14,21 @@ class Notices:
     """It owns the sentences that have been said."""
 
     def __init__(self) -> None:
-        self._said: set[str] = set()
+        self._said: set[int] = set()
 
     def warn(self, who: str, sentences: Iterable[str]) -> None:
         """Each is a sentence without its subject, and may be a client's own text."""
         for sentence in sentences:
-            if sentence[:1000] not in self._said and len(self._said) < _MOST:
-                self._said.add(sentence[:1000])
+            if self._is_new(sentence):
                 log.warning("%s %s.", who, printable(sentence, 1000))
+
+    def warn_with_lines(self, heading: str, lines: str) -> None:
+        """Only the first time that a client sends these lines."""
+        if self._is_new(lines):
+            log.warning("%s:\n%s", heading, printable(lines.rstrip(), 20_000, lines=True))
+
+    def _is_new(self, text: str) -> bool:
+        new = hash(text) not in self._said and len(self._said) < _MOST
+        if new:
+            self._said.add(hash(text))
+        return new

@@ -147,9 +147,10 @@ class LossPolicy(Protocol):
     """What `on_client_lost` chooses. It does no I/O, and changes nothing of a seat's."""
 
     replaces: bool  # whether a new client may take a lost one's seat
+    records: bool  # whether it wants to hear of every answer
 
     def record(self, seat: Seat, reply: Reply) -> None:
-        """Take note that the seat's task has been answered. Only if it `replaces`."""
+        """Take note that the seat's task has been answered."""
 
     def obstacle(self, seat: Seat) -> str:
         """Why it would be in vain to wait for a replacement, or "" if it would not."""
@@ -176,7 +177,7 @@ class Core:
     """
 
     def __init__(self, num_envs: int, policy: LossPolicy, max_restarts: int) -> None:
-        self.num_envs, self.policy, self._max_restarts = num_envs, policy, max_restarts
+        self.num_envs, self.policy, self.max_restarts = num_envs, policy, max_restarts
         self.state = RunState.JOINING
         self.started = False
         self.seats: list[Seat] = []  # in slot order
@@ -311,6 +312,15 @@ class Core:
         seat.request = task
         return seat.presence is _HERE
 
+    def ask_after(self, seat: Seat, task: m.Request, step: int, first: Recovery) -> bool:
+        """`ask`, by way of a generator that ends with the answer to the task."""
+        if seat.phase is not Phase.IDLE:
+            return self.ask(seat, task, step)
+        seat.phase, seat.recovery = PHASES[seat.phase]["ask"], first
+        seat.task, seat.step = task, step
+        self.unanswered += 1
+        return self._advance(seat, None)
+
     def answer(self, seat: Seat, reply: Reply) -> bool:
         if seat.request is None:
             raise ProtocolError("it sent a result that nobody asked for")
@@ -336,7 +346,7 @@ class Core:
         return seat.presence is _HERE
 
     def _finish(self, seat: Seat, reply: Reply) -> bool:
-        if self.policy.replaces:
+        if self.policy.records:
             self.policy.record(seat, reply)
             if seat.tries and seat.phase is _ASKED and isinstance(seat.task, (m.Step, m.Chunk)):
                 seat.tries = 0
@@ -389,7 +399,7 @@ class Core:
         seat.trouble = reason
 
     def has_tries_left(self, seat: Seat) -> bool:
-        return seat.tries <= self._max_restarts
+        return seat.tries <= self.max_restarts
 
     def recover(self, seat: Seat) -> bool:
         """Begin its recovery once it has a task and a replacement, unless it must be given up."""
@@ -397,7 +407,7 @@ class Core:
             return False
         obstacle = self.policy.obstacle(seat)
         if not obstacle and not self.has_tries_left(seat):
-            obstacle = f"It was replaced {self._max_restarts} times (max_restarts) in vain."
+            obstacle = f"It was replaced {self.max_restarts} times (max_restarts) in vain."
         if obstacle:
             self.give_up(seat, obstacle)
         elif seat.presence is not Presence.LOST:

@@ -1,121 +1,273 @@
-"""What one client has been asked since its current episodes began."""
+"""What one seat's envs have been asked, kept so that other envs can be asked the same."""
 
+import struct
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import IO, Any, NamedTuple
 
 import msgspec
 
+from stepwire._errors import name_slots, printable
 from stepwire._wire import messages as m
-from stepwire._wire.columns import Columns, Reply
-from stepwire.server._recovery.policy import SetAttributes
+from stepwire.server._recovery.entries import Entry, only
 
 _ENTRY_BYTES = 512  # the Python objects around a request
+_LENGTH = struct.Struct("<Q")
+_read_entry = msgspec.msgpack.Decoder(Entry).decode
+_replace = msgspec.structs.replace
 
 
-class Entry(NamedTuple):
-    number: int
-    step: int
+class Action(NamedTuple):
+    """One request of a script, the entry that it comes from, and the envs to compare with that."""
+
     request: m.Request
-    digests: bytes
+    entry: Entry
+    compared: list[int]
+
+
+class Journal(ABC):
+    """The requests of one seat that may have changed its envs."""
+
+    def __init__(self, slots: range) -> None:
+        self.slots, self.size = slots, len(slots)
+        self.overflowed = False  # whether it has ever had to leave something out
+        self.has_resets = False
+        self.methods: set[str] = set()  # whose calls it has been given
+
+    def add(self, entry: Entry) -> None:
+        request = entry.request
+        if type(request) is m.Reset:
+            self.has_resets = True
+        elif type(request) is m.Call and request.op not in m.SETS and len(self.methods) < 20:
+            self.methods.add(request.name)
+        self._keep(entry)
+
+    @abstractmethod
+    def _keep(self, entry: Entry) -> None: ...
+
+    @abstractmethod
+    def entries(self) -> Iterator[Entry]:
+        """Adding these to a new journal makes an equal one."""
+
+    @abstractmethod
+    def script(self) -> Iterator[Action]:
+        """What brings new envs to where these are."""
+
+    @abstractmethod
+    def calls_alone(self) -> Iterator[Action]:
+        """What gives new envs the calls and sets, and no episode."""
+
+    @abstractmethod
+    def gap(self, calls_alone: bool = False) -> str:
+        """Why its script would not do what it should, or "" if it would."""
+
+
+def _with_states(entry: Entry, size: int) -> m.Request:
+    """The reset or call, which first restores what the envs had saved before it."""
+    request = entry.request
+    if not entry.generators or not isinstance(request, (m.Reset, m.Call)):
+        return request
+    states = dict(reversed(entry.generators))
+    return _replace(request, generators=[states.get(env) for env in range(size)])
+
+
+def _quiet(request: Any) -> m.Request:
+    return _replace(request, quiet=True, **({} if type(request) is m.Call else {"into": None}))
+
+
+class WholeRunJournal(Journal):
+    """For replay_from="start". It owns a file with every entry, and keeps none in memory."""
+
+    def __init__(self, slots: range, file: IO[bytes]) -> None:
+        super().__init__(slots)
+        self._file, self._end, self._trouble = file, 0, ""
+        self._unreset = set(range(self.size))
+
+    def _keep(self, entry: Entry) -> None:
+        # After its first reset, an env's state follows from what it is asked.
+        generators = [pair for pair in entry.generators if pair[0] in self._unreset]
+        if self._unreset and type(entry.request) is m.Reset:
+            self._unreset.difference_update(entry.envs(self.size))
+        data = m.to_msgpack(_replace(entry, generators=generators))
+        try:
+            self._end += self._file.write(_LENGTH.pack(len(data)) + data)
+        except OSError as error:
+            self.overflowed = True
+            self._trouble = f"Its record could not be written to disk: {error.strerror}."
+
+    def entries(self) -> Iterator[Entry]:
+        at, end = 0, self._end
+        while at < end:
+            self._file.seek(at)
+            (size,) = _LENGTH.unpack(self._file.read(_LENGTH.size))
+            data, at = self._file.read(size), at + _LENGTH.size + size
+            self._file.seek(self._end)  # the reader may stop here, and the next write follow
+            yield _read_entry(data)
+
+    def script(self) -> Iterator[Action]:
+        for entry in self.entries():
+            compared = entry.envs(self.size) if entry.digests else []
+            yield Action(_quiet(_with_states(entry, self.size)), entry, compared)
+
+    def calls_alone(self) -> Iterator[Action]:
+        raise AssertionError("the options refuse truncation with a record from the start")
+
+    def gap(self, calls_alone: bool = False) -> str:
+        return self._trouble
+
+
+class _Kept(NamedTuple):
+    number: int
+    entry: Entry
     size: int
 
 
-class _Start(NamedTuple):
-    """How an env's current episode began."""
+class EpisodeJournal(Journal):
+    """It owns every call and set, and the steps back to each env's last reset, within a limit.
 
-    number: int  # of the entry
-    seed: Any
-    options: Any
-    generator: Any
+    Without `steps` it keeps only what the calls need, and its script begins no episode.
+    """
 
-
-class Journal:
-    """It owns one seat's requests and their digests, back to each env's last reset."""
-
-    def __init__(self, size: int, limit: int) -> None:
-        self.forgotten: set[int] = set()  # envs whose current episode outgrew the limit
-        self.methods: set[str] = set()  # called by the trainer, and not replayed
-        self._size, self._limit = size, limit
-        self._entries: deque[Entry] = deque()
-        self._starts: dict[int, _Start] = {}
-        self._settings = SetAttributes()  # from before the oldest entry
+    def __init__(self, slots: range, limit: int, steps: bool) -> None:
+        super().__init__(slots)
+        self._limit, self._steps = limit, steps
+        self._recent: deque[_Kept] = deque()  # since the oldest episode that is going on
+        self._earlier: dict[int, _Kept] = {}  # by number: calls, and the envs' first resets
+        self._sets: dict[tuple[Any, ...], int] = {}  # earlier ones that a later one would replace
+        # By env, the numbers of the entries that began its first episode and its present one.
+        self._first: dict[int, int] = {}
+        self._start: dict[int, int] = {}
+        self._forgotten: set[int] = set()  # envs whose present episode outgrew the limit
+        self._failed: set[int] = set()  # envs whose state an error has made unknown
+        self._lost_calls = False
         self._count = self._bytes = 0
 
-    def record(self, request: m.Request, reply: Reply, step: int) -> None:
-        if isinstance(request, m.Call) and request.op not in m.SETS:
-            if request.op in ("call", "get_or_call") and request.name != "render":
-                self.methods.add(request.name)
-            return
+    def _keep(self, entry: Entry) -> None:
         self._count += 1
-        digests = reply.digests if isinstance(reply, Columns) else b""
-        size = len(m.to_msgpack(request)) + len(digests) + _ENTRY_BYTES
-        self._entries.append(Entry(self._count, step, request, digests, size))
-        self._bytes += size
-        if isinstance(reply, Columns) and reply.generators:
-            self._begin(request, reply.generators)
+        kind = type(entry.request)
+        if kind is not m.Call and self._steps and not entry.digests:
+            self._failed.update(entry.envs(self.size))
+            return
+        if kind is m.Reset and len(self._first) < self.size and not entry.fails:
+            for env in entry.envs(self.size):
+                self._first.setdefault(env, self._count)
+        if self._steps or kind is m.Call or self._count in self._first.values():
+            size = len(m.to_msgpack(entry)) + _ENTRY_BYTES
+            self._recent.append(_Kept(self._count, entry, size))
+            self._bytes += size
+        if entry.generators and kind is not m.Call:
+            for env, _ in entry.generators:
+                self._start[env] = self._count
+                self._forgotten.discard(env)
+                self._failed.discard(env)
+            self._trim()
+        elif not self._start:
+            self._trim()
         if self._bytes > self._limit:
             self._shed()
 
-    def _begin(self, request: m.Request, generators: list[tuple[int, Any]]) -> None:
-        seeds, options = getattr(request, "seeds", None), getattr(request, "options", None)
-        for env, generator in generators:
-            given = seeds and seeds[env], options and options[env]
-            self._starts[env] = _Start(self._count, *given, generator)
-            self.forgotten.discard(env)
-        self._trim()
+    def _outlives_episodes(self, kept: _Kept) -> bool:
+        return type(kept.entry.request) is m.Call or (
+            type(kept.entry.request) is m.Reset and kept.number in self._first.values()
+        )
 
     def _trim(self) -> None:
-        oldest = min((start.number for start in self._starts.values()), default=self._count + 1)
-        while self._entries and self._entries[0].number < oldest:
-            entry = self._entries.popleft()
-            self._bytes -= entry.size
-            if isinstance(entry.request, m.Call):
-                self._settings.add(entry.request)
+        oldest = min(self._start.values(), default=self._count + 1)
+        while self._recent and self._recent[0].number < oldest:
+            kept = self._recent.popleft()
+            if self._outlives_episodes(kept) and not self._lost_calls:
+                self._archive(kept)
+            else:
+                self._bytes -= kept.size
+
+    def _archive(self, kept: _Kept) -> None:
+        self._earlier[kept.number], call = kept, kept.entry.request
+        if not (kept.entry.replaceable and isinstance(call, m.Call)):
+            self._sets.clear()  # it may have read what they stored
+            return
+        key = call.op, call.name, *call.envs
+        if key in self._sets:
+            self._bytes -= self._earlier.pop(self._sets[key]).size
+        self._sets[key] = kept.number
 
     def _shed(self) -> None:
         """An env that masks keep idle pins entries that no episode needs any more."""
-        self._entries = deque(
-            entry
-            for entry in self._entries
-            if isinstance(entry.request, m.Call) or self._starting(entry) or self._going_on(entry)
+        self._recent = deque(
+            kept
+            for kept in self._recent
+            if self._outlives_episodes(kept) or self._starting(kept) or self._going_on(kept)
         )
-        self._bytes = sum(entry.size for entry in self._entries)
-        if self._bytes > self._limit * 0.9:  # or the next entry would have us sift them all again
-            self.forgotten.update(self._starts)
-            self._starts.clear()
+        self._bytes = sum(kept.size for kept in self._all())
+        nearly_full = self._limit * 0.9  # or the next entry would have us sift them all again
+        if self._bytes > nearly_full:
+            self.overflowed = True
+            self._forgotten.update(self._start)
+            self._start.clear()
             self._trim()
+        if self._bytes > nearly_full:
+            self._lost_calls, self._earlier, self._sets, self._bytes = True, {}, {}, 0
 
-    def _starting(self, entry: Entry) -> list[int]:
-        return [env for env, start in self._starts.items() if start.number == entry.number]
+    def _all(self) -> Iterator[_Kept]:
+        return chain(self._earlier.values(), self._recent)
 
-    def _going_on(self, entry: Entry) -> list[int]:
-        ops = getattr(entry.request, "ops", None)
-        return [
+    def _starting(self, kept: _Kept) -> list[int]:
+        return [env for env, number in self._start.items() if number == kept.number]
+
+    def _going_on(self, kept: _Kept) -> list[int]:
+        stepped = set(kept.entry.envs(self.size))
+        return [env for env, start in self._start.items() if start < kept.number and env in stepped]
+
+    def entries(self) -> Iterator[Entry]:
+        return (kept.entry for kept in self._all())
+
+    def script(self) -> Iterator[Action]:
+        return self._script(self._start)
+
+    def calls_alone(self) -> Iterator[Action]:
+        return self._script({})
+
+    def _script(self, starts: dict[int, int]) -> Iterator[Action]:
+        # A call from an earlier episode may need what a reset creates, so one goes before it.
+        called = {
             env
-            for env, start in self._starts.items()
-            if start.number < entry.number and (ops is None or ops[env] == m.STEP)
-        ]
-
-    def script(self) -> Iterator[tuple[m.Request, Entry | None, list[int]]]:
-        """Requests that rebuild the episodes, each with the entry and envs that it must match."""
-        for call in self._settings.calls():
-            yield call, None, []
-        for entry in self._entries:
-            request = entry.request
-            if not isinstance(request, m.Advance):
-                yield request, None, []
+            for number, entry, _ in self._all()
+            if isinstance(entry.request, m.Call)
+            for env in entry.request.envs
+            if self._first.get(env, number) < number < starts.get(env, self._count + 1)
+        }
+        for kept in self._all():
+            entry = kept.entry
+            if isinstance(entry.request, m.Call):
+                restored = _with_states(entry, self.size) if starts else entry.request
+                yield Action(_quiet(restored), entry, [])
                 continue
-            if envs := self._going_on(entry):
-                ops = self._ops(envs, m.STEP)
-                yield msgspec.structs.replace(request, ops=ops, into=None, quiet=True), entry, envs
-            if envs := self._starting(entry):
-                starts = [self._starts[env] if env in envs else None for env in range(self._size)]
-                given = ([start and start[field] for start in starts] for field in (1, 2, 3))
-                yield m.Reset(*given, ops=self._ops(envs, m.RESET), quiet=True), entry, envs
+            if envs := [env for env in called if self._first[env] == kept.number]:
+                request = self._reset(entry, envs)
+                unseeded = {} if starts else {"seeds": None, "generators": None}
+                yield Action(_quiet(_replace(request, **unseeded)), entry, [])
+            if starts and (envs := self._going_on(kept)):
+                yield Action(_quiet(only(entry.request, envs, self.size)), entry, envs)
+            if starts and (envs := self._starting(kept)):
+                yield Action(_quiet(self._reset(entry, envs)), entry, envs)
 
-    def _ops(self, envs: list[int], op: int) -> bytes:
-        ops = bytearray(self._size)
-        for env in envs:
-            ops[env] = op
-        return bytes(ops)
+    def _reset(self, entry: Entry, envs: list[int]) -> m.Request:
+        """The reset that began these envs' episodes, whether it was asked for or automatic."""
+        given = (getattr(entry.request, name, None) for name in ("seeds", "options"))
+        reset = only(m.Reset(*given), envs, self.size)
+        return _with_states(_replace(entry, request=reset), self.size)
+
+    def gap(self, calls_alone: bool = False) -> str:
+        if self._lost_calls:
+            names = printable(", ".join(sorted(self.methods)) or "sets")
+            return (
+                f"The trainer's calls ({names}) are too many for max_replay_bytes. Name those "
+                "that change nothing in read_only_calls."
+            )
+        if self._failed and not calls_alone:
+            return "A step in which an env raised cannot be replayed."
+        if self._forgotten and not calls_alone:
+            slots = name_slots([self.slots[env] for env in sorted(self._forgotten)])
+            return f"The episodes in {slots} are too long for max_replay_bytes."
+        return ""

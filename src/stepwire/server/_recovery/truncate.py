@@ -1,17 +1,18 @@
 """on_client_lost="truncate": lost episodes end on their last real observation."""
 
-from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
+from stepwire._errors import ClientLost
 from stepwire._wire import digests
 from stepwire._wire import messages as m
 from stepwire._wire.columns import Columns, Reply, idle_columns
 from stepwire._wire.features import Feature
-from stepwire.server._recovery.policy import Policy, SetAttributes, for_replacement, insist
+from stepwire.server._recovery.policy import Policy, for_replacement
+from stepwire.server._recovery.record import Record, play, remote_error
 from stepwire.server._state import Recovery, Seat
 
 
@@ -25,24 +26,47 @@ class _Loss:
 
 
 class Truncate(Policy):
-    """It owns the attributes that the trainer has set, and what is left of each seat's loss."""
+    """It owns what is left of each seat's loss."""
 
     needs_observations = True
+    journals: Record
 
-    def __init__(self, ended: Collection[int]) -> None:
+    def __init__(self, journals: Record, ended: Collection[int]) -> None:
         """`ended` is always the slots whose episode is over, and which await a reset."""
+        super().__init__(journals)
         self._ended = ended
-        self._attributes: dict[Seat, SetAttributes] = defaultdict(SetAttributes)
         self._losses: dict[Seat, _Loss] = {}
+        self._rewritten: Reply | None = None  # not what the envs gave, so not for the record
 
     def record(self, seat: Seat, reply: Reply) -> None:
-        if isinstance(reply, m.Returned) and seat.task.op in m.SETS:
-            self._attributes[seat].add(seat.task)
+        if reply is not self._rewritten:
+            super().record(seat, reply)
+
+    def obstacle(self, seat: Seat) -> str:
+        journal = self.journals.of(seat)
+        if (
+            journal.has_resets
+            and seat.last is None
+            and isinstance(seat.task, m.Reset)
+            and seat.task.ops
+        ):
+            return "Its envs were being restored from a checkpoint."
+        return journal.gap(calls_alone=True)
+
+    def unsettled(self, seat: Seat) -> str:
+        return (
+            "Their lost episodes have yet to end. Step once more." if seat in self._losses else ""
+        )
 
     def recover(self, seat: Seat) -> Recovery:
-        for call in self._attributes[seat].calls():
-            yield from insist(seat, call)
-        first: Columns = yield from insist(seat, m.Reset())
+        why = "took a lost client's place"
+        yield from play(seat, self.journals.of(seat).calls_alone(), why)
+        first = yield (reset := m.Reset())
+        if not isinstance(first, Columns):
+            assert isinstance(first, m.Failure)
+            error = remote_error(seat, first, f"to reset when it {why},")
+            raise ClientLost(str(error), error.client, seat.slots, seat.step)
+        self.journals.add(seat, reset, first)
         if seat.last:
             envs = set(range(seat.size))
             owed = {env for env in envs if seat.start + env not in self._ended}
@@ -67,12 +91,14 @@ class Truncate(Policy):
         elif cut:
             others = bytes(m.SKIP if env in cut else op for env, op in enumerate(ops))
             request = msgspec.structs.replace(task, ops=others)
-        reply = yield request
+        reply = self._rewritten = yield request
+        self.journals.add(seat, request, reply)
         if not isinstance(reply, Columns):
             return reply
         if type(request) is not type(task):
             loss.first_infos = reply.infos_by_env()
-            reply = idle_columns(reply.seq, seat.size * m.length_of(task), reply.observations)
+            count = seat.size * m.length_of(task)
+            reply = self._rewritten = idle_columns(reply.seq, count, reply.observations)
             reply.digests = digests.no_records(seat.size, m.length_of(task))
 
         idle = {env for env in loss.hidden if ops[env] == m.SKIP}
@@ -102,7 +128,7 @@ def _show_lost_envs(
     real_ends = {final.env: final for final in unfinished.finals}
     outcomes, real_outcomes = reply.outcomes(seat.size), unfinished.outcomes(seat.size)
     infos, finals = reply.infos or {}, list(reply.finals)
-    reply.cut = sorted(cut - real_ends.keys())
+    reply.cut = [*reply.cut, *cut - real_ends.keys()]
     for env in cut:
         mark = {} if env in real_ends else {"client_lost": True}
         final = real_ends.get(env) or m.Final(env, last_seen[env], dict(mark))

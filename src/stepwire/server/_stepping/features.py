@@ -19,7 +19,9 @@ _PURPOSES: dict[str, str] = {
     Feature.CALL: "answer calls and attribute requests, rendering included",
     Feature.DIGEST: "digest its steps, which verify and on_client_lost='replay' need",
     Feature.ANY_DTYPE: "take actions in the trainer's dtype, which verify needs",
-    Feature.REPLAY: "be replayed; on_client_lost='truncate' works with any client",
+    Feature.REPLAY: "be replayed, as checkpoints and on_client_lost='replay' need; "
+    "on_client_lost='truncate' works with any client",
+    Feature.CONTAIN_ERRORS: "go on with its other envs when one raises (on_env_error)",
 }
 
 
@@ -39,7 +41,9 @@ def require_of_all(core: Core, feature: str, why: str = "") -> None:
 
 def require_for_options(core: Core, options: Options) -> None:
     needed = [Feature.DIGEST, Feature.ANY_DTYPE] if options.verify else []
-    if options.on_client_lost == "replay":
+    if options.on_env_error == "truncate":
+        needed.append(Feature.CONTAIN_ERRORS)
+    if options.records_steps:
         needed += [Feature.REPLAY, Feature.DIGEST, Feature.MASK, Feature.RESET_MASK]
     for feature in needed:
         require_of_all(core, feature)

@@ -15,7 +15,7 @@ from stepwire._wire.columns import Columns, idle_columns
 from stepwire._wire.layout import Layout
 from stepwire.server._batch import Batch, Episode
 from stepwire.server._notices import Notices
-from stepwire.server._recovery.policy import remote_error
+from stepwire.server._recovery.record import remote_error
 from stepwire.server._state import PendingStep, Seat
 from stepwire.server._stepping.assembly import assemble, join_outcomes
 from stepwire.server._stepping.buffers import BatchBuffers
@@ -80,6 +80,12 @@ class Stepper:
         """They end unfinished, so they are not logged."""
         for env in reply.cut:
             self._episodes.end(seat.start + env)
+        for env, traceback in reply.errors:
+            self._notices.warn_with_lines(
+                f"An env of client {seat} raised at step {seat.step}, in slot {seat.start + env}, "
+                "and its episode was truncated",
+                traceback,
+            )
 
     def _count_reset(self, pending: PendingStep) -> None:
         # A client that resets itself has only shown where it is, and its episode goes on.

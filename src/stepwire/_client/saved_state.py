@@ -1,0 +1,107 @@
+"""What an env keeps across a reset: its generator, and the state of each of its layers."""
+
+from typing import Any
+
+import numpy as np
+
+from stepwire import _compat
+from stepwire._wire.messages import class_name
+
+# The attributes that outlive a reset, in wrappers that have no `state_dict`. Some matter only
+# beneath EpisodicLifeEnv, whose reset after a lost life does not reach them.
+_ATTRIBUTES = {
+    "gymnasium.NormalizeObservation": ("obs_rms", "_update_running_mean"),
+    "gymnasium.NormalizeReward": (
+        "return_rms",
+        "discounted_reward",
+        "returns",
+        "_update_running_mean",
+    ),
+    "gymnasium.OrderEnforcing": ("_has_reset",),
+    "gymnasium.TimeLimit": ("_elapsed_steps",),
+    "gymnasium.RecordEpisodeStatistics": ("episode_count", "episode_returns", "episode_lengths"),
+    "stable_baselines3.EpisodicLifeEnv": ("lives", "was_real_done"),
+    "stable_baselines3.MaxAndSkipEnv": ("_obs_buffer",),
+    "stable_baselines3.StickyActionEnv": ("_sticky_action",),
+    "stable_baselines3.Monitor": ("rewards", "needs_reset", "total_steps"),
+}
+_STATISTICS = ("obs_rms", "return_rms")  # objects, of which only the attributes are saved
+_ALE = "ale_py.AtariEnv"
+
+
+def _class_names(layer: Any) -> list[str]:
+    return [class_name(kind) for kind in type(layer).__mro__]
+
+
+class SavedState:
+    """Saves and restores one env. It knows which of its layers have anything to save."""
+
+    def __init__(self, env: Any) -> None:
+        self._core = getattr(env, "unwrapped", env)
+        self._layers = []
+        for layer in _compat.wrappers_of(env):
+            names = _class_names(layer)
+            attributes = [each for name in names for each in _ATTRIBUTES.get(name, ())]
+            own = all(hasattr(type(layer), each) for each in ("state_dict", "load_state_dict"))
+            if attributes or own or _ALE in names:
+                self._layers.append((layer, attributes, own, _ALE in names))
+
+    def generator(self) -> Any:
+        generator = self._core.np_random
+        return generator.get_state() if isinstance(generator, np.random.RandomState) else generator
+
+    def save(self) -> Any:
+        return [self.generator(), *(_save(*each) for each in self._layers)]
+
+    def restore(self, saved: Any) -> None:
+        """It is what `save` gave, or a generator alone."""
+        generator, *layers = saved if isinstance(saved, list) else [saved]
+        if layers and len(layers) != len(self._layers):
+            raise ValueError("this env has other wrappers than the one whose state was saved")
+        for (layer, *_), state in zip(self._layers, layers, strict=False):
+            _restore(layer, state)
+        # In place where possible, since an env may have handed its generator to its parts.
+        ours = self._core.np_random
+        if isinstance(generator, tuple):
+            if not isinstance(ours, np.random.RandomState):  # the env makes one when it is seeded
+                ours = self._core.np_random = np.random.RandomState()
+            ours.set_state(generator)
+        elif type(getattr(ours, "bit_generator", None)) is type(generator.bit_generator):
+            ours.bit_generator.state = generator.bit_generator.state
+        else:
+            self._core.np_random = generator
+
+
+def _save(layer: Any, attributes: list[str], own: bool, is_ale: bool) -> dict[str, Any]:
+    present = vars(layer)
+    state = {
+        name: vars(present[name]) if name in _STATISTICS else present[name]
+        for name in attributes
+        if name in present
+    }
+    if is_ale:
+        state["emulator"] = layer.clone_state(include_rng=True).serialize()
+    if own:
+        state["state_dict"] = layer.state_dict()
+    return state
+
+
+def _restore(layer: Any, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        if name == "state_dict":
+            layer.load_state_dict(value)
+        elif name == "emulator":
+            layer.restore_state(type(layer.clone_state())(value))
+        elif name in _STATISTICS:
+            vars(getattr(layer, name)).update(value)
+        else:
+            setattr(layer, name, value)
+
+
+def overwritten_files(env: Any) -> bool:
+    """Whether making this env again would empty the file that its Monitor writes."""
+    return any(
+        "stable_baselines3.Monitor" in _class_names(layer)
+        and getattr(getattr(layer.results_writer, "file_handler", None), "mode", "").startswith("w")
+        for layer in _compat.wrappers_of(env)
+    )

@@ -1,0 +1,109 @@
+"""A run's state as plain data: each seat's journal, and the count of episodes.
+
+Restoring it is a replay. The journals are divided among the new run's seats, and played to them.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
+from stepwire._errors import BridgeError, printable
+from stepwire._log.writer import LogPosition
+from stepwire._wire import messages as m
+from stepwire._wire.layout import Layout
+from stepwire.server._recovery.entries import Entry, moved
+from stepwire.server._recovery.journal import Journal
+from stepwire.server._recovery.policy import Policy
+from stepwire.server._recovery.record import Record
+from stepwire.server._state import Seat
+from stepwire.server._stepping.episodes import EpisodeCounts
+
+FORMAT, VERSION = "stepwire envs", 1
+
+
+class SavedSeat(msgspec.Struct):
+    first_slot: int
+    size: int
+    entries: list[msgspec.Raw]
+
+
+class Saved(msgspec.Struct):
+    """What the `data` of version 1 holds, as msgpack."""
+
+    num_envs: int
+    observation_space: str
+    action_space: str
+    replay_from: str
+    seats: list[SavedSeat]
+    episodes: EpisodeCounts
+    log: LogPosition | None
+
+
+def signature(layout: Layout) -> str:
+    """Text that differs if the spaces do, and not with the version of Gymnasium that has them."""
+
+    def bounds(space: Any) -> str:
+        names = [name for name in ("low", "high", "n", "nvec", "start") if hasattr(space, name)]
+        return xxh3_64_hexdigest(b"".join(np.asarray(getattr(space, n)).tobytes() for n in names))
+
+    return "; ".join(
+        f"{leaf.name} {leaf.dtype} {leaf.shape} with bounds {bounds(leaf.space)[:8]}"
+        for leaf in layout.leaves
+    )
+
+
+def save_seats(seats: list[Seat], policy: Policy, record: Record) -> list[SavedSeat]:
+    saved = []
+    for seat in seats:
+        if gap := record.of(seat).gap() or policy.unsettled(seat):
+            raise BridgeError(f"The envs of client {seat} cannot be saved now. {gap}")
+        entries = [msgspec.Raw(m.to_msgpack(entry)) for entry in record.of(seat).entries()]
+        saved.append(SavedSeat(seat.start, seat.size, entries))
+    return saved
+
+
+def to_plain(saved: Saved) -> dict[str, Any]:
+    data = m.to_msgpack(saved)
+    return {"format": FORMAT, "version": VERSION, "data": data, "digest": xxh3_64_hexdigest(data)}
+
+
+def from_plain(state: Any) -> Saved:
+    if not isinstance(state, Mapping) or state.get("format") != FORMAT:
+        raise BridgeError("This is not a checkpoint that stepwire's state_dict() has made.")
+    check_version(state.get("version"), VERSION)
+    data = state.get("data")
+    if not isinstance(data, bytes) or xxh3_64_hexdigest(data) != state.get("digest"):
+        raise BridgeError("The checkpoint is damaged: its data is not what was saved. Use another.")
+    return msgspec.msgpack.decode(data, type=Saved)
+
+
+def check_version(found: object, known: int) -> None:
+    if found != known:
+        raise BridgeError(
+            f"The checkpoint has the format version {printable(found, 20)}, and this stepwire reads "
+            f"version {known}. If a newer release wrote it, upgrade."
+        )
+
+
+def check_fits(saved: Saved, run: Mapping[str, Any]) -> None:
+    """`run` has the new run's values of some of `Saved`'s fields."""
+    for name, ours in run.items():
+        if (theirs := getattr(saved, name)) != ours:
+            raise BridgeError(
+                f"The checkpoint is of a run with another {name}: {printable(theirs)}, where this "
+                f"one has {printable(ours)}. Make the envs as they were made then."
+            )
+
+
+def journal_for(seat: Seat, saved: Saved, record: Record) -> Journal:
+    journal, read = record.new_journal(seat), msgspec.msgpack.Decoder(Entry).decode
+    for old in saved.seats:
+        slots = range(old.first_slot, old.first_slot + old.size)
+        if slots.start < seat.slots.stop and seat.start < slots.stop:
+            for data in old.entries:
+                if entry := moved(read(data), slots, seat.slots):
+                    journal.add(entry)
+    return journal
