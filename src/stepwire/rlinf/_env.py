@@ -131,9 +131,10 @@ class RLinfEnv:
         if seed is not None:
             self._seeds.restart(seed)
         batch = self.server.reset(self._seeds.for_reset(), options)
-        self._rewards.restart(slice(None))
+        begun = self.server.episode_lengths == 0  # a PlugRL client's episodes go on
+        self._rewards.restart(begun)
         if self._succeeded is not None:
-            self._succeeded[:] = False
+            self._succeeded &= ~begun
         observations = self._observations.convert(batch.observations)
         self._verify(batch, observations, None, None)
         self.is_start = False

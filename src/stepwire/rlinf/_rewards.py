@@ -37,5 +37,5 @@ class Rewards:
         # Differences add up to the last value.
         return self._last_in_episode.copy() if self._relative else paid * self._coefficient
 
-    def restart(self, slots: Array | slice) -> None:
+    def restart(self, slots: Array) -> None:
         self._previous[slots] = self._last_in_episode[slots] = 0
