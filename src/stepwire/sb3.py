@@ -25,6 +25,7 @@ except ModuleNotFoundError as error:
     ) from None
 
 from stepwire._wire.messages import class_name
+from stepwire._wire.plugrl import PlugRLDialect
 from stepwire.server._adapters import (
     AdapterOptions,
     check_handed,
@@ -146,7 +147,43 @@ class BridgeVecEnv(VecEnv):
         return list(self._get_indices(indices))
 
 
-PlugRLVecEnv = BridgeVecEnv
+class PlugRLVecEnv(BridgeVecEnv):
+    """`BridgeVecEnv` with the conventions of the plugrl-bridges package's class.
+
+    docs/plugrl.md lists them. Native clients are served as `BridgeVecEnv` serves them.
+    """
+
+    def __init__(
+        self, server: BridgeServer | int | None = None, **options: "Unpack[AdapterOptions]"
+    ) -> None:
+        states = options.get("state_keys") or "obs"
+        self.state_keys = [states] if isinstance(states, str) else list(states)
+        self.image_key = options.get("image_key")
+        wants_dict = isinstance(options.get("observation_space"), gymnasium.spaces.Dict)
+        if isinstance(self.image_key, str) and not wants_dict:
+            options.pop("state_keys", None)
+        super().__init__(server, **options)
+        self._plugrl_slots = {
+            slot
+            for client in self.server.status()["clients"]
+            if client["dialect"] == PlugRLDialect.name
+            for slot in range(client["first_slot"], client["first_slot"] + client["num_envs"])
+        }
+        only_plugrl = len(self._plugrl_slots) == self.num_envs
+        self._sends_float32 = only_plugrl and self.action_space.dtype == np.float32
+
+    def step_async(self, actions: Any) -> None:
+        super().step_async(np.asarray(actions, np.float32) if self._sends_float32 else actions)
+
+    def _last_info(self, batch: Batch, slot: int) -> dict[str, Any]:
+        if slot not in self._plugrl_slots or slot not in batch.episodes:
+            return super()._last_info(batch, slot)
+        info = batch.finals[slot][1]
+        if "episode" in info:
+            info["client_episode"] = info.pop("episode")
+        super()._last_info(batch, slot)
+        info["episode"]["r"] = batch.episodes[slot].reward  # a Monitor would have rounded it
+        return info
 
 
 def _ordered(observations: Any) -> VecEnvObs:

@@ -96,10 +96,10 @@ PLUGRL_FIXES = {
     "join": NATIVE_FIXES["join"],
     "messages": "Answer each `action` with one `feedback` and then one `infer`, each naming all "
     "of the connection's envs.",
-    "shapes": "Send states as [n, d], images as [n, h, w, c], and rewards, flags and ids as [n], "
-    "with the same shapes in every message.",
-    "dtypes": "Send images as uint8, states and rewards as floats, flags as bool, and ids as "
-    "integers.",
+    "shapes": "Send states as [n, d], images as [n, h, w, c] or [n, h, w], and rewards, flags and "
+    "ids as [n], with the same shapes in every message.",
+    "dtypes": "Send images as numbers of one dtype, states and rewards as floats, flags as bool, "
+    "and ids as integers.",
     "terminal observations": "When an episode ends, put its last observation in the `feedback`, "
     "then reset the env, and put the reset's observation in the next `infer`.",
     "reuse-feedback-obs": "Reuse a row only after a feedback on this connection that did not end "

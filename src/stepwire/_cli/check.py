@@ -62,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--state-keys", nargs="+", metavar="KEY", help="the states to read (default: obs)")
     add("--image-key", nargs="+", metavar="KEY", help="the images to read")
+    add("--flat-actions", action="store_true", help="send each action as a float32 vector")
 
 
 def _local_address(text: str) -> Address:
@@ -88,7 +89,7 @@ def _action_space(text: str) -> Any:
 def run(args: argparse.Namespace) -> int:
     try:
         keys = {"state_keys": args.state_keys, "image_key": args.image_key}
-        options = Options(1, action_space=args.action_space, **keys)
+        options = Options(1, action_space=args.action_space, flat_actions=args.flat_actions, **keys)
         settings = RunSettings(options, RunSpaces(options), auth.nonce())
     except ValueError:
         raise BridgeError("--state-keys and --image-key must not share a name.") from None

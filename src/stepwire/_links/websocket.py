@@ -28,13 +28,15 @@ from stepwire._links.base import SILENT_PERIODS, Link, LinkSettings, Receiver
 from stepwire._links.poller import Poller
 from stepwire._links.stream import Acceptor, Stream
 from stepwire._wire.arrays import Buffer
+from stepwire._wire.dialect import SERVER_ERROR
 
 _MAX_HANDSHAKE = 32 << 10
 _WHOLE_BINARY = 0x82
 _GOING_AWAY = 1001
+_CLOSE_CODES = {"": 1000, SERVER_ERROR: 1011}  # by reason; any other is _GOING_AWAY
 _MASK_ROW = 8192
 _SCHEMES = "if it is up, check the address's scheme"
-_apply_mask: Callable[[Buffer, Buffer], bytes] = vars(frames)["apply_mask"]
+_apply_mask: Callable[[Buffer, bytes], bytes] = vars(frames)["apply_mask"]
 # The library would log handshakes, which may hold the token.
 _SILENT = logging.Logger("stepwire.websocket", logging.CRITICAL + 1)
 
@@ -84,7 +86,7 @@ class _WebSocket(Stream):
             start = self._payload_at
             payload = frame[start:]
             if not self.masks and (mask := frame[start - 4 : start]) != b"\0\0\0\0":
-                payload = _unmask(payload, mask)
+                payload = _unmask(payload, bytes(mask))
             self.receiver.on_message([payload])
             return
         self.protocol.receive_data(bytes(frame))
@@ -152,7 +154,7 @@ class _WebSocket(Stream):
 
     def close(self, reason: str = "") -> None:
         if self.state == "open" and self.protocol.state is State.OPEN:
-            self.protocol.send_close(_GOING_AWAY if reason else 1000, reason)
+            self.protocol.send_close(_CLOSE_CODES.get(reason, _GOING_AWAY), reason)
             self.drain()
         if self._upgraded:
             super().close()
@@ -185,7 +187,10 @@ class _ServerSide(_WebSocket):
         if response.status_code == 403:
             refusal += "; list it in allowed_origins to let that web page in"
         elif not refusal and not self.receiver.on_upgrade(native, authorization):
-            refusal = "its API key is missing or is not the token"
+            refusal = (
+                "its API key is missing or is not the token. For a PlugRL client that cannot send "
+                "one, give the trainer no token, and use an SSH tunnel or insecure=True"
+            )
             response = self.protocol.reject(401, "Send the trainer's token as the API key.\n")
         self.protocol.send_response(response)
         self.drain()
@@ -237,12 +242,12 @@ class _ClientSide(_WebSocket):
                 self.drain()
 
 
-def _unmask(payload: Buffer, mask: Buffer) -> Buffer:
+def _unmask(payload: Buffer, mask: bytes) -> Buffer:
     """A large frame has a buffer to itself, and unmasking it there saves fresh pages."""
     if not isinstance(payload, memoryview) or len(payload) < 64 * _MASK_ROW:
         return _apply_mask(payload, mask)
     data = np.frombuffer(payload, np.uint8)
-    key = np.frombuffer(bytes(mask) * (_MASK_ROW // 4), np.uint8)
+    key = np.frombuffer(mask * (_MASK_ROW // 4), np.uint8)
     tail = len(data) % _MASK_ROW
     rows = data[: len(data) - tail].reshape(-1, _MASK_ROW)
     rows ^= key

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer
@@ -11,6 +11,8 @@ from stepwire._wire.layout import Layout
 
 # "failed" is "done" for a run that ended in an error.
 Dismissal: TypeAlias = m.StopCode | Literal["failed"]
+# The reason with which a link is closed to say so. A WebSocket has a close code for it.
+SERVER_ERROR = "stepwire-server-error"
 
 
 class Dialect(ABC):
@@ -19,6 +21,7 @@ class Dialect(ABC):
     name: ClassVar[str]
     declares_spaces: ClassVar[bool]  # or else they are inferred from what it sends
     resets_itself: ClassVar[bool]  # so a reset only shows where its envs are
+    rejoins_at_once: ClassVar[bool] = False  # after a resync, however often it gets one
 
     size: int
     layout: Layout  # of the observations in its replies
@@ -40,6 +43,10 @@ class Dialect(ABC):
 
     def unfinished(self) -> Columns | None:
         """What a lost client had already said of the open request, without observations."""
+        return None
+
+    def reported_length(self, final_info: dict[Any, Any]) -> int | None:
+        """An ended episode's length, from a client that may run only a part of each chunk."""
         return None
 
     @staticmethod

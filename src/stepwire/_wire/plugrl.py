@@ -5,7 +5,8 @@ action until the trainer steps makes that lockstep. A step is answered once both
 the next infer are in, since only that infer has the observation after a reset.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -17,13 +18,14 @@ from stepwire._wire import messages as m
 from stepwire._wire.actions import unpack_actions
 from stepwire._wire.arrays import Array, Buffer, decode
 from stepwire._wire.columns import Columns, idle_columns, observation_columns
-from stepwire._wire.dialect import Dialect, Dismissal
+from stepwire._wire.dialect import SERVER_ERROR, Dialect, Dismissal
 from stepwire._wire.features import Feature
 from stepwire._wire.layout import Layout
 from stepwire._wire.plugrl_data import (
     Observation,
     Selection,
     can_fill,
+    episode_length,
     pack_array,
     split_info,
     unpack_array,
@@ -32,6 +34,15 @@ from stepwire._wire.plugrl_data import (
 
 STOP = "plugrl-server-stop"
 RESYNC = "plugrl-server-resync"
+_CLOSING_REASONS = {"resync": RESYNC, "wait": RESYNC, "failed": SERVER_ERROR}
+
+
+class StaleStart(ProtocolError):
+    """A first message goes on from an earlier connection. A resync cures a sound client of that."""
+
+
+class UnfitObservation(ProtocolError):
+    """A first observation cannot be read. The client's envs would give the same after a resync."""
 
 
 class _Message(msgspec.Struct, tag_field="message_type", tag=str.lower):
@@ -80,13 +91,17 @@ class PlugRLDialect(Dialect):
     name = "PlugRL"
     declares_spaces = False
     resets_itself = True
+    rejoins_at_once = True
     casts_actions = False
     actions: Layout
 
-    def __init__(self, first_message: Buffer, selection: Selection, depth: int, most: int) -> None:
+    def __init__(
+        self, first_message: Buffer, selection: Selection, depth: int, most: int, flat: bool = False
+    ) -> None:
+        """`most` is how many envs it may have. With `flat`, each action is a float32 vector."""
         infer = decode(_DECODER, first_message)
         if type(infer) is not Infer:
-            raise ProtocolError("its first message must be an infer")
+            raise StaleStart("its first message must be an infer")
         indices = unpack_array(infer.env_indices, "env_indices", "iu")
         if indices.ndim != 1 or not 1 <= len(indices) <= most:
             raise ProtocolError(f"`env_indices` must list 1 to {most} envs (max_envs_per_client)")
@@ -96,14 +111,17 @@ class PlugRLDialect(Dialect):
         if len(self._rows) != self.size:
             raise ProtocolError("`env_indices` names an env twice")
         if infer.reuse is not None and self._vector(infer.reuse, "reuse", "b").any():
-            raise ProtocolError("it reused an observation before any feedback", Topic.REUSE)
+            raise StaleStart("it reused an observation before any feedback", Topic.REUSE)
         self._vector(infer.step_ids, "step_ids", "iu")
-        self.space = selection.infer_space(infer.data, self.size)
-        self._selection, self._depth = selection, depth
+        with _first_observation():
+            self.space = selection.infer_space(infer.data, self.size)
+        self._selection, self._depth, self._flat = selection, depth, flat
         self._infer, self._order = infer, self._order_of(infer)
         self._current: list[Any] = []  # what the next action is for
         self._terminal: dict[int, list[Any]] = {}  # shown instead, until the trainer resets
         self._feedback: tuple[list[Any], Columns] | None = None  # its observations, and the rest
+        # What a client with one env has been sent in this episode: chunks, and the actions in them.
+        self._chunks_sent = self._actions_sent = 0
         chunks = {Feature.SUMMED_CHUNK} if self.size == 1 else set()
         self.features = frozenset(
             {Feature.SAME_STEP, Feature.DISABLED, Feature.RESET_MASK, *chunks}
@@ -111,7 +129,7 @@ class PlugRLDialect(Dialect):
 
     @staticmethod
     def stop_message(code: Dismissal, reason: str) -> tuple[bytes, str]:
-        return b"", RESYNC if code in ("resync", "wait") else STOP
+        return b"", _CLOSING_REASONS.get(code, STOP)
 
     def can_give(self, offered: Layout, wanted: Layout) -> bool:
         return can_fill(offered, wanted)
@@ -121,7 +139,7 @@ class PlugRLDialect(Dialect):
             raise OptionError(
                 f"with an action_horizon of {horizon}, a PlugRL client must hold one env, and this "
                 f"one has {self.size}: an episode that ended early would split them. Start one "
-                "client for each env, or use native clients",
+                "client for each env, or use chunks of one action",
                 "action_horizon",
             )
 
@@ -132,12 +150,19 @@ class PlugRLDialect(Dialect):
             )
 
     def explain_lack(self, feature: str) -> str:
-        return "A PlugRL client drives and resets its own envs; `stepwire client` can do this."
+        return (
+            "A PlugRL client drives and resets its own envs. Do without this, or serve the envs "
+            "with `stepwire client`, which can do it."
+        )
+
+    def reported_length(self, final_info: dict[Any, Any]) -> int | None:
+        return episode_length(final_info)
 
     def bind(self, observations: Layout, actions: Layout) -> None:
         """Fix the spaces, which other clients may have had a say in."""
         self.layout, self.actions = observations, actions
-        self._current = self._selection.columns(self._infer.data, self.size, observations)
+        with _first_observation():
+            self._current = self._selection.columns(self._infer.data, self.size, observations)
 
     def encode(self, request: m.Request) -> bytes | Columns:
         """The action message, or for a reset the answer itself."""
@@ -148,7 +173,9 @@ class PlugRLDialect(Dialect):
             self._terminal = {e: row for e, row in self._terminal.items() if ops and not ops[e]}
             return self._with_observations(idle_columns(request.seq, size, []))
         (action,) = unpack_actions(self.actions, request.actions, (size, m.length_of(request)), 0)
-        if action.dtype == np.float16:
+        if self._flat:
+            action = action.astype(np.float32).reshape(*action.shape[:2], -1)
+        elif action.dtype == np.float16:
             action = action.astype(np.float32)
         if self._order is not None:
             action = action[np.argsort(self._order)]
@@ -168,17 +195,24 @@ class PlugRLDialect(Dialect):
         due: Any = None if request is None else Infer if self._feedback else Feedback
         if request is None or type(message) is not due:
             waiting = f"its {due.__name__.lower()} was due" if due else "it was waiting for actions"
-            raise ProtocolError(f"it sent {type(message).__name__.lower()} while {waiting}")
+            raise ProtocolError(
+                f"it broke lockstep: it sent {type(message).__name__.lower()} while {waiting}. "
+                "Each action must get one feedback and then one infer"
+            )
+        order = self._order_of(message)
         self._vector(message.step_ids, "step_ids", "iu")
         if self._feedback is None:
-            self._feedback = self._read_feedback(message, request)
+            self._feedback = self._read_feedback(message, order, request)
             return None
+        self._infer, self._order = message, order
         result = self._read_infer(message, *self._feedback, request)
         self._feedback = None
         return result
 
-    def _read_feedback(self, feedback: Feedback, request: m.Request) -> tuple[list[Any], Columns]:
-        data, order = feedback.data, self._order_of(feedback)
+    def _read_feedback(
+        self, feedback: Feedback, order: list[int] | None, request: m.Request
+    ) -> tuple[list[Any], Columns]:
+        data = feedback.data
         outcome = [
             self._vector(data.rewards, "rewards", "fiu").astype("<f8", copy=False),
             self._vector(data.terminated, "terminated", "b"),
@@ -189,8 +223,13 @@ class PlugRLDialect(Dialect):
             outcome = [column[order] for column in outcome]
             infos = infos and [infos[row] for row in order]
         length = m.length_of(request)
-        if length > 1:
-            outcome = _spread(outcome, length, infos[0] if infos else {})
+        if self.size == 1:
+            ended = outcome[1][0] or outcome[2][0]
+            if length > 1:
+                steps = episode_length(infos[0]) if ended and infos else None
+                outcome = _spread(outcome, length, self._last_sub_step(steps, length))
+            self._chunks_sent = 0 if ended else self._chunks_sent + 1
+            self._actions_sent = 0 if ended else self._actions_sent + length
         rewards, terminated, truncated = (column.tobytes() for column in outcome)
         m.check_flags(terminated + truncated)
         result = Columns(request.seq, rewards, terminated, truncated, [])
@@ -198,6 +237,18 @@ class PlugRLDialect(Dialect):
             result.infos = dict(enumerate(infos))
             self.sent_as_values += self.size
         return self._columns(data.obs, order), result
+
+    def _last_sub_step(self, steps: int | None, length: int) -> int:
+        """Where a chunk ended. Only the `steps` that the client reports for an episode can tell.
+
+        If it ran fewer than it was sent, it runs a prefix of each chunk, which is taken to be the
+        longest that fits.
+        """
+        if steps is None:
+            return length - 1
+        if steps > self._actions_sent:
+            return (steps - 1 - self._actions_sent) % length
+        return min((steps - 1) % self._chunks_sent, length - 1)
 
     def _ended(self, result: Columns) -> list[int]:
         if 1 not in result.terminated and 1 not in result.truncated:
@@ -216,7 +267,6 @@ class PlugRLDialect(Dialect):
         self, infer: Infer, last: list[Any], result: Columns, request: m.Request
     ) -> Columns:
         ended = self._ended(result)
-        self._infer, self._order = infer, self._order_of(infer)
         self._current = self._next_observations(infer, last, ended)
         if result.infos:
             for env in result.infos.keys() - ended:
@@ -258,11 +308,23 @@ class PlugRLDialect(Dialect):
             return None
         indices = unpack_array(message.env_indices, "env_indices", "iu")
         if indices.shape != (self.size,) or set(indices.tolist()) != self._rows.keys():
-            raise ProtocolError(f"in lockstep every message must name all its {self.size} envs")
+            raise ProtocolError(
+                f"it broke lockstep: every message must name all its {self.size} envs, and its "
+                f"{type(message).__name__.lower()} named {printable(indices, 80)}. Have it step "
+                "its envs together, or start one client for each env"
+            )
         return sorted(range(self.size), key=lambda row: self._rows[int(indices[row])])
 
     def _vector(self, data: Any, name: str, kinds: str) -> Array:
         return unpack_vector(data, name, kinds, self.size)
+
+
+@contextmanager
+def _first_observation() -> Iterator[None]:
+    try:
+        yield
+    except ProtocolError as error:
+        raise UnfitObservation(str(error), error.topic) from None
 
 
 def _replace_rows(columns: list[Any], rows: dict[int, list[Any]]) -> list[Any]:
@@ -273,17 +335,8 @@ def _replace_rows(columns: list[Any], rows: dict[int, list[Any]]) -> list[Any]:
     return columns
 
 
-def _spread(outcome: list[Array], length: int, info: dict[str, Any]) -> list[Array]:
-    """One env's summed reward and flags, put at the last sub-step that it ran.
-
-    Only the client's own `episode` info tells how early a chunk ended. Every episode begins with a
-    chunk, so the episode's length gives the sub-step.
-    """
-    last = length - 1
-    episode = info.get("episode")
-    steps = episode.get("l") if isinstance(episode, dict) else None
-    if isinstance(steps, (int, np.integer)) and steps > 0 and (outcome[1][0] or outcome[2][0]):
-        last = (int(steps) - 1) % length
+def _spread(outcome: list[Array], length: int, last: int) -> list[Array]:
+    """One env's summed reward and flags, put at the last sub-step that it ran."""
     spread = [np.zeros(length, column.dtype) for column in outcome]
     for row, column in zip(spread, outcome, strict=True):
         row[last] = column[0]

@@ -104,7 +104,7 @@ class Selection:
             if isinstance(column, list):
                 parts[path] = spaces.Text(sys.maxsize, min_length=0)
             elif column.ndim > 2:
-                parts[path] = spaces.Box(0, 255, column.shape[1:], np.uint8)
+                parts[path] = _image_space(column)
             else:
                 parts[path] = spaces.Box(-np.inf, np.inf, column.shape[1:], np.float32)
         if not self.by_name:
@@ -124,6 +124,15 @@ class Selection:
             raise ProtocolError(str(error), topic) from None
 
 
+def _image_space(images: Array) -> spaces.Box:
+    """All that the images' own dtype can hold."""
+    dtype: Any = images.dtype.newbyteorder("=")
+    low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+    if dtype.kind in "iu":
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return spaces.Box(low, high, images.shape[1:], dtype)
+
+
 def can_fill(inferred: Layout, declared: Layout) -> bool:
     """Whether what a PlugRL client sends can be read as a declared space."""
     sent = {leaf.path: leaf for leaf in inferred.leaves}
@@ -135,7 +144,8 @@ def can_fill(inferred: Layout, declared: Layout) -> bool:
 
 def _fits(leaf: Leaf, shape: tuple[int, ...], fixed: bool) -> bool:
     flat = len(shape) == 1 and shape[0] == math.prod(leaf.shape)
-    return leaf.fixed == fixed and (flat or shape == leaf.shape)
+    grey = len(shape) == 2 and (*shape, 1) == leaf.shape
+    return leaf.fixed == fixed and (flat or grey or shape == leaf.shape)
 
 
 def _fit(leaf: Leaf, column: Any, count: int) -> Any:
@@ -153,11 +163,11 @@ def _names(keys: str | Sequence[str] | None) -> list[str]:
 def _image(observation: Observation, key: str, count: int) -> Any:
     if key not in observation.images:
         raise _wrong_keys("image_key", key, observation)
-    image = unpack_array(observation.images[key], key, "u")
-    if image.itemsize != 1 or image.ndim != 4 or len(image) != count:
+    image = unpack_array(observation.images[key], key, "biuf")
+    if image.ndim not in (3, 4) or len(image) != count:
         raise ProtocolError(
-            f"the image '{key}' must be uint8 [{count}, h, w, c], not {image.shape}",
-            Topic.SHAPES if image.itemsize == 1 else Topic.DTYPES,
+            f"the image '{key}' must be [{count}, h, w, c] or [{count}, h, w], not {image.shape}",
+            Topic.SHAPES,
         )
     return image
 
@@ -207,7 +217,28 @@ def split_info(data: dict[str, Any], count: int, depth: int) -> list[dict[str, A
         raise ProtocolError(
             f"`info` is not empty, yet none of its values has {count} rows", Topic.SHAPES
         )
-    return [_row(info, env, count) for env in range(count)]
+    infos = [_row(info, env, count) for env in range(count)]
+    for each in infos:
+        if _has_masked_episode(each):
+            del each["episode"]
+    return infos
+
+
+def _has_masked_episode(info: dict[str, Any]) -> bool:
+    """By PlugRL's mask inside the entry, or by a Gymnasium vector env's beside it."""
+    episode = info.get("episode")
+    if type(episode) is not dict:
+        return False
+    mask = episode.get("mask", info.get("_episode"))
+    return isinstance(mask, (int, float, np.number, np.bool_)) and not mask
+
+
+def episode_length(info: dict[str, Any]) -> int | None:
+    """The length in one env's `episode` entry, if it has a usable one."""
+    episode = info.get("episode")
+    steps = episode.get("l") if type(episode) is dict else None
+    usable = isinstance(steps, (int, float, np.integer, np.floating)) and 1 <= steps < math.inf
+    return int(steps) if usable else None  # type: ignore[arg-type]
 
 
 def _per_env(value: Any, count: int) -> bool:

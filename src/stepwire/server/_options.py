@@ -203,10 +203,12 @@ class Options:
             except OSError as error:
                 raise BridgeError(f"Cannot listen on {each}: {error.strerror}.") from None
             if not local and not self.token and not self.insecure:
+                keyless = " A PlugRL client that cannot send an API key needs one of the last two."
                 raise BridgeError(
                     f"Other machines can reach {each}, and any of them could join. Set a token "
-                    "(token=..., or STEPWIRE_TOKEN on both sides), or pass insecure=True if you "
-                    "trust the whole network."
+                    "(token=..., or STEPWIRE_TOKEN on both sides), or listen on 127.0.0.1 and let "
+                    "clients in through an SSH tunnel, or pass insecure=True if you trust the "
+                    f"whole network.{keyless if each.scheme in ('ws', 'wss') else ''}"
                 )
 
     @property

@@ -16,6 +16,7 @@ from stepwire._wire.native import NativeDialect
 from stepwire.server._connection import dismiss
 from stepwire.server._joining.admission import Admission
 from stepwire.server._joining.introductions import TokenExchange
+from stepwire.server._joining.resyncs import Resyncs
 from stepwire.server._options import Options
 from stepwire.server._state import NoRoom
 
@@ -26,6 +27,8 @@ _JOIN_BYTES = 16 << 20
 _WARNINGS_A_MINUTE = 20
 # A PlugRL client cannot resume, so it is worth waiting longer for its machine.
 _PLUGRL_PATIENCE = 6
+# A client that would try again at once hears only after this long that it must wait.
+_PAUSE = 0.5
 
 
 class PendingConnections:
@@ -36,6 +39,7 @@ class PendingConnections:
     ) -> None:
         self.options, self.admission, self.status = options, admission, status
         self.handshakes: dict[Handshake, float] = {}  # and their deadlines, oldest first
+        self.resyncs = Resyncs(options.num_envs)
         self.last_refusal = ""
         self._warned_at: deque[float] = deque(maxlen=_WARNINGS_A_MINUTE)
 
@@ -50,8 +54,11 @@ class PendingConnections:
     def check_timers(self, now: float) -> None:
         for handshake, deadline in list(self.handshakes.items()):
             if now < deadline:
-                break
-            self._put_off(handshake, "it did not join in time (join_timeout)")
+                continue
+            if handshake.must_wait:
+                handshake.turn_away("wait", handshake.must_wait)
+            else:
+                self._put_off(handshake, "it did not join in time (join_timeout)")
 
     def _put_off(self, handshake: "Handshake", reason: str) -> None:
         # Not a resync, which would make a client that was resuming give up its slots.
@@ -84,6 +91,7 @@ class Handshake:
             scheme,
         )
         self.peer = link.peer
+        self.must_wait = ""  # why, until it is told so
         self._dialect: type[Dialect] = NativeDialect
         self._exchange = TokenExchange()
         self._allow(_HELLO_BYTES)
@@ -104,6 +112,8 @@ class Handshake:
         return True
 
     def on_message(self, parts: Sequence[Buffer]) -> None:
+        if self.must_wait:
+            return
         try:
             if self._dialect is NativeDialect:
                 self._shake_hands(m.unframe(m.FROM_STRANGER, parts))
@@ -111,7 +121,11 @@ class Handshake:
                 self._pending.admission.admit_infer(self._link, self._scheme, parts[0])
                 del self._pending.handshakes[self]
         except NoRoom as error:
-            self.turn_away("wait" if error.soon else "full", str(error))
+            if error.soon and self._dialect.rejoins_at_once:
+                self.must_wait = str(error)
+                self._pending.handshakes[self] = time.monotonic() + _PAUSE
+            else:
+                self.turn_away("wait" if error.soon else "full", str(error))
         except IncompatibleClient as error:
             self.turn_away("refused", str(error))
         except ProtocolError as error:
@@ -137,7 +151,10 @@ class Handshake:
 
     def on_protocol_error(self, error: ProtocolError) -> None:
         if not isinstance(error, TooLarge):
-            self.turn_away("resync", str(error))
+            in_vain = self._dialect.rejoins_at_once and not self._pending.resyncs.may_help(
+                self.peer, error, time.monotonic()
+            )
+            self.turn_away("refused" if in_vain else "resync", str(error))
         elif self._link.limit < self._options.max_message_bytes:
             self.turn_away(
                 "refused", f"its handshake is past the limit of {self._link.limit} bytes"

@@ -16,7 +16,7 @@ _PAUSE = 2.0
 def join_command(
     options: Options, addresses: Sequence[Address], num_envs: int, first_slot: int | None = None
 ) -> str:
-    """What a user runs to fill slots."""
+    """What a user runs to fill slots. `first_slot` is that of a lost client."""
     address = addresses[0].reachable(socket.gethostname())
     words = ["STEPWIRE_TOKEN=..."] if options.token else []
     words += ["stepwire client ENV --num-envs", str(num_envs)]
@@ -25,7 +25,31 @@ def join_command(
         words += ["--first-slot", str(first_slot)]
     if address.scheme == "tcp" and options.curve_key:
         words.append("--curve-key SERVER.key")
-    return " ".join(words)
+    return " ".join(words) + _for_plugrl(options, addresses, num_envs, first_slot is not None)
+
+
+def _for_plugrl(
+    options: Options, addresses: Sequence[Address], num_envs: int, replacing: bool
+) -> str:
+    """Further lines for the users of PlugRL clients, if those can serve this run."""
+    # ws:// comes first, since some of them dial nothing else.
+    usable = [each for scheme in ("ws", "wss") for each in addresses if each.scheme == scheme]
+    if not usable or options.verify or options.on_client_lost == "replay":
+        return ""
+    envs = f"{num_envs} env{'s' * (num_envs > 1)}"
+    if replacing:
+        clients = f"if it was a PlugRL client, start another with {envs}"
+    elif options.action_horizon > 1:
+        clients = f"start PlugRL clients with one env each, {envs} in all"
+    else:
+        clients = f"start PlugRL clients with {envs} in all"
+    text = f"\nOr {clients}, for the server {usable[0].reachable(socket.gethostname())}"
+    if options.token:
+        text += (
+            "\nA PlugRL client must send the token as its API key. If it cannot, give the trainer "
+            "no token, and use an SSH tunnel or insecure=True."
+        )
+    return text
 
 
 class JoinPrompt:
