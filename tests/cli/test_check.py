@@ -147,6 +147,11 @@ def test_a_native_fault_fails_its_own_rule(check, fault, features, rule, found):
             ("--action-space", "discrete:4", "--image-key", "0", "3"),
             ["reuse-feedback-obs", "seeding", "chunk", "token"],
         ),
+        (
+            "--env depth --action-dim 1",
+            ("--action-space", "discrete:4", "--image-key", "eye", "--flat-actions"),
+            ["reuse-feedback-obs", "seeding", "token"],
+        ),
     ],
 )
 def test_the_plugrl_client_passes(check, arguments, flags, lacks):

@@ -6,6 +6,8 @@ python tests/helpers/plugrl_client.py ws://127.0.0.1:8800 --env probe --num-envs
 import argparse
 import asyncio
 import os
+import threading
+from concurrent.futures import Future
 
 import msgpack
 import numpy as np
@@ -102,6 +104,19 @@ class Reference(Probe):
         }
 
 
+class Camera(Probe):
+    """The probe's episodes, with the state `obs` and one small image, `eye`."""
+
+    def __init__(self, index, shape=(4, 6, 3), dtype="u1", action_dim=2):
+        super().__init__(index, action_dim)
+        self.shape, self.dtype = shape, np.dtype(dtype)
+
+    def observe(self):
+        image = self.ramp(self.shape, 0)
+        image = (image / 251 if self.dtype.kind == "f" else image).astype(self.dtype)
+        return {"states": {"obs": np.array([self.t, 0.5])}, "images": {"eye": image}}
+
+
 class Gym:
     """A Gymnasium env, whose observation is the state `obs`."""
 
@@ -126,6 +141,7 @@ class Gym:
 
 
 SYNTHETIC = {"probe": Probe, "atari-like": AtariLike, "reference": Reference}
+SYNTHETIC["depth"] = lambda index, action_dim: Camera(index, (4, 6), "f4", action_dim)
 
 
 def make_envs(env, num_envs, first_env=0, action_dim=2):
@@ -133,11 +149,16 @@ def make_envs(env, num_envs, first_env=0, action_dim=2):
     return [SYNTHETIC[env](i, action_dim) if env in SYNTHETIC else Gym(env) for i in indices]
 
 
+def stack(rows):
+    return np.array(rows, rows[0].dtype)  # np.stack would make a big-endian dtype native
+
+
 class Batch:
     """One connection's envs, and the messages about them. It outlives a reconnect."""
 
-    def __init__(self, envs, seed, text):
-        self.envs, self.text = envs, text
+    def __init__(self, envs, seed, text, replan_steps=None):
+        """With `replan_steps`, only that many actions of each chunk are applied."""
+        self.envs, self.text, self.replan_steps = envs, text, replan_steps
         self.obs = [env.reset(seed=seed + i)[0] for i, env in enumerate(envs)]
         self.indices = np.arange(len(envs), dtype="<i8")
         self.chunks = np.zeros(len(envs), "<i8")
@@ -147,7 +168,7 @@ class Batch:
 
     def observation(self, rows=slice(None)):
         stacked = {
-            kind: {name: np.stack([o[kind][name] for o in self.obs])[rows] for name in names}
+            kind: {name: stack([o[kind][name] for o in self.obs])[rows] for name in names}
             for kind, names in self.obs[0].items()
         }
         return {**stacked, "text": np.array([self.text] * len(self.envs))[rows]}
@@ -179,7 +200,7 @@ class Batch:
         rewards, terminated, truncated = np.zeros(n), np.zeros(n, bool), np.zeros(n, bool)
         infos = [{}] * n
         for i, env in enumerate(self.envs):
-            for action in chunk[:, i]:
+            for action in chunk[: self.replan_steps, i]:
                 self.obs[i], reward, terminated[i], truncated[i], infos[i] = env.step(action)
                 rewards[i] += reward
                 self.lengths[i] += 1
@@ -231,12 +252,15 @@ async def serve(
     ping=20.0,
     retry=0.1,
     on_first_infer=None,
+    replan_steps=None,
+    outlives_failure=True,
 ):
     """Serve `envs` (see `make_envs`), the i-th seeded with `seed + i`. Returns "stop" or "quota".
 
     Like the real clients, it retries for ever when the server is absent or goes without a stop.
+    Unless it `outlives_failure`, the close code 1011 makes it return "failed" instead.
     """
-    batch = Batch(envs, seed, text)
+    batch = Batch(envs, seed, text, replan_steps)
     headers = {"Authorization": f"Api-Key {api_key}"} if api_key else {}
     options = {"compression": None, "max_size": None, "ping_interval": ping, "ping_timeout": ping}
     while True:
@@ -264,11 +288,28 @@ async def serve(
                 return "stop"
             if reason == RESYNC:
                 continue
+            if closed.rcvd and closed.rcvd.code == 1011 and not outlives_failure:
+                return "failed"
         except (OSError, asyncio.TimeoutError, InvalidHandshake) as error:
             # The protocol leaves a refused key open. Failing lets a test see the refusal.
             if isinstance(error, InvalidStatus) and error.response.status_code in (401, 403):
                 raise
         await asyncio.sleep(retry)
+
+
+def start_client(port, *envs, **options):
+    """`serve` in a thread, which ends with the run. Returns a future of why it ended."""
+    ended = Future()
+    serving = serve(f"ws://127.0.0.1:{port}", envs, outlives_failure=False, **options)
+
+    def run():
+        try:
+            ended.set_result(asyncio.run(serving))
+        except Exception as error:
+            ended.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return ended
 
 
 def main():
@@ -278,7 +319,7 @@ def main():
     parser.add_argument("--num-envs", type=int, default=1)
     parser.add_argument("--first-env", type=int, default=0, help="the number of the first env")
     parser.add_argument("--seed", type=int, default=0, help="env number i is seeded with SEED + i")
-    parser.add_argument("--action-dim", type=int, default=2, help="for probe and reference")
+    parser.add_argument("--action-dim", type=int, default=2, help="for probe, reference and depth")
     parser.add_argument("--reuse", action="store_true", help=f"use {REUSE} if it is offered")
     parser.add_argument("--api-key-env", metavar="VAR", help="the variable that holds the key")
     parser.add_argument("--episodes", type=int, metavar="QUOTA", help="leave after this many")

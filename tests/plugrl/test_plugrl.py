@@ -9,17 +9,14 @@ import pytest
 from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import DummyVecEnv
-from websockets.asyncio.client import connect
-from websockets.exceptions import ConnectionClosed, InvalidStatus
+from websockets.exceptions import InvalidStatus
 
 from stepwire import BridgeError, BridgeServer, ClientLost, Unsupported
 from stepwire.gym import BridgeEnv, BridgeVectorEnv, PlugRLVectorEnv
 from stepwire.sb3 import PlugRLVecEnv
 from tests.helpers import plugrl_client as plugrl
 from tests.helpers.support import ROOT, assert_same, log_rows, until, weights
-
-ACTIONS = spaces.Box(-9, 9, (2,), np.float32)
-PROBE = {"port": 0, "state_keys": ("t", "a"), "action_space": ACTIONS}
+from tests.plugrl.by_hand import ACTIONS, PROBE, changed, farewell, joined, stepping
 
 
 @pytest.fixture
@@ -156,29 +153,6 @@ def test_a_client_at_its_quota_is_lost_but_its_last_episode_is_not(closing, serv
     assert log_rows(tmp_path / "log") == [(3, 0, 1, 3.0, 3)]
 
 
-async def joined(server, count=2):
-    """A connection that has sent its first infer, and the envs behind it."""
-    socket = await connect(server.addresses[0], proxy=None)
-    metadata = await plugrl.receive(socket, "metadata")
-    batch = plugrl.Batch(plugrl.make_envs("probe", count), 0, "")
-    await socket.send(plugrl.pack(batch.infer()))
-    return socket, batch, metadata
-
-
-async def farewell(socket):
-    with pytest.raises(ConnectionClosed) as caught:
-        await socket.recv()
-    return caught.value.rcvd.code, caught.value.rcvd.reason
-
-
-async def stepping(server):
-    socket, batch, _ = await joined(server)
-    await asyncio.to_thread(server.reset)
-    server.send(np.array([[1, 2], [3, 4]], np.float32))
-    feedback, _ = batch.step((await plugrl.receive(socket, "action"))["action"])
-    return socket, feedback, batch.infer()
-
-
 async def test_metadata_pongs_and_the_stop_for_a_client_too_many(closing):
     server = closing(BridgeServer(2, **PROBE))
     socket, _, metadata = await joined(server)
@@ -216,10 +190,6 @@ async def test_fragments_other_orders_and_big_endian_arrays_are_understood(closi
     action = await plugrl.receive(socket, "action")
     assert (action["env_ids"].tolist(), action["action"].tolist()) == ([1, 0], [[[7, 8], [5, 6]]])
     await socket.close()
-
-
-def changed(message, **data):
-    return {**message, "data": {**message["data"], **data}}
 
 
 OBJECTS = {b"__ndarray__": True, b"dtype": "|O", b"shape": [2], b"data": bytes(16)}

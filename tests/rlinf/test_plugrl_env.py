@@ -1,9 +1,5 @@
 """`PlugRLEnv` as a program for the plugrl-bridges package uses it, with the PlugRL test client."""
 
-import asyncio
-import threading
-from concurrent.futures import Future
-
 import gymnasium
 import numpy as np
 import pytest
@@ -14,7 +10,7 @@ from stepwire import BridgeError, BridgeServer, BridgeTimeout, Unsupported
 from stepwire.rlinf import PlugRLEnv, RLinfEnv
 from tests.helpers import plugrl_client
 from tests.helpers.envs import Counter
-from tests.helpers.plugrl_client import AtariLike, Probe, Reference
+from tests.helpers.plugrl_client import AtariLike, Probe, Reference, start_client
 from tests.helpers.support import assert_same, log_rows
 from tests.helpers.threads import Threads
 
@@ -26,14 +22,6 @@ def make(closing):
         return closing(PlugRLEnv(cfg, num_envs, 0, 1))
 
     return make
-
-
-def start_client(port, *envs):
-    """Returns a future of why the client ended."""
-    ended = Future()
-    serve = plugrl_client.serve(f"ws://127.0.0.1:{port}", envs)
-    threading.Thread(target=lambda: ended.set_result(asyncio.run(serve)), daemon=True).start()
-    return ended
 
 
 def test_a_program_makes_the_env_then_starts_its_clients_then_resets(make):
@@ -136,6 +124,23 @@ def test_is_start_holds_from_a_reset_to_the_next_step(make):
         assert not env.is_start and env.elapsed_steps.tolist() == [steps + 1]
 
 
+class EarlySuccess(Probe):
+    def step(self, action):
+        *result, _ = super().step(action)
+        return *result, {"is_success": self.t == 1}
+
+
+def test_a_second_reset_leaves_the_figures_of_an_episode_that_goes_on(make):
+    env = make(use_rel_reward=True)
+    start_client(env.port, EarlySuccess(0))
+    for length, paid in ((1, 1), (2, 0)):
+        env.reset()
+        _, reward, _, _, infos = env.step([[0, 0]])
+        episode = {key: figure.item() for key, figure in infos["episode"].items()}
+        assert (reward.item(), episode["return"], episode["episode_len"]) == (paid, 1, length)
+        assert episode["success_once"]
+
+
 def test_step_is_a_chunk_of_one(make):
     env = make(2)
     start_client(env.port, Probe(0), Probe(1))
@@ -194,6 +199,40 @@ def test_a_client_with_images_alone_gives_no_states(make, keys):
     env = make(**options, state_keys=keys)
     start_client(env.port, AtariLike(0))
     assert list(env.reset()[0]) == ["main_images", "task_descriptions"]
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((4, 6), "u1"), ((4, 6, 3), "f4"), ((4, 6), "i2")])
+def test_an_image_keeps_its_dtype_and_shape(make, shape, dtype):
+    env = make(image_key="eye", state_keys=None)
+    start_client(env.port, plugrl_client.Camera(0, shape, dtype))
+    twin = plugrl_client.Camera(0, shape, dtype)
+    first = twin.reset()[0]["images"]["eye"]
+    assert_same(env.reset()[0]["main_images"][0].numpy(), first)
+    for _ in range(3):
+        seen, *_, infos = env.step([[1, 2]])
+        last = twin.step([1, 2])[0]["images"]["eye"]
+    assert_same(infos["final_observation"]["main_images"][0].numpy(), last)
+    assert_same(seen["main_images"][0].numpy(), first)
+
+
+def test_a_client_that_runs_one_action_of_each_chunk_has_its_own_length(make, tmp_path):
+    env = make(action_horizon=4, episode_log=tmp_path / "log.csv")
+    start_client(env.port, Probe(0), replan_steps=1)
+    env.reset()
+    for _ in range(2):
+        *_, (_, rewards, _, _, infos) = [env.chunk_step(np.zeros((1, 4, 2))) for _ in range(3)]
+        assert rewards.tolist() == [[1, 0, 0, 0]]
+        assert [figure.item() for figure in infos[-1]["episode"].values()][:3] == [3, 3, 1]
+    assert [row[3:] for row in log_rows(tmp_path / "log.csv")] == [(3.0, 3)] * 2
+
+
+def test_flat_actions_is_a_key_of_the_config(make):
+    options = {"action_dim": 1, "action_space": gymnasium.spaces.Discrete(4), "flat_actions": True}
+    env, recorder = make(**options), Recorder(0, action_dim=1)
+    start_client(env.port, recorder)
+    env.reset()
+    env.step([[3]])
+    assert_same(recorder.taken, np.float32([3]))
 
 
 class Recorder(Probe):

@@ -1,6 +1,5 @@
 """`BridgeServer.step_chunk` and `RLinfEnv.chunk_step` against the same envs in-process."""
 
-import asyncio
 import functools
 import os
 import signal
@@ -343,8 +342,7 @@ def plugrl(closing):
             for number, size in enumerate(sizes):
                 seated = threading.Event()
                 envs = plugrl_client.make_envs(env, size, sum(sizes[:number]))
-                serve = plugrl_client.serve(server.addresses[0], envs, on_first_infer=seated.set)
-                threading.Thread(target=asyncio.run, args=(serve,), daemon=True).start()
+                plugrl_client.start_client(server.bound_port, *envs, on_first_infer=seated.set)
                 assert seated.wait(30)
 
         with pytest.MonkeyPatch.context() as patch:
