@@ -5,8 +5,9 @@ import shlex
 import signal
 import socket
 import sys
-import sysconfig
+from pathlib import Path
 
+import msgpack
 import psutil
 import pytest
 
@@ -49,7 +50,8 @@ def check(capsys, monkeypatch):
 
 def faulty(fault, arguments=PLAIN, module="faulty_client"):
     """From bytecode and without `site`, since starting is most of what these clients cost."""
-    variables = f"PYTHONDONTWRITEBYTECODE= PYTHONPATH={shlex.quote(sysconfig.get_path('platlib'))}"
+    packages = Path(msgpack.__file__).parents[1]
+    variables = f"PYTHONDONTWRITEBYTECODE= PYTHONPATH={shlex.quote(str(packages))}"
     program = f"'import tests.helpers.{module}'"
     return f"{variables} exec {PYTHON} -Sc {program} {shlex.quote(fault)} {arguments}"
 

@@ -63,7 +63,7 @@ class Harness:
                 raise Fault(f"{due} did not come within {self._timeout:g} s (--timeout)")
             ended = command.status is not None
             # What it sent before it ended is still heard.
-            if not self._poller.poll(_TICK) and ended:
+            if not self._poller.poll(_TICK) and ended and not done():
                 raise Fault(f"{command.fate} while {due} was due")
             self._poller.check_timers(time.monotonic())
 

@@ -121,7 +121,7 @@ class Rollout:
         return self._samples[index]
 
     def _pack(self, columns: Sequence[Any]) -> list[Any]:
-        return pack_actions(self.peer.actions, columns, slice(None), False, values.MAX_DEPTH)
+        return pack_actions(self.peer.actions, columns, slice(None), False, values.PLAIN)
 
     def ask(self, request: m.Advance) -> Columns:
         reply = self.peer.ask(request)
