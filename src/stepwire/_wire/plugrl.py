@@ -31,6 +31,7 @@ from stepwire._wire.plugrl_data import (
     unpack_array,
     unpack_vector,
 )
+from stepwire._wire.values import PLAIN
 
 STOP = "plugrl-server-stop"
 RESYNC = "plugrl-server-resync"
@@ -172,7 +173,8 @@ class PlugRLDialect(Dialect):
             ops = request.ops
             self._terminal = {e: row for e, row in self._terminal.items() if ops and not ops[e]}
             return self._with_observations(idle_columns(request.seq, size, []))
-        (action,) = unpack_actions(self.actions, request.actions, (size, m.length_of(request)), 0)
+        batch = size, m.length_of(request)
+        (action,) = unpack_actions(self.actions, request.actions, batch, PLAIN)
         if self._flat:
             action = action.astype(np.float32).reshape(*action.shape[:2], -1)
         elif action.dtype == np.float16:

@@ -58,8 +58,7 @@ class Admission:
     def action_dim(self) -> int | None:
         return self.run_spaces.action_dim(self._seated)
 
-    def admit_join(self, link: Link, scheme: str, join: m.Join, proof: bytes) -> None:
-        exchange: TokenExchange = link.receiver._exchange  # type: ignore[attr-defined]
+    def admit_join(self, link: Link, scheme: str, join: m.Join, exchange: TokenExchange) -> None:
         options, trusted = self._options, exchange.proves_child(self.secret, join)
         returning = seat = self._returning(join, trusted)
         if seat is None:

@@ -140,13 +140,12 @@ class Handshake:
             self._allow(_JOIN_BYTES)
             return
         exchange.check(token, message.proof)
-        proof = exchange.proof(token)
         if isinstance(message, m.Watch):
-            self._link.send(m.frame(m.Status(self._pending.status(), proof)))
+            self._link.send(m.frame(m.Status(self._pending.status(), exchange.proof(token))))
             self._link.close()
         else:
             self._allow(self._options.max_message_bytes)
-            self._pending.admission.admit_join(self._link, self._scheme, message, proof)
+            self._pending.admission.admit_join(self._link, self._scheme, message, exchange)
         del self._pending.handshakes[self]
 
     def on_protocol_error(self, error: ProtocolError) -> None:

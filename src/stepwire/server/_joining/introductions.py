@@ -104,6 +104,6 @@ def welcome(run: bytes, granted: Collection[str], options: Options, *proofs: byt
 def read_infer(infer: Buffer, peer: str, options: Options, run_spaces: RunSpaces) -> ClientInfo:
     """A PlugRL client's first message."""
     limits = options.max_depth, options.max_envs_per_client
-    dialect = PlugRLDialect(infer, run_spaces.selection, *limits)
+    dialect = PlugRLDialect(infer, run_spaces.selection, *limits, options.flat_actions)
     dialect.check_horizon(options.action_horizon)
     return ClientInfo(peer, dialect, Layout(dialect.space, "observation"))

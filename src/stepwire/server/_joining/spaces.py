@@ -23,6 +23,7 @@ class RunSpaces:
         observations, actions = options.observation_space, options.action_space
         self.observations = None if observations is None else Layout(observations, "observation")
         self.actions = None if actions is None else Layout(actions, "action")
+        self._was_declared = observations is not None
         self._assumed = None
         if getattr(actions, "assumed", False):  # an adapter's guess, which yields to a client's
             self._assumed, self.actions = self.actions, None
@@ -45,13 +46,17 @@ class RunSpaces:
 
     def action_dim(self, seated: Sequence[ClientInfo]) -> int | None:
         actions = self.so_far(seated)[1]
-        return (
-            math.prod(actions.space.shape) if actions and isinstance(actions.space, Box) else None
-        )
+        leaf = actions.plain if actions else None
+        sized = leaf and (self._options.flat_actions or isinstance(leaf.space, Box))
+        return math.prod(leaf.shape) if leaf and sized else None
 
     def check(self, newcomer: ClientInfo, seated: Sequence[ClientInfo]) -> None:
         observations, actions = self.so_far([*seated, newcomer])
         assert observations is not None
+        # Where nobody has asked for a dtype, a cast would mix images of different scales.
+        inferred = self._is_inferred([*seated, newcomer])
+        if inferred and not newcomer.observations.equals(observations):
+            raise _disagreement("observation", newcomer.observations, observations)
         # The first client that declares spaces sets them, so those before it are checked again.
         leads = observations is newcomer.observations or actions is newcomer.actions
         earlier = [each for each in seated if leads and not each.dialect.declares_spaces]
@@ -71,6 +76,10 @@ class RunSpaces:
             if not client.actions.equals(lost.actions):
                 raise _disagreement("action", client.actions, lost.actions)
 
+    def _is_inferred(self, clients: Sequence[ClientInfo]) -> bool:
+        """Whether neither the trainer nor a client has declared the observation space."""
+        return not self._was_declared and not any(each.dialect.declares_spaces for each in clients)
+
     def settle(self, seated: Sequence[ClientInfo]) -> None:
         """Fix the spaces for good."""
         observations, actions = self.so_far(seated)
@@ -80,6 +89,7 @@ class RunSpaces:
                 "for example gymnasium.spaces.Box(-1, 1, (7,)).",
                 "action_space",
             )
+        self._was_declared = not self._is_inferred(seated)
         self.observations, self.actions = observations, actions
 
     def bind(self, client: ClientInfo) -> None:

@@ -56,6 +56,10 @@ class Episodes:
         ends = terminated | truncated
         return self.finish((ends if live is None else ends & live).nonzero()[0].tolist())
 
+    def shorten(self, slot: int, length: int) -> None:
+        """The slot's episode has had `length` steps at most, whatever has been counted."""
+        self._origin[slot] = max(self._origin.item(slot), self.step - length)
+
     def finish(self, slots: Sequence[int]) -> dict[int, Episode]:
         finished, now = {}, time.perf_counter()
         for slot in slots:

@@ -63,6 +63,8 @@ class Stepper:
                 self._notices.warn(f"Client {seat}", reply.notices)
             if reply.cut:
                 self._end_cut_episodes(seat, reply)
+            if reply.finals and pending.shape[1:] > (1,):
+                self._discount_unrun_steps(seat, reply)
         if len(replies) < len(self._seats):
             replies = {seat: replies.get(seat) or _repeated(seat) for seat in self._seats}
         batch = assemble(self._layout, replies, pending.shape, self._buffers)
@@ -78,6 +80,16 @@ class Stepper:
         """They end unfinished, so they are not logged."""
         for env in reply.cut:
             self._episodes.end(seat.start + env)
+
+    def _discount_unrun_steps(self, seat: Seat, reply: Columns) -> None:
+        """Chunks count in full, until a client says at an episode's end that it ran less."""
+        for final in reply.finals:
+            if length := seat.client.dialect.reported_length(final.info):
+                _, terminated, truncated = reply.outcomes(seat.size)
+                ends, slot = (terminated | truncated)[final.env], seat.start + final.env
+                before = length - int(ends.argmax()) - 1
+                if before * len(ends) >= self._episodes.elapsed[slot]:  # a step or more a chunk
+                    self._episodes.shorten(slot, before)
 
     def _count_reset(self, pending: PendingStep) -> None:
         # A client that resets itself has only shown where it is, and its episode goes on.
@@ -107,7 +119,8 @@ class Stepper:
                 raise Unsupported(
                     f"The episode in {name_slots(sorted(stuck))} has reached "
                     f"max_episode_steps ({pending.limit}), but its client resets itself and cannot "
-                    "be told to. Raise max_episode_steps to the env's own limit."
+                    "be told to. Raise max_episode_steps to the env's own limit. Leave it out if "
+                    "the client runs only a part of each chunk, since it counts whole chunks."
                 )
 
     def _count(self, pending: PendingStep, outcomes: Any, active: Any) -> dict[int, Episode]:
@@ -138,6 +151,8 @@ class Stepper:
             heard[seat.rows] = True
             if isinstance(reply, Columns):
                 self._end_cut_episodes(seat, reply)
+                if length > 1:
+                    self._discount_unrun_steps(seat, reply)
             elif pending.limit:
                 # Envs that did not step have no flags set, but would seem to reach the limit.
                 _, terminated, truncated = join_outcomes([reply], (seat.size, length))
