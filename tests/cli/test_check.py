@@ -5,8 +5,9 @@ import shlex
 import signal
 import socket
 import sys
-import sysconfig
+from pathlib import Path
 
+import msgpack
 import psutil
 import pytest
 
@@ -49,7 +50,8 @@ def check(capsys, monkeypatch):
 
 def faulty(fault, arguments=PLAIN, module="faulty_client"):
     """From bytecode and without `site`, since starting is most of what these clients cost."""
-    variables = f"PYTHONDONTWRITEBYTECODE= PYTHONPATH={shlex.quote(sysconfig.get_path('platlib'))}"
+    packages = Path(msgpack.__file__).parents[1]
+    variables = f"PYTHONDONTWRITEBYTECODE= PYTHONPATH={shlex.quote(str(packages))}"
     program = f"'import tests.helpers.{module}'"
     return f"{variables} exec {PYTHON} -Sc {program} {shlex.quote(fault)} {arguments}"
 
@@ -146,6 +148,11 @@ def test_a_native_fault_fails_its_own_rule(check, fault, features, rule, found):
             "--env atari-like --num-envs 2",
             ("--action-space", "discrete:4", "--image-key", "0", "3"),
             ["reuse-feedback-obs", "seeding", "chunk", "token"],
+        ),
+        (
+            "--env depth --action-dim 1",
+            ("--action-space", "discrete:4", "--image-key", "eye", "--flat-actions"),
+            ["reuse-feedback-obs", "seeding", "token"],
         ),
     ],
 )
