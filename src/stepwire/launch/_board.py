@@ -17,6 +17,7 @@ from stepwire._errors import printable
 _TEXT_LIMIT = 20_000
 # A report's fields, by their offsets.
 _PID, _SEEDED, _TROUBLE_SIZE, _TROUBLE, _IMPORTS, _REPORT_SIZE = 0, 16, 64, 80, 1 << 17, 1 << 19
+_UNCARRIED_SIZE, _UNCARRIED, _UNCARRIED_LIMIT = 100_000, 100_016, 5_000
 _NUMBER = struct.Struct("Q")
 
 
@@ -83,6 +84,15 @@ class Report:
     def trouble(self, text: str) -> None:
         size = self._write(_TROUBLE, printable(text, _TEXT_LIMIT, lines=True)[-_TEXT_LIMIT - 8 :])
         self._write_number(_TROUBLE_SIZE, size)
+
+    @property
+    def uncarried(self) -> list[str]:
+        """The values in the trainer's modules that this client could not be given."""
+        return self._read(_UNCARRIED, self._read_number(_UNCARRIED_SIZE)).splitlines()
+
+    def add_uncarried(self, line: str) -> None:
+        text = "\n".join([*self.uncarried, printable(line, 300)])[:_UNCARRIED_LIMIT]
+        self._write_number(_UNCARRIED_SIZE, self._write(_UNCARRIED, text))
 
     @property
     def imports(self) -> memoryview:

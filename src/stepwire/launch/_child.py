@@ -15,6 +15,7 @@ from stepwire import _process
 from stepwire.launch import _board
 from stepwire.launch._edits import ImportRecord
 from stepwire.launch._jobs import GRACE, PackedJob, trouble_of
+from stepwire.launch._module_state import ModuleState
 from stepwire.launch._parcel import Unpacker
 from stepwire.launch._seeding import SeedingWatch
 
@@ -31,8 +32,8 @@ def main(trainer: int) -> int:
     report.pid = os.getpid()
     _wait_for_end(predecessor)
     unpacker = Unpacker(_board.read_parts(board))
-    settings, identity, job = unpacker.load(part)
-    return int(settings.run_as(identity, partial(_work, job, unpacker, report)))
+    settings, state, identity, job = unpacker.load(part)
+    return int(settings.run_as(identity, partial(_work, job, state, unpacker, report)))
 
 
 def _wait_for_end(pid: int) -> None:
@@ -42,11 +43,11 @@ def _wait_for_end(pid: int) -> None:
         time.sleep(0.005)
 
 
-def _work(job: PackedJob, unpacker: Unpacker, report: _board.Report) -> None:
+def _work(job: PackedJob, state: ModuleState, unpacker: Unpacker, report: _board.Report) -> None:
     pid = os.getpid()
     try:
         _process.unwind_on_sigterm()
-        trouble, status = trouble_of(partial(_serve, job, unpacker, report)), 1
+        trouble, status = trouble_of(partial(_serve, job, state, unpacker, report)), 1
     except _process.SIGTERM:
         trouble, status = "its process was sent SIGTERM", 128 + signal.SIGTERM
     except (SystemExit, KeyboardInterrupt):
@@ -64,7 +65,9 @@ def _work(job: PackedJob, unpacker: Unpacker, report: _board.Report) -> None:
     sys.exit(status)
 
 
-def _serve(packed: PackedJob, unpacker: Unpacker, report: _board.Report) -> None:
+def _serve(
+    packed: PackedJob, state: ModuleState, unpacker: Unpacker, report: _board.Report
+) -> None:
     def stop_for_edit(path: str) -> NoReturn:
         # Reported at once, since the importer may catch whatever is raised.
         report.trouble = (
@@ -74,6 +77,7 @@ def _serve(packed: PackedJob, unpacker: Unpacker, report: _board.Report) -> None
         sys.exit(1)
 
     ImportRecord(report.imports, stop_for_edit).install()
+    state.install(unpacker, report.add_uncarried)
     job = packed.unpack(unpacker)
     if len(job.slots) > 1:
         job = replace(job, env=SeedingWatch(partial(setattr, report, "seeded")).watching(job.env))

@@ -11,6 +11,8 @@ from typing import Any
 
 import xxhash
 
+from stepwire.launch._importing import find_spec_after
+
 _RECORD = struct.Struct("QQ")  # the hashes of a file's path and of its content
 
 
@@ -33,11 +35,9 @@ class ImportRecord:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if os.getpid() != self._pid:  # an env's fork
             return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
-                self._check(spec)
-                return spec
-        return None
+        spec = find_spec_after(self, name, path, target)
+        self._check(spec)
+        return spec
 
     def _check(self, spec: ModuleSpec | None) -> None:
         if not (spec and spec.has_location and spec.origin):

@@ -7,24 +7,35 @@ hold it, and the training script's functions keep sharing their globals across p
 import contextlib
 import io
 import pickle
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from types import FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
 from stepwire._errors import BridgeError
+from stepwire.launch._own_code import SCRIPT_NAMES
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-# The second is the script's name in a trainer that `multiprocessing` has spawned.
-_SCRIPT_NAMES = ("__main__", "__mp_main__")
-_LARGE = 1 << 16
+LARGE = 1 << 16
 
 # Gives an object's reduction, as `__reduce__` would, or NotImplemented.
 Reducer = Callable[[Any], Any]
+
+
+class TooLarge(Exception):
+    """A value that was to be packed only if it is small."""
+
+
+class _SmallFile(io.BytesIO):
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > LARGE:
+            raise TooLarge
+        return super().write(data)
 
 
 class Packer:
@@ -32,47 +43,69 @@ class Packer:
 
     def __init__(self, reducer: Reducer = lambda _: NotImplemented) -> None:
         self.parts: list[bytes] = []
-        self.reducer = reducer
+        self.mentioned: set[str] = set()  # the words in the names of modules that the parts need
+        self._reducer = reducer
         self._large: dict[int, tuple[int, Any]] = {}  # by id; the value is kept so that ids last
 
-    def add(self, value: Any, names: Iterable[Any] = ()) -> int:
+    def add(
+        self,
+        value: Any,
+        names: Sequence[Any] = (),
+        *,
+        reducer: Reducer | None = None,
+        small_only: bool = False,
+    ) -> int:
         """Returns the part's number. What `names` such as "__main__:Env" refer to goes along."""
-        file = io.BytesIO()
+        file = _SmallFile() if small_only else io.BytesIO()
+        self.mention(*(name for name in names if isinstance(name, str) and ":" in name))
         with _script_by_value():
-            _Pickler(file, self).dump((value, _named_in_script(names)))
+            _Pickler(file, self, reducer or self._reducer).dump((value, _named_in_script(names)))
         self.parts.append(file.getvalue())
         return len(self.parts) - 1
+
+    def add_plain(self, value: Any) -> int:
+        """For `load_plain`: a value that needs no more than `pickle`."""
+        self.parts.append(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+        return len(self.parts) - 1
+
+    def mention(self, *names: Any) -> None:
+        self.mentioned.update(re.findall(r"\w+", " ".join(map(str, names))))
 
     def add_if_large(self, value: Any) -> int | None:
         kind = type(value)
         if kind is np.ndarray:
-            if value.nbytes < _LARGE or value.dtype.hasobject:
+            if value.nbytes < LARGE or value.dtype.hasobject:
                 return None
-        elif kind not in (bytes, bytearray, str) or len(value) < _LARGE:
+        elif kind not in (bytes, bytearray, str) or len(value) < LARGE:
             return None
         if id(value) not in self._large:
-            self.parts.append(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
-            self._large[id(value)] = len(self.parts) - 1, value
+            self._large[id(value)] = self.add_plain(value), value
         return self._large[id(value)][0]
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, packer: Packer) -> None:
+    def __init__(self, file: io.BytesIO, packer: Packer, reducer: Reducer) -> None:
         super().__init__(file)
-        self._packer = packer
+        self._packer, self._reducer, self._small_only = packer, reducer, type(file) is _SmallFile
 
     def persistent_id(self, value: Any) -> int | None:
-        return self._packer.add_if_large(value)
+        return None if self._small_only else self._packer.add_if_large(value)
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, FunctionType):
             self._share_globals(value.__globals__)
-        reduced = self._packer.reducer(value)
+        if isinstance(value, (type, FunctionType)):
+            self._packer.mention(value.__module__)
+        elif isinstance(value, ModuleType):
+            self._packer.mention(value.__name__)
+        elif isinstance(value, CodeType):
+            self._packer.mention(*value.co_names)  # what it imports is among them
+        reduced = self._reducer(value)
         return super().reducer_override(value) if reduced is NotImplemented else reduced
 
     def _share_globals(self, names: dict[str, Any]) -> None:
         """cloudpickle would give the functions of each part globals of their own."""
-        if names.get("__name__") in _SCRIPT_NAMES and id(names) not in self.globals_ref:
+        if names.get("__name__") in SCRIPT_NAMES and id(names) not in self.globals_ref:
             self.globals_ref[id(names)] = _SharedGlobals(names)
 
 
@@ -99,7 +132,7 @@ def _named_in_script(names: Iterable[Any]) -> dict[str, Any]:
     return {
         name: getattr(script, name)
         for module, name in pairs
-        if module in _SCRIPT_NAMES and hasattr(script, name)
+        if module in SCRIPT_NAMES and hasattr(script, name)
     }
 
 
@@ -128,9 +161,12 @@ class Unpacker:
         vars(sys.modules["__main__"]).update(named)
         return value
 
+    def load_plain(self, part: int) -> Any:
+        return pickle.loads(self._parts[part])
+
     def load_large(self, part: int) -> Any:
         if part not in self._large:
-            self._large[part] = pickle.loads(self._parts[part])
+            self._large[part] = self.load_plain(part)
         return self._large[part]
 
     def find(self, module: str, name: str, find: Callable[[str, str], Any]) -> Any:

@@ -16,6 +16,7 @@ from stepwire._subreaper import send_signal
 from stepwire.launch import _board
 from stepwire.launch._inheritance import Descriptors, Settings, flags_and_variables
 from stepwire.launch._jobs import GRACE, Job, pack_jobs, wait_for_closing
+from stepwire.launch._module_state import ModuleState
 from stepwire.launch._parcel import Packer
 from stepwire.launch._subprocess import command, under_subreaper
 
@@ -72,6 +73,7 @@ class Processes:
         self._running: dict[int, _Child] = {}
         self._dying: list[_Child] = []
         self._warned_of_seeding = False
+        self._uncarried: set[str] = set()
         self._resources = contextlib.ExitStack()
         try:
             with self._explaining():
@@ -89,9 +91,11 @@ class Processes:
         with self._descriptors.spawning():
             packed = pack_jobs(jobs, packer)
             settings = Settings(self._descriptors)
+            state = ModuleState(packer)
             # A daemon could have no children. Each Process takes the trainer's next number.
             self._parts = [
-                packer.add((settings, multiprocessing.Process(daemon=False), job)) for job in packed
+                packer.add((settings, state, multiprocessing.Process(daemon=False), job))
+                for job in packed
             ]
         self._file = self._resources.enter_context(_board.create(packer.parts, len(jobs)))
         self._reports = self._resources.enter_context(_board.map_reports(self._file, len(jobs)))
@@ -131,6 +135,7 @@ class Processes:
 
     def exits(self) -> dict[int, str]:
         self._warn_of_seeding()
+        self._warn_of_uncarried()
         self._dying = [child for child in self._dying if not child.has_ended()]
         found = {}
         for first_slot, child in list(self._running.items()):
@@ -151,6 +156,16 @@ class Processes:
                 seeder,
             )
 
+    def _warn_of_uncarried(self) -> None:
+        lines = {line for child in self._latest.values() for line in child.report.uncarried}
+        if new := sorted(lines - self._uncarried):
+            self._uncarried |= lines
+            log.warning(
+                "The trainer's value of %s cannot be sent, so clients keep what their own import "
+                "gave them. If the env needs it, set it in the env's factory.",
+                " and of ".join(new),
+            )
+
     def stop(self, closing: Collection[int] = (), grace: float = GRACE) -> None:
         running, self._running = self._running, {}
         children = [*running.values(), *self._dying]
@@ -164,6 +179,7 @@ class Processes:
                 child.end(force=False)
             _survivors(children, grace)
             self._warn_of_seeding()
+            self._warn_of_uncarried()
         finally:
             for child in children:
                 child.end(force=True)

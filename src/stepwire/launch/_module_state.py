@@ -1,0 +1,28 @@
+"""What a training script has set in modules, which a client gets without running the script."""
+
+from collections.abc import Callable
+from functools import partial
+
+from stepwire.launch._importing import AroundImport, ImportHooks
+from stepwire.launch._library_settings import apply_settings, pack_settings
+from stepwire.launch._parcel import Packer, Unpacker
+from stepwire.launch._restoring import Restorer
+from stepwire.launch._snapshot import pack_own_modules
+
+
+class ModuleState:
+    """Owns the numbers of the parts that hold it. A client loads one when it imports the module."""
+
+    def __init__(self, packer: Packer) -> None:
+        self._libraries = pack_settings(packer)
+        self._own = pack_own_modules(packer)
+
+    def install(self, unpacker: Unpacker, tell: Callable[[str], None]) -> None:
+        """`tell` is given each value that differs from the trainer's and cannot be had."""
+        restorer = Restorer(unpacker, tell)
+        hooks: dict[str, AroundImport] = {
+            name: partial(apply_settings, settings, unpacker, tell)
+            for name, settings in self._libraries.items()
+        }
+        hooks |= {name: partial(restorer.run_import, part) for name, part in self._own.items()}
+        ImportHooks(hooks).install()

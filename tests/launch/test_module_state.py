@@ -1,0 +1,216 @@
+"""What a script sets in modules reaches `Local`'s clients, as it reaches a forked child."""
+
+import importlib
+import sys
+import textwrap
+
+import pytest
+
+from stepwire import BridgeServer
+from stepwire.launch import Local
+from stepwire.launch._parcel import Packer
+from stepwire.launch._snapshot import pack_own_modules
+from tests.helpers.support import pids
+
+CONFIG = """
+import dataclasses, enum, threading
+from random import random
+
+class Mode(enum.Enum):
+    EASY, HARD = 1, 2
+
+@dataclasses.dataclass(frozen=True)
+class Physics:
+    gravity: float = 9.8
+    winds: list = dataclasses.field(default_factory=list)
+
+MISSING = object()
+SCALE, PATH, MODE, GONE, CALLS = 1, None, Mode.EASY, 0, 0
+EASY, HARD = {"level": 1}, {"level": 2}
+ACTIVE = EASY
+TABLE = {"lock": threading.Lock(), "inner": {"x": 1}, "unset": MISSING}
+PHYSICS = Physics()
+NAMES, TASKS = [], {}
+double = lambda: 2 * CALLS
+
+def reward():
+    return 1
+
+def bonus():
+    return CALLS
+
+def scaler(factor):
+    return lambda: factor
+
+scaled = scaler(1)
+
+def register(name, task):
+    assert name not in TASKS
+    TASKS[name] = task
+"""
+
+WORLD = """
+import random, config
+from config import SCALE, MISSING, PHYSICS
+from tests.helpers.envs import Counter
+
+config.NAMES.append("world")
+config.register("world", {"size": 3})
+
+class World(Counter):
+    difficulty = 1
+
+    def __init__(self, scale=config.SCALE, other=MISSING):
+        super().__init__()
+        self.arguments = scale, other is MISSING
+
+    @property
+    def size(self):
+        return 1
+
+    def facts(self):
+        import late, needs_path, unseen
+        from gymnasium.envs.classic_control import PendulumEnv
+        config.CALLS = 7
+        random.seed(0)
+        return repr([
+            self.arguments, self.difficulty, self.size, SCALE, config.SCALE, config.MODE,
+            config.ACTIVE is config.HARD, config.EASY, config.TABLE["inner"], config.NEW,
+            config.TABLE["unset"] is MISSING, PHYSICS, PHYSICS is config.PHYSICS, config.NAMES,
+            config.TASKS, config.reward(), config.bonus(), config.double(), config.random(),
+            hasattr(config, "GONE"), late.GRID.sum(), needs_path.NAME, unseen.SCALE,
+            config.scaled(), PendulumEnv.metadata["render_fps"], PendulumEnv.wind,
+        ])
+
+config.register("class", World)
+"""
+
+SCRIPT = """
+import decimal, functools, multiprocessing, os, signal, numpy as np
+import config, world, late
+from gymnasium.envs.classic_control import PendulumEnv
+from stepwire import BridgeServer
+from stepwire.launch import Local
+
+np.random.seed(3)
+decimal.getcontext().prec = 5
+config.SCALE, config.PATH, config.MODE, config.NEW = 5, "maze", config.Mode.HARD, {1, 2}
+config.ACTIVE = config.HARD
+config.TABLE["inner"]["x"] = 2
+config.PHYSICS.winds.append(4)
+config.reward = lambda: 10 * config.SCALE
+original = config.bonus
+config.bonus = functools.wraps(original)(lambda: original() + 100)
+config.scaled = config.scaler(4)
+del config.GONE
+PendulumEnv.metadata["render_fps"] = 7
+PendulumEnv.wind = 2
+world.World.difficulty = 3
+world.World.size = property(lambda self: 8)
+late.GRID[5] = 9
+import needs_path
+
+def make():
+    env = world.World()
+    env.seen = env.facts(), np.random.rand(), str(decimal.Decimal(1) / 3)
+    return env
+
+ours, theirs = multiprocessing.Pipe()
+multiprocessing.get_context("fork").Process(target=lambda: theirs.send(make().seen)).start()
+forked = ours.recv()
+with BridgeServer(1, launcher=Local(make), on_client_lost="replay") as server:
+    server.reset(0)
+    config.SCALE = late.GRID[5] = 6
+    for _ in ("the first client", "its replacement"):
+        (seen,) = server.call("get", "seen")
+        assert tuple(seen) == forked, f"\\n{seen}\\n{forked}"
+        os.kill(*pids(server), signal.SIGKILL)
+        server.step([[0.0]])
+"""
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    """`write(name=source)` makes modules that can be imported, and forgets them afterwards."""
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def write(**sources):
+        for name, source in sources.items():
+            (tmp_path / f"{name}.py").write_text(textwrap.dedent(source))
+        importlib.invalidate_caches()
+
+    yield write
+    for file in tmp_path.glob("*.py"):
+        sys.modules.pop(file.stem, None)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="compares with a fork")
+def test_a_client_and_its_replacement_see_what_a_fork_sees(write, spawn, tmp_path):
+    write(
+        config=CONFIG,
+        world=WORLD,
+        late="import numpy\nGRID = numpy.zeros(100_000)",
+        needs_path="import config\nNAME = config.PATH.upper()",
+        unseen="from config import SCALE",
+        train="from tests.helpers.support import pids" + SCRIPT,
+    )
+    trainer = spawn(sys.executable, tmp_path / "train.py")
+    output = trainer.communicate()[0]
+    assert trainer.returncode == 0, output
+    assert "cannot be sent" not in output
+
+
+def test_a_change_that_cannot_be_sent_is_named_once_and_set_up_is_done_again(write, caplog):
+    write(
+        simulator="""
+        import os, threading
+        from tests.helpers.envs import Counter
+        LOCK, FEED, started = threading.Lock(), None, False
+
+        def make():
+            global started
+            if not started:
+                threading.current_thread().simulator = os.getpid()
+                started = True
+            env = Counter()
+            env.simulator = threading.current_thread().simulator
+            return env
+        """
+    )
+    simulator = importlib.import_module("simulator")
+    simulator.make()
+    simulator.FEED = (number for number in range(3))
+    with BridgeServer(2, launcher=Local(simulator.make, 2)) as server:
+        assert set(server.call("get", "simulator")) == set(pids(server))
+    (message,) = caplog.messages
+    assert "simulator.FEED" in message
+    assert "LOCK" not in message
+
+
+def test_a_large_value_is_packed_once_and_only_if_the_env_may_import_it(write):
+    write(
+        maps="import numpy\nMAP = numpy.zeros(8 << 20, 'u1')",
+        maze="from maps import MAP\ndef make(): pass",
+        replay_buffer="import numpy\nFRAMES = numpy.zeros(8 << 20, 'u1')\nROWS = [0.5] * 10**6",
+    )
+    importlib.import_module("replay_buffer")
+    packer = Packer()
+    packer.add(importlib.import_module("maze").make)
+    pack_own_modules(packer)
+    assert sum(len(part) > 4 << 20 for part in packer.parts) == 1
+
+
+def test_a_large_value_that_was_left_out_is_named_if_the_env_does_import_it(write, caplog):
+    write(
+        hidden_map="import numpy\nMAP, SIZE = numpy.zeros(1 << 20), 1",
+        seeker="""
+        from tests.helpers.envs import Counter
+        NAME = "hidden" + "_map"
+        def make():
+            return Counter(length=__import__(NAME).SIZE)
+        """,
+    )
+    importlib.import_module("hidden_map").SIZE = 4
+    with BridgeServer(1, launcher=Local("seeker:make")) as server:
+        assert server.call("get", "length") == [4]
+    assert "hidden_map.MAP (it is large" in caplog.text
