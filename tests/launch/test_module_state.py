@@ -1,6 +1,7 @@
 """What a script sets in modules reaches `Local`'s clients, as it reaches a forked child."""
 
 import importlib
+import re
 import sys
 import textwrap
 
@@ -38,6 +39,14 @@ def reward():
 
 def bonus():
     return CALLS
+
+def port():
+    global PORT
+    if PORT is None:
+        PORT = int("80")
+    return PORT
+
+PORT = None
 
 def scaler(factor):
     return lambda: factor
@@ -79,7 +88,7 @@ class World(Counter):
             config.TABLE["unset"] is MISSING, PHYSICS, PHYSICS is config.PHYSICS, config.NAMES,
             config.TASKS, config.reward(), config.bonus(), config.double(), config.random(),
             hasattr(config, "GONE"), late.GRID.sum(), needs_path.NAME, unseen.SCALE,
-            config.scaled(), PendulumEnv.metadata["render_fps"], PendulumEnv.wind,
+            config.port(), config.scaled(), PendulumEnv.metadata["render_fps"], PendulumEnv.wind,
         ])
 
 config.register("class", World)
@@ -102,6 +111,7 @@ config.reward = lambda: 10 * config.SCALE
 original = config.bonus
 config.bonus = functools.wraps(original)(lambda: original() + 100)
 config.scaled = config.scaler(4)
+config.PORT = 81
 del config.GONE
 PendulumEnv.metadata["render_fps"] = 7
 PendulumEnv.wind = 2
@@ -165,26 +175,31 @@ def test_a_change_that_cannot_be_sent_is_named_once_and_set_up_is_done_again(wri
         simulator="""
         import os, threading
         from tests.helpers.envs import Counter
-        LOCK, FEED, started = threading.Lock(), None, False
+        LOCK, FEED, started, handle, hard = threading.Lock(), None, False, None, False
+
+        def toggle():
+            global hard
+            hard = not hard
 
         def make():
-            global started
+            global started, handle
+            if handle is None:
+                handle = os.getpid()
             if not started:
                 threading.current_thread().simulator = os.getpid()
                 started = True
             env = Counter()
-            env.simulator = threading.current_thread().simulator
+            env.simulator = hard and handle == os.getpid() and threading.current_thread().simulator
             return env
         """
     )
     simulator = importlib.import_module("simulator")
     simulator.make()
+    simulator.toggle()
     simulator.FEED = (number for number in range(3))
     with BridgeServer(2, launcher=Local(simulator.make, 2)) as server:
         assert set(server.call("get", "simulator")) == set(pids(server))
-    (message,) = caplog.messages
-    assert "simulator.FEED" in message
-    assert "LOCK" not in message
+    assert sorted(re.findall(r"simulator\.(\w+) \(", caplog.text)) == ["FEED", "handle", "started"]
 
 
 def test_a_large_value_is_packed_once_and_only_if_the_env_may_import_it(write):

@@ -5,7 +5,6 @@ That is the usual process-wide settings, and what statements at the script's top
 
 import ast
 import contextlib
-import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ import numpy as np
 
 from stepwire.launch._own_code import own_and_library_modules
 from stepwire.launch._parcel import Packer, Unpacker
+from stepwire.launch._script import assigned_in
 from stepwire.launch._snapshot import look_up
 
 # By module: the function that reads a setting, and the one that takes its result.
@@ -45,11 +45,10 @@ class Setting:
 _Found = tuple[str, str, Callable[[ModuleType], None]]
 
 
-def pack_settings(packer: Packer) -> dict[str, list[Setting]]:
+def pack_settings(packer: Packer, syntax: list[ast.AST]) -> dict[str, list[Setting]]:
     """By the module after whose import they are applied."""
-    statements = list(_top_level_statements())
     settings: dict[str, list[Setting]] = {}
-    for module, name, apply in (*_usual(), *_seeds(statements), *_assignments(statements)):
+    for module, name, apply in (*_usual(), *_seeds(syntax), *_assignments(syntax)):
         try:
             source: int | str = packer.add(apply)
         except Exception as error:
@@ -92,12 +91,12 @@ def _set(read: str, write: str, value: Any, module: ModuleType) -> None:
         getattr(module, write)(value)
 
 
-def _seeds(statements: list[ast.AST]) -> Iterator[_Found]:
+def _seeds(syntax: list[ast.AST]) -> Iterator[_Found]:
     """After `np.random.seed(0)` at the top level, every kind of child starts from that seed.
 
     After one elsewhere only a fork does, and clients that draw the same numbers are seldom meant.
     """
-    if not any(isinstance(s, ast.Call) and "seed" in ast.unparse(s.func) for s in statements):
+    if not any(isinstance(s, ast.Call) and "seed" in ast.unparse(s.func) for s in syntax):
         return
     # `np.random.seed` takes the sequence away.
     if np.random.get_bit_generator().seed_seq is None:  # type: ignore[attr-defined]
@@ -107,13 +106,9 @@ def _seeds(statements: list[ast.AST]) -> Iterator[_Found]:
         yield "torch", "its seed", operator.methodcaller("set_rng_state", torch.get_rng_state())
 
 
-def _assignments(statements: list[ast.AST]) -> Iterator[_Found]:
+def _assignments(syntax: list[ast.AST]) -> Iterator[_Found]:
     """Such as `CartPoleEnv.metadata["render_fps"] = 5`, each with the value that is there now."""
-    targets = [
-        each
-        for each in statements
-        if isinstance(each, (ast.Attribute, ast.Subscript)) and isinstance(each.ctx, ast.Store)
-    ]
+    targets = assigned_in(syntax)
     libraries = own_and_library_modules()[1] if targets else {}
     for target in targets:
         try:
@@ -152,16 +147,3 @@ def _assign(path: str, key: Any, is_item: bool, value: Any, module: ModuleType) 
         raise TypeError("its name means something else in a new process")
     else:
         setattr(owner, key, value)
-
-
-def _top_level_statements() -> Iterator[ast.AST]:
-    """All of the script's syntax that is outside its functions, classes and `__main__` guard."""
-    try:
-        waiting: list[ast.AST] = [ast.parse(inspect.getsource(sys.modules["__main__"]))]
-    except (OSError, TypeError, SyntaxError):  # a notebook, `python -c`, or an edit in progress
-        return
-    for node in waiting:
-        is_guard = isinstance(node, ast.If) and "__name__" in ast.unparse(node.test)
-        if not is_guard and not isinstance(node, (ast.FunctionDef, ast.ClassDef, ast.Lambda)):
-            waiting += ast.iter_child_nodes(node)
-            yield node

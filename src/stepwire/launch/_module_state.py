@@ -7,6 +7,7 @@ from stepwire.launch._importing import AroundImport, ImportHooks
 from stepwire.launch._library_settings import apply_settings, pack_settings
 from stepwire.launch._parcel import Packer, Unpacker
 from stepwire.launch._restoring import Restorer
+from stepwire.launch._script import assigned_in, top_level_syntax
 from stepwire.launch._snapshot import pack_own_modules
 
 
@@ -14,12 +15,14 @@ class ModuleState:
     """Owns the numbers of the parts that hold it. A client loads one when it imports the module."""
 
     def __init__(self, packer: Packer) -> None:
-        self._libraries = pack_settings(packer)
+        syntax = top_level_syntax()
+        self._libraries = pack_settings(packer, syntax)
+        self._assigned = {getattr(target, "attr", "") for target in assigned_in(syntax)}
         self._own = pack_own_modules(packer)
 
     def install(self, unpacker: Unpacker, tell: Callable[[str], None]) -> None:
         """`tell` is given each value that differs from the trainer's and cannot be had."""
-        restorer = Restorer(unpacker, tell)
+        restorer = Restorer(unpacker, self._assigned, tell)
         hooks: dict[str, AroundImport] = {
             name: partial(apply_settings, settings, unpacker, tell)
             for name, settings in self._libraries.items()

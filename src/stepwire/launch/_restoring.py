@@ -1,9 +1,8 @@
 """Gives a client's own modules the values that `_snapshot` recorded, as each is imported."""
 
 import contextlib
-import dis
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -11,6 +10,7 @@ import cloudpickle
 import xxhash
 
 from stepwire.launch._parcel import Unpacker
+from stepwire.launch._set_up import marks_of_set_up
 from stepwire.launch._snapshot import (
     PROCESS_BOUND,
     TOO_LARGE,
@@ -31,8 +31,9 @@ class _Unavailable(Exception):
 class Restorer:
     """Owns the pairing of the trainer's objects with this client's, and the changes to those."""
 
-    def __init__(self, unpacker: Unpacker, tell: Callable[[str], None]) -> None:
+    def __init__(self, unpacker: Unpacker, assigned: set[str], tell: Callable[[str], None]) -> None:
         self._unpacker, self._tell = unpacker, tell
+        self._assigned = assigned  # by the script itself, so they are settings
         self._paired: dict[int, Any] = {}  # by the trainer's id
         self._taken: dict[int, Any] = {}  # by ours
         # Each changed object, with its members as its import left them, and as they should be.
@@ -98,8 +99,9 @@ class Restorer:
                     wanted[key] = mine
                 if not _seems_unchanged(node, mine):
                     self._missed[f"{path}.{key}"] = str(error)
-        if any(before.get(key) is False and wanted.get(key) is True for key in nodes):
-            _clear_set_up_flags(owner, before, wanted, failed)
+        for name in set(marks_of_set_up(owner, before, wanted, failed)) - self._assigned:
+            wanted[name] = before[name]
+            self._missed[f"{path}.{name}"] = "it records a set-up that each process does for itself"
         if not _are_identical(before, wanted):
             _set_members(owner, wanted)
             fresh = self._changed.get(id(owner), (owner, before))[1]
@@ -194,30 +196,3 @@ def _digest(value: Any) -> bytes | None:
         cloudpickle.dump(value, SimpleNamespace(write=digest.update))
         return digest.digest()
     return None
-
-
-def _clear_set_up_flags(
-    owner: Any, before: dict[Any, Any], wanted: dict[Any, Any], failed: set[Any]
-) -> None:
-    """After `if not ready: start(); ready = True`, only the trainer has started anything.
-
-    The flag stays set if its function's work is other values, and all of those have arrived.
-    """
-    for read, written in _names_used(owner):
-        work = {name for name in written if wanted.get(name) is not before.get(name)}
-        flags = {name for name in read & work if before.get(name) is False and wanted[name] is True}
-        if work == flags or written & failed:
-            wanted.update(dict.fromkeys(flags, False))
-
-
-def _names_used(owner: Any) -> Iterator[tuple[set[str], set[str]]]:
-    """The members that each function of a module or a class reads, and those that it assigns."""
-    values = list(members_of(owner).values()) if isinstance(owner, (ModuleType, type)) else []
-    values += [each for value in values if isinstance(value, type) for each in vars(value).values()]
-    scope = "GLOBAL" if isinstance(owner, ModuleType) else "ATTR"
-    for function in filter(None, map(function_in, values)):
-        steps = list(dis.get_instructions(function))
-        yield (
-            {step.argval for step in steps if step.opname == f"LOAD_{scope}"},
-            {step.argval for step in steps if step.opname == f"STORE_{scope}"},
-        )

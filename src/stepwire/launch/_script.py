@@ -1,0 +1,31 @@
+"""Reads the training script's top level: the part that every child of `multiprocessing` has run."""
+
+import ast
+import inspect
+import sys
+
+
+def top_level_syntax() -> list[ast.AST]:
+    """Every node that is outside the script's functions, classes and `__main__` guard."""
+    try:
+        nodes: list[ast.AST] = [ast.parse(inspect.getsource(sys.modules["__main__"]))]
+    except (OSError, TypeError, SyntaxError):  # a notebook, `python -c`, or an edit in progress
+        return []
+    for node in nodes:
+        nodes += filter(_always_runs, ast.iter_child_nodes(node))
+    return nodes
+
+
+def _always_runs(node: ast.AST) -> bool:
+    if isinstance(node, ast.If):
+        return "__name__" not in ast.unparse(node.test)
+    return not isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda))
+
+
+def assigned_in(syntax: list[ast.AST]) -> list[ast.Attribute | ast.Subscript]:
+    """The targets, such as `config.SCALE`, of the assignments that change another object."""
+    return [
+        node
+        for node in syntax
+        if isinstance(node, (ast.Attribute, ast.Subscript)) and isinstance(node.ctx, ast.Store)
+    ]
