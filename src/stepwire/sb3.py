@@ -4,7 +4,7 @@ import copy
 import time
 import warnings
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -102,6 +102,17 @@ class BridgeVecEnv(VecEnv):
         truncated = np.array([info[_TIME_LIMIT] for info in infos])
         outcomes = rewards, dones ^ truncated, truncated
         check_handed(self.server, observations, finals, outcomes, folded=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every env where it is, as plain data. It needs `checkpoints=True`."""
+        return self.server.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> VecEnvObs:
+        """In place of the first `reset`. Returns the observations where the envs were saved."""
+        batch = self.server.load_state_dict(state)
+        self._reset_seeds()
+        self._reset_options()
+        return _ordered(batch.observations)
 
     def close(self) -> None:
         self.server.close()

@@ -137,7 +137,7 @@ class Rollout:
         result = self.ask(request)
         replies = {Seat(self.peer.client, self.size, None): result}
         batch = assemble(layout, replies, shape, None)
-        self.infos.append(m.to_msgpack(values.pack([batch.infos, batch.finals], values.ANY_DEPTH)))
+        self.infos.append(m.to_msgpack(values.PLAIN.pack([batch.infos, batch.finals])))
         shown = digests.digest_rows(layout, layout.split(batch.observations), [0] * self.size)
         finals = {env: digests.digest(layout, final[0]) for env, final in batch.finals.items()}
         if Feature.DIGEST in self.peer.granted:

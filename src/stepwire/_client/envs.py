@@ -69,10 +69,7 @@ class Envs(ABC):
         raise Unsupported("these envs take no chunks")
 
     @abstractmethod
-    def attest(
-        self,
-        request: m.Advance,
-    ) -> Any:
+    def attest(self, request: m.Advance) -> Any:
         """Put the digests of the request just run in the reply. Returns its `generators`."""
 
     @abstractmethod
@@ -144,11 +141,10 @@ class EnvList(Envs):
         self._last = [_NEVER_RESET] * self.size
 
     def step(self, request: m.Step) -> None:
-        reply, last, runners = self.reply, self._last, self._runners
+        reply, last = self.reply, self._last
         if self._digesting:
             self._begin_digests()
-        if request.ops:
-            runners = [self._runner(index, op) for index, op in enumerate(request.ops)]
+        runners = self._masked(request.ops) if request.ops else enumerate(self._runners)
         columns = unpack_actions(self.actions, request.actions, (self.size,), self.codec)
         actions = columns[0] if self.actions.bare else self.actions.rows(columns, self.size)
         rewards, ndarray = reply.rewards, np.ndarray
@@ -156,7 +152,7 @@ class EnvList(Envs):
         column: Any = dtype is not None and reply.columns[0]
         index = 0
         try:
-            for index, env in enumerate(runners):
+            for index, env in runners:
                 result = env.step(actions[index])
                 try:
                     seen, rewards[index], terminated, truncated, info = result
@@ -198,12 +194,18 @@ class EnvList(Envs):
                 text = text.encode(errors="backslashreplace").decode()
                 self.reply.errors = [*(self.reply.errors or ()), (index, text)]
 
-    def _runner(self, index: int, op: int) -> Any:
-        """The env, or what stands in for it in a step that it does not take."""
-        env = self._runners[index]
-        if op == m.STEP:
-            return env
-        return _NotStepping(env.reset if op == m.RESET else lambda: (self._again(index), None))
+    def _masked(self, ops: bytes) -> Iterator[tuple[int, Any]]:
+        """Each env, or what stands in for it in a step that it does not take."""
+        for index, (op, env) in enumerate(zip(ops, self._runners, strict=True)):
+            if op == m.STEP:
+                yield index, env
+            elif op == m.RESET:
+                yield index, _NotStepping(env.reset)
+            elif self._last[index] is not _NEVER_RESET:  # in a replay, its turn may be yet to come
+                yield index, _NotStepping(partial(self._untouched, index))
+
+    def _untouched(self, index: int) -> tuple[Any, None]:
+        return self._again(index), None
 
     def _begin_digests(self) -> None:
         for env in self._digesting:

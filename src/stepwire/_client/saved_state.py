@@ -61,13 +61,13 @@ class SavedState:
         for (layer, *_), state in zip(self._layers, layers, strict=False):
             _restore(layer, state)
         # In place where possible, since an env may have handed its generator to its parts.
-        ours = self._core.np_random
+        ours: Any = self._core.np_random
         if isinstance(generator, tuple):
             if not isinstance(ours, np.random.RandomState):  # the env makes one when it is seeded
                 ours = self._core.np_random = np.random.RandomState()
             ours.set_state(generator)
-        elif type(getattr(ours, "bit_generator", None)) is type(generator.bit_generator):
-            ours.bit_generator.state = generator.bit_generator.state
+        elif type(bits := getattr(ours, "bit_generator", ours)) is type(generator.bit_generator):
+            bits.state = generator.bit_generator.state
         else:
             self._core.np_random = generator
 

@@ -264,10 +264,6 @@ class Codec:
 PLAIN = Codec(ANY_DEPTH)
 
 
-def pack(value: Any, depth: int) -> Any:
-    return PLAIN.pack(value)
-
-
 def deeper(depth: int) -> int:
     if depth <= 0:
         raise ProtocolError("a value is nested too deeply; raise max_depth if that is meant")

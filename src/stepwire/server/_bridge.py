@@ -249,7 +249,7 @@ class BridgeServer:
     def _start(self) -> None:
         observations, actions = self._layouts()
         verifier = Verifier(observations, actions) if self._options.verify else None
-        # A client that has been replaced might wake up and write into a batch, unless it was killed.
+        # A client that has been replaced might wake up and write into a batch, unless it is dead.
         private = self._policy.needs_observations or (
             self._policy.replaces and not self._clients.fleet
         )
@@ -344,8 +344,9 @@ class BridgeServer:
             self._check_allowed("step")
             seats = _checkpoint.save_seats(self._core.seats, self._policy, record)
             counts, log = self._episodes.counts(), self._episodes.log
+            position = log.position() if log else None
             saved = _checkpoint.Saved(
-                **self._identity(), seats=seats, episodes=counts, log=log and log.position()
+                **self._identity(), seats=seats, episodes=counts, log=position
             )
             return _checkpoint.to_plain(saved)
 

@@ -83,8 +83,8 @@ def from_plain(state: Any) -> Saved:
 def check_version(found: object, known: int) -> None:
     if found != known:
         raise BridgeError(
-            f"The checkpoint has the format version {printable(found, 20)}, and this stepwire reads "
-            f"version {known}. If a newer release wrote it, upgrade."
+            f"The checkpoint has the format version {printable(found, 20)}, and this stepwire "
+            f"reads version {known}. If a newer release wrote it, upgrade."
         )
 
 

@@ -78,8 +78,13 @@ class Clients:
         return link.region if link else None
 
     def on_protocol_error(self, connection: Connection, error: ProtocolError) -> None:
-        code: m.StopCode = "refused" if isinstance(error, TooLarge) else "resync"
-        self.lose(connection.seat, printable(error, 4000), code)
+        core, seat = self._core, connection.seat
+        # Only max_restarts ends the loop of a client that rejoins at once, and only in a run.
+        endless = connection.dialect.rejoins_at_once and not (
+            core.started and core.has_tries_left(seat)
+        )
+        code: m.StopCode = "refused" if endless or isinstance(error, TooLarge) else "resync"
+        self.lose(seat, printable(error, 4000), code)
 
     def on_left(self, connection: Connection, reason: str) -> None:
         self.lose(connection.seat, reason, "done", ending=True)
@@ -126,7 +131,7 @@ class Clients:
         return [s for s in self._core.seats if s.request and self.connections[s].asked_at < since]
 
     def lose_hung(self, seat: Seat, seconds: float) -> None:
-        if seat.client.join:
+        if seat.client.join and seat.client.join.id:
             self.banned.add(seat.client.join.id)
         self.lose(
             seat, f"it took longer than {seconds:g} s over a request (step_timeout)", "refused"

@@ -250,8 +250,10 @@ class EventLoop:
             afterwards.callback(self._pending.close, core.ending)
             if self._background:
                 self._background.stop()
+            # A PlugRL client outlives a failed run, but one that did not fit it must stop.
+            failed = core.failed and core.started
             for connection in clients.connections.values():
-                connection.dismiss("failed" if core.failed else "done", core.ending)
+                connection.dismiss("failed" if failed else "done", core.ending)
             self._wait_for_reconnecting()
 
     def _wait_for_reconnecting(self) -> None:

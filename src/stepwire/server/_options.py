@@ -38,6 +38,11 @@ class ServerOptions(TypedDict, total=False):
     flat_actions: bool
 
     on_client_lost: Literal["raise", "replay", "truncate"]
+    on_env_error: Literal["raise", "truncate"]
+    step_timeout: float | None
+    replay_from: Literal["episode", "start"]
+    checkpoints: bool
+    read_only_calls: Sequence[str]
     verify: bool
     compression: Literal["lz4"] | None
     keepalive: float
@@ -83,6 +88,11 @@ class Options:
     flat_actions: bool = False
 
     on_client_lost: Literal["raise", "replay", "truncate"] = "raise"
+    on_env_error: Literal["raise", "truncate"] = "raise"
+    step_timeout: float | None = None
+    replay_from: Literal["episode", "start"] = "episode"
+    checkpoints: bool = False
+    read_only_calls: Sequence[str] = ()
     verify: bool = False
     compression: Literal["lz4"] | None = None
     keepalive: float = KEEPALIVE
@@ -124,6 +134,7 @@ class Options:
         if self.num_envs is None and self.launcher:
             self.num_envs = self.launcher.num_envs
         self._check_numbers()
+        self._check_recovery()
         self.num_envs = int(self.num_envs)
         if self.episode_log is not False:
             self.episode_log = (
@@ -140,6 +151,9 @@ class Options:
     def _check_kinds(self) -> None:
         for name, choices in (
             ("on_client_lost", ("raise", "replay", "truncate")),
+            ("on_env_error", ("raise", "truncate")),
+            ("replay_from", ("episode", "start")),
+            ("checkpoints", (False, True)),
             ("compression", (None, "lz4")),
             ("verify", (False, True)),
             ("flat_actions", (False, True)),
@@ -161,6 +175,19 @@ class Options:
                 raise TypeError(f"{name} must be {what}, not a {type(value).__name__}")
         if isinstance(self.allowed_origins, str):
             self.allowed_origins = [self.allowed_origins]
+        names = self.read_only_calls
+        self.read_only_calls = [names] if isinstance(names, str) else list(names)
+        if not all(isinstance(name, str) for name in self.read_only_calls):
+            raise TypeError("read_only_calls must be the names of methods, each a str")
+
+    def _check_recovery(self) -> None:
+        if self.replay_from == "start" and (
+            not self.records_steps or self.on_client_lost == "truncate"
+        ):
+            raise ValueError(
+                "replay_from='start' is for on_client_lost='replay', or for checkpoints=True with "
+                "on_client_lost='raise'"
+            )
 
     def _check_numbers(self) -> None:
         if self.num_envs is None:
@@ -168,6 +195,7 @@ class Options:
         check_number("num_envs", self.num_envs, 1, _MOST_ENVS, whole=True)
         check_number("port", self.port, 0, 65535, whole=True, optional=True)
         check_number("timeout", self.timeout, 0, optional=True)
+        check_number("step_timeout", self.step_timeout, 0.001, optional=True)
         check_number("keepalive", self.keepalive, *KEEPALIVE_RANGE)
         check_number("max_message_bytes", self.max_message_bytes, 1024, (1 << 32) - 1, whole=True)
         check_number("max_depth", self.max_depth, 4, 128, whole=True)
@@ -210,6 +238,10 @@ class Options:
                     "clients in through an SSH tunnel, or pass insecure=True if you trust the "
                     f"whole network.{keyless if each.scheme in ('ws', 'wss') else ''}"
                 )
+
+    @property
+    def records_steps(self) -> bool:
+        return self.checkpoints or self.on_client_lost == "replay"
 
     @property
     def link_settings(self) -> LinkSettings:

@@ -41,13 +41,13 @@ class Admission:
             )
             for trusted in (False, True)
         }
-        replay = options.on_client_lost == "replay"
         wanted = {
             Feature.RESUME: True,
             Feature.COLUMNS: True,
             Feature.LZ4: options.compression == "lz4",
-            Feature.REPLAY: replay,
-            Feature.DIGEST: replay or options.verify,
+            Feature.REPLAY: options.records_steps,
+            Feature.DIGEST: options.records_steps or options.verify,
+            Feature.CONTAIN_ERRORS: options.on_env_error == "truncate",
         }
         self._wanted: set[str] = {feature for feature in wanted if wanted[feature]}
 
@@ -67,6 +67,8 @@ class Admission:
             self._check_room_for_finals(client, link)
             seat = self._seat(client, join.first_slot)
             self._notices.warn(f"Client {seat}", join.notices)
+            if self._core.policy.replaces:
+                self._notices.warn(f"Client {seat}", join.notices_of_loss)
         proofs = exchange.proof(options.token), exchange.proof(self.secret if trusted else None)
         link.send(welcome(self._run, seat.client.features & self._wanted, options, *proofs))
         (self._clients.resume if returning else self._clients.attach)(seat, link, scheme)
@@ -88,6 +90,8 @@ class Admission:
             raise IncompatibleClient(
                 "it belongs to an earlier run, which has ended. Start it again"
             )
+        if join.id in self._clients.banned:
+            raise IncompatibleClient("it took longer than step_timeout, and has lost its slots")
         if Feature.RESUME in join.features:
             if len(join.id) < _ID_BYTES:
                 raise IncompatibleClient(

@@ -73,7 +73,7 @@ def _with_states(entry: Entry, size: int) -> m.Request:
     return _replace(request, generators=[states.get(env) for env in range(size)])
 
 
-def _quiet(request: Any) -> m.Request:
+def _quiet(request: Any) -> Any:
     return _replace(request, quiet=True, **({} if type(request) is m.Call else {"into": None}))
 
 

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Collection, Sequence
 
+import msgspec
 import numpy as np
 
 from stepwire._log.writer import EpisodeLog
@@ -11,6 +12,17 @@ from stepwire._wire.arrays import Array
 from stepwire.server._batch import Episode
 
 _RECENT = 100
+
+
+class EpisodeCounts(msgspec.Struct):
+    """What a checkpoint holds of `Episodes`."""
+
+    step: int
+    returns: list[float]
+    elapsed: list[int]
+    final_lengths: dict[int, int]  # of the slots whose episode is over
+    finished: int
+    recent: list[float]
 
 
 class Episodes:
@@ -81,6 +93,18 @@ class Episodes:
         for slot in slots:
             self.returns[slot], self._origin[slot], self._began[slot] = 0.0, self.step, now
         self.over.difference_update(slots)
+
+    def counts(self) -> EpisodeCounts:
+        final_lengths = {slot: self._final_lengths.item(slot) for slot in sorted(self.over)}
+        so_far = self.returns.tolist(), self.elapsed.tolist(), final_lengths
+        return EpisodeCounts(self.step, *so_far, self.finished, list(self.recent))
+
+    def restore(self, counts: EpisodeCounts) -> None:
+        self.step, self.finished = counts.step, counts.finished
+        self.returns[:], self._origin[:] = counts.returns, counts.step - np.array(counts.elapsed)
+        self.recent.extend(counts.recent)
+        self.over.update(counts.final_lengths)
+        self._final_lengths[list(counts.final_lengths)] = list(counts.final_lengths.values())
 
     def write(self) -> None:
         rows, self._rows = self._rows, []
