@@ -2,6 +2,7 @@
 //
 //     STEPWIRE_CONNECT=ws://127.0.0.1:8800 node client.js [NUM_ENVS [FIRST_SLOT]]
 import { createHmac, randomBytes, timingSafeEqual } from "node:crypto";
+import { readFileSync, readlinkSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
 import { CartPole } from "./cartpole.js";
 import { Link, LinkLost } from "./link.js";
@@ -28,6 +29,17 @@ async function receive(link) {
 
 // The handshake
 
+// With this and our pid, a server on the same Linux machine sees at once if we are killed.
+function machine() {
+  try {
+    if (readlinkSync("/proc/self") !== String(process.pid)) return "";
+    const boot = readFileSync("/proc/sys/kernel/random/boot_id", "utf8").trim();
+    return `${boot} ${readlinkSync("/proc/self/ns/pid")} ${process.geteuid()}`;
+  } catch {
+    return "";
+  }
+}
+
 async function join(link, { id, run, envs, firstSlot }) {
   const ours = randomBytes(16);
   link.send({ type: "hello", versions: [1], nonce: ours });
@@ -41,6 +53,7 @@ async function join(link, { id, run, envs, firstSlot }) {
     run,
     name: "cartpole.js",
     pid: process.pid,
+    machine: machine(),
     num_envs: envs.length,
     first_slot: firstSlot,
     observation_space: { type: "box", dtype: "<f4", shape: [4], low: high.map((x) => -x), high },

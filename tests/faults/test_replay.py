@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from stepwire import BridgeServer, ClientLost, Diverged, Unsupported
+from stepwire import ClientLost, Diverged, Unsupported
 from stepwire.launch import Local
 from tests.helpers import ordeals
 from tests.helpers.faults import LARGE, MODES, Client, Crash, Mirror, Walk, each_client, kill
@@ -13,15 +13,6 @@ from tests.helpers.raw import RawClient
 from tests.helpers.support import LINKS, address, assert_same, log_rows, pids, until
 
 STILL = np.zeros((1, 2), np.float32)
-
-
-@pytest.fixture
-def replaying(closing):
-    def start(num_envs, link=LINKS[0], **options):
-        options = {"listen": address(link), "on_client_lost": "replay", "timeout": 60, **options}
-        return closing(BridgeServer(num_envs, **options))
-
-    return start
 
 
 def test_ppo_across_sigkills_ends_with_the_in_process_weights(link, tmp_path):
@@ -104,22 +95,19 @@ def test_hidden_randomness_stops_the_run_at_the_step_that_differs(replaying):
     kill(*pids(server))
     with pytest.raises(Diverged, match=r"slot 1.* diverged at step 3: the observation") as caught:
         server.step(np.zeros((2, 2)))
+    assert "state_dict" in str(caught.value) and "replay_from='start'" in str(caught.value)
     assert (caught.value.slots, caught.value.step) == ((1,), 3)
 
 
-def test_a_call_is_not_replayed_so_what_it_changed_diverges_or_is_warned_of(replaying, caplog):
-    server = replaying(1)
+def test_a_call_is_replayed_at_its_place_in_the_episode(replaying, caplog):
+    server, local = replaying(1), Walk(ends=0)
     Client(partial(Walk, ends=0, fuse=(fuse := [])), server.addresses[0])
-    server.reset(0)
-    server.call("call", "nudge")
-    fuse.append(Crash)
-    server.step(STILL)
-    assert "that is lost: nudge" in caplog.text
-    server.call("call", "nudge")
-    server.step(STILL)
-    fuse.append(Crash)
-    with pytest.raises(Diverged, match=r"diverged at step 2.*that is lost: nudge"):
-        server.step(STILL)
+    server.reset(0), local.reset(seed=0)
+    for _ in range(2):
+        server.call("call", "nudge"), local.nudge()
+        fuse.append(Crash)
+        assert_same(server.step(STILL).observations[0], local.step(STILL[0])[0])
+    assert "rewards and flags were the same in the 2 resets and steps" in caplog.text
 
 
 @pytest.mark.parametrize("ends_in_time", [False, True])

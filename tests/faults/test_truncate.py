@@ -187,3 +187,32 @@ def test_a_plugrl_client_cannot_serve_next_step(probe):
     start()
     with pytest.raises(Unsupported, match=r"NEXT_STEP.*PlugRL"):
         BridgeVectorEnv(server, autoreset_mode="NextStep")
+
+
+def test_the_new_episode_comes_with_its_reset_s_info(closing):
+    taxi = next(name for name in gymnasium.registry if name.startswith("Taxi"))
+    options = {"on_client_lost": "truncate", "autoreset_mode": "SameStep"}
+    envs = closing(BridgeVectorEnv(1, launcher=Local(taxi), **options))
+    envs.reset(seed=0)
+    kill(*pids(envs.server))
+    observations, _, _, truncated, infos = envs.step(np.zeros(1, int))
+    assert truncated.all()
+    assert_same(infos["action_mask"][0], gymnasium.make(taxi).unwrapped.action_mask(*observations))
+
+
+def test_a_cut_episode_ends_on_what_the_env_gave_whatever_the_trainer_did_to_it(truncating):
+    class Listing(Walk):
+        def __init__(self, **arguments):
+            super().__init__(**arguments)
+            self.observation_space = spaces.Sequence(spaces.Box(-9, 9))
+
+        def _observe(self):
+            if self.fuse:
+                raise self.fuse.pop()
+            return (np.ones(1, np.float32),)
+
+    server = truncating(1)
+    Client(partial(Listing, fuse=(fuse := [])), server.addresses[0])
+    server.reset().observations[0][0][:] = 7
+    fuse.append(Crash)
+    assert_same(server.step(np.zeros((1, 2))).finals[0][0], (np.ones(1, np.float32),))

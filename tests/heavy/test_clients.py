@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from stable_baselines3 import PPO
 
-from stepwire import BridgeServer
+from stepwire import BridgeServer, ClientLost
 from stepwire._presets import PENDULUM_PPO
 from stepwire.gym import BridgeVectorEnv
 from stepwire.sb3 import BridgeVecEnv
@@ -53,6 +53,16 @@ def test_it_waits_for_the_server_and_takes_its_slots(spawn, closing, command):
     assert first[0].tolist() == first[2].tolist() != first[1].tolist()
     server.close()
     assert [client.wait(30) for client in clients] == [0, 0]
+
+
+@both
+def test_its_death_is_noticed_without_waiting_for_it_to_reconnect(spawn, closing, command):
+    server = closing(BridgeServer(1, listen=address("ws"), timeout=30, reconnect_timeout=600))
+    client = spawn(*command, STEPWIRE_CONNECT=server.addresses[0])
+    server.reset()
+    client.kill()
+    with pytest.raises(ClientLost):
+        server.reset()
 
 
 @both

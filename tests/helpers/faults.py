@@ -62,6 +62,42 @@ class Walk(gymnasium.Env):
         self.x += 1
 
 
+class Course(Walk):
+    """A Walk with a curriculum, whose level shows only from the next episode on."""
+
+    _level = 1
+
+    @property
+    def level(self):
+        return self._level
+
+    @level.setter
+    def level(self, value):
+        if value > 9:
+            raise ValueError("no such level")
+        self._level = value
+
+    def promote(self, highest=1000, by=None):
+        """It has an effect even when it fails."""
+        self._level += by or int(self.np_random.integers(1, 3))
+        if self._level > highest:
+            raise ValueError("too high")
+
+    def reset(self, *, seed=None, options=None):
+        self.gain = self._level
+        return super().reset(seed=seed, options=options)
+
+
+class Ageing(Walk):
+    """Its count of steps outlives a reset, and nothing shows it to the bridge."""
+
+    age = 0
+
+    def step(self, action):
+        self.age += 1
+        return super().step(action + self.age)
+
+
 class Client(threading.Thread):
     """`run_client` in a thread, started again after a Crash as a supervisor would."""
 
@@ -95,9 +131,11 @@ class Mirror:
     A fuse in `fuses` crashes that client at its next step or reset.
     """
 
+    kind = Walk
+
     def __init__(self, server, connect=None, mode="same_step", size=3, **options):
         self.server, self.mode, self.random = server, mode, np.random.default_rng(5)
-        self.make, self.fuses = partial(Walk, size=size), ([], [])
+        self.make, self.fuses = partial(self.kind, size=size), ([], [])
         makers = [[partial(self.make, s, fuse=self.fuses[s // 2]) for s in at] for at in PAIRS]
         self.clients = self.start_clients(makers, connect, options)
         self.envs = [self.make(slot) for slot in range(4)]

@@ -17,7 +17,6 @@ _ATTRIBUTES = {
         "returns",
         "_update_running_mean",
     ),
-    "gymnasium.OrderEnforcing": ("_has_reset",),
     "gymnasium.TimeLimit": ("_elapsed_steps",),
     "gymnasium.RecordEpisodeStatistics": ("episode_count", "episode_returns", "episode_lengths"),
     "stable_baselines3.EpisodicLifeEnv": ("lives", "was_real_done"),
@@ -58,7 +57,11 @@ class SavedState:
         generator, *layers = saved if isinstance(saved, list) else [saved]
         if layers and len(layers) != len(self._layers):
             raise ValueError("this env has other wrappers than the one whose state was saved")
-        for (layer, *_), state in zip(self._layers, layers, strict=False):
+        states = [(layer, state) for (layer, *_), state in zip(self._layers, layers, strict=False)]
+        for layer, state in states:
+            if not state.get("was_real_done", True):  # the next reset will step the game beneath
+                layer.env.reset()
+        for layer, state in states:
             _restore(layer, state)
         # In place where possible, since an env may have handed its generator to its parts.
         ours: Any = self._core.np_random

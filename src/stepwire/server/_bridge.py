@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 import numpy as np
 from gymnasium import Space
 
-from stepwire._errors import BridgeError, RemoteError, printable
+from stepwire._errors import BridgeError, RemoteError, name_slots, printable
 from stepwire._log.writer import EpisodeLog
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
@@ -314,7 +314,11 @@ class BridgeServer:
         with self._lock:
             self._check_allowed("call")
             calls = self._requests.calls(op, name, args, kwargs or {}, chosen)
-            replies = self._guard(self._exchange, calls) if calls else {}
+            # Sets go in turn, so that one which an env refuses reaches no later env.
+            turns = [{seat: calls[seat]} for seat in calls] if op in m.SETS else [calls]
+            replies: dict[Seat, m.Returned] = {}
+            for turn in filter(None, turns):
+                replies |= self._guard(self._exchange, turn)
             if name == "reset" and op in ("call", "get_or_call"):  # it cuts the episodes short
                 self._episodes.restart([s for s in chosen if s not in self._episodes.over])
         results: dict[int, list[Any]] = {}  # by slot, which may be named more than once
@@ -331,9 +335,13 @@ class BridgeServer:
         self._clients.ask(calls, self._episodes.step)
         self._loop.wait_for_answers()
         replies = self._core.collect(calls)
-        for seat, reply in replies.items():
+        for place, (seat, reply) in enumerate(replies.items(), 1):
             if isinstance(reply, m.Failure):
-                raise remote_error(seat, reply, f"on '{calls[seat].name}'")
+                call, later = calls[seat], list(replies)[place:]
+                ran_method = call.op in ("call", "get_or_call") and not reply.missing_attribute
+                slots = sorted({each.start + env for each in later for env in calls[each].envs})
+                also = f", which also went to {name_slots(slots)}," if ran_method and slots else ""
+                raise remote_error(seat, reply, f"on '{call.name}'{also}")
             self._notices.warn(f"Client {seat}", reply.notices or ())
         return replies
 
