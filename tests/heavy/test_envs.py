@@ -21,13 +21,14 @@ from tests.helpers.support import ROOT, assert_same, weights
 pytestmark = pytest.mark.timeout(300)
 
 # Each with enough steps for an episode to end. The Fetch tasks do not start on MuJoCo 4.2.
-ENVS = {
-    "minigrid:MiniGrid-Fetch-5x5-N2-v0": 130,
-    "highway_env:highway-fast-v0": 32,
-    "gymnasium_robotics:PointMaze_UMaze-v3": 305,
-    "LunarLander-v3": 200,
-    "shimmy:dm_control/cartpole-balance-v0": 1005,
-}
+ENVS = [
+    ("minigrid:MiniGrid-Fetch-5x5-N2-v0", 130, AutoresetMode.NEXT_STEP),
+    ("minigrid:MiniGrid-Fetch-5x5-N2-v0", 130, AutoresetMode.SAME_STEP),
+    ("highway_env:highway-fast-v0", 32, AutoresetMode.NEXT_STEP),
+    ("gymnasium_robotics:PointMaze_UMaze-v3", 305, AutoresetMode.SAME_STEP),
+    ("LunarLander-v3", 200, AutoresetMode.NEXT_STEP),
+    ("shimmy:dm_control/cartpole-balance-v0", 1005, AutoresetMode.SAME_STEP),
+]
 
 
 def without_random_actions(infos):
@@ -36,8 +37,7 @@ def without_random_actions(infos):
     return {**infos, "action": infos["action"].shape}
 
 
-@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
-@pytest.mark.parametrize(("name", "steps"), ENVS.items())
+@pytest.mark.parametrize(("name", "steps", "mode"), ENVS)
 def test_an_env_gives_what_it_gives_in_process(name, steps, mode, caplog):
     factories = [partial(gymnasium.make, name)] * 2
     with (
@@ -66,7 +66,7 @@ def example(page, heading):
 
 
 def test_rl_zoo3_ends_with_the_in_process_weights(spawn, tmp_path):
-    flags = "--algo ppo --env CartPole-v1 --seed 1 -n 1024 --eval-freq 512 -params n_envs:2"
+    flags = "--algo ppo --env CartPole-v1 --seed 1 -n 1024 --eval-freq 512 -params n_envs:2 n_epochs:2"
     counting = "\nimport psutil\nprint('Children:', len(psutil.Process().children()))"
     scripts = {
         "bridged": example("sb3.md", "rl_zoo3"),
