@@ -66,7 +66,9 @@ def example(page, heading):
 
 
 def test_rl_zoo3_ends_with_the_in_process_weights(spawn, tmp_path):
-    flags = "--algo ppo --env CartPole-v1 --seed 1 -n 1024 --eval-freq 512 -params n_envs:2 n_epochs:2"
+    flags = (
+        "--algo ppo --env CartPole-v1 --seed 1 -n 1024 --eval-freq 512 -params n_envs:2 n_epochs:2"
+    )
     counting = "\nimport psutil\nprint('Children:', len(psutil.Process().children()))"
     scripts = {
         "bridged": example("sb3.md", "rl_zoo3"),
