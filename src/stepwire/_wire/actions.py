@@ -36,17 +36,19 @@ def check_actions(layout: Layout, actions: Any, batch: tuple[int, ...]) -> list[
 
 
 def pack_actions(
-    layout: Layout, columns: Sequence[Any], rows: slice, cast: bool, codec: Codec
+    layout: Layout, columns: Sequence[Any], rows: slice | list[int], cast: bool, codec: Codec
 ) -> list[Column | list[Any]]:
     """One client's rows. With `cast`, arrays are put in their space's dtype."""
     packed: list[Column | list[Any]] = []
     for index, leaf in enumerate(layout.leaves):
-        part = columns[index][rows]
+        column = columns[index]
         if leaf.fixed:
+            part = column[rows]
             if cast:
                 part = leaf.conform(part, part.shape[: part.ndim - len(leaf.shape)])
             packed.append(Column(typestr_of(part.dtype), part.tobytes()))
         else:
+            part = column[rows] if isinstance(rows, slice) else [column[row] for row in rows]
             packed.append(codec.pack_each(part))
     return packed
 

@@ -10,7 +10,7 @@ from stepwire.launch import Local
 from stepwire.server._batch import InfoColumns, raw_infos
 from stepwire.server._bridge import BridgeServer
 from stepwire.server._options import AdapterOptions
-from stepwire.server._stepping.arguments import check_mask
+from stepwire.server._stepping.arguments import check_mask, check_slots
 from stepwire.server._stepping.features import require_of
 from stepwire.server._stepping.verify import Outcomes
 
@@ -20,6 +20,8 @@ __all__ = [
     "InfoColumns",
     "check_handed",
     "check_mask",
+    "check_slots",
+    "client_slots",
     "closed_on_failure",
     "finish_episodes",
     "has_factories",
@@ -27,6 +29,7 @@ __all__ = [
     "open_server",
     "raw_infos",
     "require_chunks",
+    "send_reset",
     "varied_spaces",
 ]
 
@@ -94,6 +97,18 @@ def require_chunks(server: BridgeServer, why: str) -> None:
     """Raise Unsupported unless every client can run a chunk of several actions."""
     others = [seat for seat in server._seats() if Feature.SUMMED_CHUNK not in seat.client.features]
     require_of(others, Feature.CHUNK, why)
+
+
+def client_slots(server: BridgeServer) -> list[range]:
+    return [seat.slots for seat in server._seats()]
+
+
+def send_reset(server: BridgeServer, seeds: Any, options: Any) -> None:
+    """Start a reset of all slots, for `recv` to finish. What is in flight is received first."""
+    with server._lock:
+        if server._core.pending or server._core.in_flight:
+            server.recv()
+        server._send_reset(seeds, options, None)
 
 
 def varied_spaces(server: BridgeServer) -> set[str]:

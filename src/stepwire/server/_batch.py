@@ -1,10 +1,12 @@
 """What a reset, step or chunk returns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 
 from stepwire._wire.arrays import Array, Buffer
 from stepwire._wire.shapes import Shape
@@ -35,13 +37,22 @@ class InfoColumns(msgspec.Struct):
                 infos.update(zip(slots, shape.root.values(table), strict=True))
         return infos if len(self.rows) + bool(self.values) < 2 else dict(sorted(infos.items()))
 
+    def by_row(self, row_of: Mapping[int, int]) -> "InfoColumns":
+        return InfoColumns(
+            {row_of[slot]: info for slot, info in self.values.items()},
+            {
+                shape: ([row_of[slot] for slot in slots], rows)
+                for shape, (slots, rows) in self.rows.items()
+            },
+        )
+
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (self.by_slot(),)
 
 
 @dataclass(init=False)
 class Batch:
-    """One reset, step or chunk of all slots. Everything in it is the trainer's to keep or change.
+    """One reset, step or chunk. Everything in it is the trainer's to keep or change.
 
     The dicts are keyed by slot, and leave out the slots that have nothing to say.
     """
@@ -67,6 +78,11 @@ class Batch:
         self.observations, self.rewards = observations, rewards
         self.terminated, self.truncated = terminated, truncated
         self._infos, self.finals, self.episodes = infos, finals, episodes
+
+    @cached_property
+    def slots(self) -> Array:
+        """The slot of each row. It is all of them in order, unless the batch is first-ready."""
+        return np.arange(len(self.rewards))
 
 
 def _get_infos(batch: Batch) -> Infos:

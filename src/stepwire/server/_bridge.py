@@ -13,6 +13,7 @@ import numpy as np
 from gymnasium import Space
 
 from stepwire._errors import BridgeError, RemoteError, name_slots, printable
+from stepwire._log.order import Order
 from stepwire._log.writer import EpisodeLog
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
@@ -20,6 +21,7 @@ from stepwire._wire.layout import Layout
 from stepwire.server import _checkpoint
 from stepwire.server._batch import Batch
 from stepwire.server._event_loop import EventLoop
+from stepwire.server._first_ready import FirstReady
 from stepwire.server._notices import Notices
 from stepwire.server._options import Options, ServerOptions
 from stepwire.server._policies import choose_policy
@@ -42,7 +44,7 @@ _servers: "weakref.WeakSet[BridgeServer]" = weakref.WeakSet()
 
 
 class BridgeServer:
-    """Steps remote env clients in lockstep. docs/reference.md lists the options.
+    """Steps remote env clients, in lockstep by default. docs/reference.md lists the options.
 
     It listens, and starts its launcher's clients, as soon as it is made. Whatever needs the
     clients waits for them. One that nobody holds any more is closed.
@@ -50,6 +52,7 @@ class BridgeServer:
 
     _requests: RequestBuilder  # once the spaces are fixed
     _stepper: Stepper  # once the run has started
+    _first_ready: FirstReady  # likewise
 
     def __init__(self, num_envs: int | None = None, **options: "Unpack[ServerOptions]") -> None:
         self._options = chosen = Options.parse({"num_envs": num_envs, **options})
@@ -66,6 +69,7 @@ class BridgeServer:
         _servers.add(self)
         self._close_at_exit = partial(_close_if_alive, weakref.ref(self))
         atexit.register(self._close_at_exit)
+        self._order = self._guard(Order, chosen.record_order, chosen.follow_order, self._files)
         if chosen.episode_log:
             self._guard(self._open_log, chosen.episode_log)
         self._guard(self._loop.open)
@@ -201,9 +205,16 @@ class BridgeServer:
     def reset(self, seeds: Any = None, options: Any = None, mask: Any = None) -> Batch:
         """Reset all slots, or those in `mask`. `seeds` and `options` are one, or one per slot."""
         with self._lock:
-            self._check_allowed("reset" if mask is None or np.all(mask) else "step")
-            self._send(self._requests.reset(seeds, options, mask))
+            if self._core.in_flight:
+                self._check_allowed("send_some")
+                pending = self._requests.reset(seeds, options, mask)
+                return self._guard(self._first_ready.reset, pending)
+            self._send_reset(seeds, options, mask)
             return self.recv()
+
+    def _send_reset(self, seeds: Any, options: Any, mask: Any) -> None:
+        self._check_allowed("reset" if mask is None or np.all(mask) else "step")
+        self._send(self._requests.reset(seeds, options, mask))
 
     def step(self, actions: Any, mask: Any = None, autoreset: Autoreset = "same_step") -> Batch:
         """`send`, then `recv`."""
@@ -211,11 +222,26 @@ class BridgeServer:
             self.send(actions, mask, autoreset)
             return self.recv()
 
-    def send(self, actions: Any, mask: Any = None, autoreset: Autoreset = "same_step") -> None:
-        """Start a step of all slots, or of those in `mask`."""
+    def send(
+        self,
+        actions: Any,
+        mask: Any = None,
+        autoreset: Autoreset = "same_step",
+        *,
+        slots: Any = None,
+    ) -> None:
+        """Start a step of all slots, or of those in `mask`.
+
+        With `slots`, there is a row for each of those, and other slots may be in flight.
+        """
         with self._lock:
-            self._check_allowed("step")
-            self._send(self._requests.step(actions, mask, autoreset, self._loop.spin))
+            if slots is None:
+                self._check_allowed("step")
+                self._send(self._requests.step(actions, mask, autoreset, self._loop.spin))
+            else:
+                self._check_allowed("send_some")
+                pending = self._requests.step_some(actions, slots, mask, autoreset, self._loop.spin)
+                self._guard(self._first_ready.send, pending)
 
     def step_chunk(
         self,
@@ -257,6 +283,8 @@ class BridgeServer:
         self._stepper = Stepper(
             self._core.seats, observations, self._episodes, verifier, self._notices, region_of
         )
+        parts = self._core, self._loop, self._stepper, self._episodes
+        self._first_ready = FirstReady(*parts, self._order)
         self._core.start()
 
     def _send(self, pending: PendingStep) -> None:
@@ -279,14 +307,15 @@ class BridgeServer:
         self._clients.ask({seat: m.Reset()}, step)
         self._loop.wait_for_answers()
 
-    def recv(self) -> Batch:
-        """Finish the step that `send` started."""
+    def recv(self, min_slots: int | None = None) -> Batch:
+        """Finish all that `send` started, or only the first clients to make up `min_slots`."""
         with self._lock:
             core = self._core
             pending = core.pending
-            if pending is None:
-                core.check_allowed("receive")
-            assert pending
+            if pending is None or min_slots is not None:
+                self._check_allowed("receive")
+                self._first_ready.check_wanted(min_slots)
+                return self._guard(self._first_ready.receive, min_slots)
             try:
                 self._loop.wait_for_answers()
                 return self._stepper.finish(pending, core.end_step())
@@ -333,7 +362,10 @@ class BridgeServer:
         if not self._core.started:
             self._start()
         self._clients.ask(calls, self._episodes.step)
-        self._loop.wait_for_answers()
+        if self._core.in_flight:
+            self._loop.wait_for_some(lambda: all(seat.task is None for seat in calls))
+        else:
+            self._loop.wait_for_answers()
         replies = self._core.collect(calls)
         for place, (seat, reply) in enumerate(replies.items(), 1):
             if isinstance(reply, m.Failure):

@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Callable
 from functools import partial
+from math import inf
 from time import monotonic
 from typing import Any
 
@@ -51,6 +52,7 @@ class EventLoop:
         self._listeners: list[Listener] = []
         self._background: BackgroundPoller | None = None
         self._next_timers = 0.0
+        self._next_look = 0.0  # at the deadlines too, which only the trainer's thread can raise
 
     def open(self) -> None:
         options = self._options
@@ -117,11 +119,15 @@ class EventLoop:
         seconds = self._options.step_timeout
         if seconds is None or self._core.ending or not self.clients.overdue(seconds):
             return
-        until = monotonic() + _GRACE  # an answer that only lies unread is not late
-        while self._poller.poll(0) and monotonic() < until:
-            pass
+        self._read_all_answers()
         for seat in self.clients.overdue(seconds):
             self.clients.lose_hung(seat, seconds)
+
+    def _read_all_answers(self) -> None:
+        """An answer that only lies unread is not late."""
+        until = monotonic() + _GRACE
+        while self._poller.poll(0) and monotonic() < until:
+            pass
 
     def _run_until(
         self, done: Callable[[], bool], check_deadlines: Callable[[float], None]
@@ -131,10 +137,14 @@ class EventLoop:
         while not done():
             wait(TICK)
             if monotonic() >= self._next_timers:
-                self._poller.serve_descriptors(0)  # a quick run never waits for them
-                self._check_timers()
-                self._core.check_health()
-                check_deadlines(started)
+                self._look_around(check_deadlines, started)
+
+    def _look_around(self, check_deadlines: Callable[[float], None], started: float) -> None:
+        self._poller.serve_descriptors(0)  # a quick run never waits for them
+        self._check_timers()
+        self._next_look = self._next_timers
+        self._core.check_health()
+        check_deadlines(started)
 
     def _has_timed_out(self, since: float) -> bool:
         timeout = self._options.timeout
@@ -192,6 +202,22 @@ class EventLoop:
         """Serve until every seat that was asked has answered, through its recovery if need be."""
         self._run_until(self._all_answered, self._check_answer_deadlines)
 
+    def wait_for_some(self, enough: Callable[[], bool]) -> None:
+        """Serve until `enough`, while other seats may stay in flight.
+
+        Answers that are there already are all taken first, so that no client is starved. A seat's
+        time runs from its own request, since no one wait need last long enough to notice a hang.
+        """
+
+        def check_deadlines(started: float) -> None:
+            self._check_answer_deadlines(-inf)
+
+        if not enough():
+            self._poller.poll(0)
+            if monotonic() >= self._next_look:
+                self._look_around(check_deadlines, -inf)
+            self._run_until(enough, check_deadlines)
+
     def _all_answered(self) -> bool:
         return not self._core.unanswered
 
@@ -209,8 +235,12 @@ class EventLoop:
                 late.append(seat)
         if core.given_up:
             self._raise_loss(started)
-        elif late and not self._poller.poll(0):
-            raise self._timeout(late)
+        elif late:
+            self._read_all_answers()
+            if late := [
+                s for s in late if s.request and self._has_timed_out(connections[s].asked_at)
+            ]:
+                raise self._timeout(late)
 
     def _raise_loss(self, started: float) -> None:
         """Unless it is worth waiting a little for other clients' answers, or for the cause."""

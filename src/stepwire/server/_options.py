@@ -29,6 +29,8 @@ class ServerOptions(TypedDict, total=False):
     launcher: Launcher | None
     timeout: float | None
     episode_log: str | os.PathLike[str] | Literal[False] | None
+    record_order: str | os.PathLike[str] | None
+    follow_order: str | os.PathLike[str] | None
 
     action_space: Space[Any] | None
     observation_space: Space[Any] | None
@@ -79,6 +81,8 @@ class Options:
     launcher: Launcher | None = None
     timeout: float | None = 600.0
     episode_log: str | os.PathLike[str] | Literal[False] | None = None
+    record_order: str | os.PathLike[str] | None = None
+    follow_order: str | os.PathLike[str] | None = None
 
     action_space: Space[Any] | None = None
     observation_space: Space[Any] | None = None
@@ -168,6 +172,8 @@ class Options:
             ("observation_space", Space, "a Gymnasium space"),
             ("token", str, "a str"),
             ("episode_log", (str, os.PathLike), "a path"),
+            ("record_order", (str, os.PathLike), "a path"),
+            ("follow_order", (str, os.PathLike), "a path"),
         ):
             value = getattr(self, name)
             unset = value is None or (value is False and name == "episode_log")

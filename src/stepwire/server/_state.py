@@ -25,6 +25,7 @@ class RunState(IntEnum):
     NEEDS_RESET = auto()  # at the start, and after an env's error
     IDLE = auto()
     WAITING = auto()  # a reset, step or chunk has been sent and not yet received
+    FIRST_READY = auto()  # some seats are in flight, and are received as they answer
     CLOSED = auto()
 
 
@@ -52,8 +53,24 @@ class Presence(IntEnum):
 RUN_STATES = {
     RunState.JOINING: {"start": RunState.NEEDS_RESET},
     RunState.NEEDS_RESET: {"reset": RunState.WAITING, "call": RunState.NEEDS_RESET},
-    RunState.IDLE: {"reset": RunState.WAITING, "step": RunState.WAITING, "call": RunState.IDLE},
-    RunState.WAITING: {"receive": RunState.IDLE, "env_error": RunState.NEEDS_RESET},
+    RunState.IDLE: {
+        "reset": RunState.WAITING,
+        "step": RunState.WAITING,
+        "send_some": RunState.FIRST_READY,
+        "call": RunState.IDLE,
+    },
+    RunState.WAITING: {
+        "receive": RunState.IDLE,
+        "receive_some": RunState.FIRST_READY,
+        "env_error": RunState.NEEDS_RESET,
+    },
+    RunState.FIRST_READY: {
+        "send_some": RunState.FIRST_READY,
+        "call": RunState.FIRST_READY,
+        "receive_some": RunState.FIRST_READY,
+        "receive": RunState.IDLE,
+        "env_error": RunState.NEEDS_RESET,
+    },
     RunState.CLOSED: {},  # every state leads here
 }
 PHASES = {
@@ -141,6 +158,7 @@ class PendingStep(msgspec.Struct):
     limit: int | None = None  # a chunk's max_episode_steps
     ignore_terminations: bool = False
     step: int = 0  # of the run
+    slots: list[int] | None = None  # those of its actions' rows, if it is not for all
 
 
 class LossPolicy(Protocol):
@@ -171,7 +189,7 @@ class NoRoom(Exception):
 
 
 class Core:
-    """It owns the run's state, the seats, and the pending step.
+    """It owns the run's state, the seats, and what has been sent to them and not yet received.
 
     A method that returns a bool says whether the seat's `request` must now be sent.
     """
@@ -184,6 +202,8 @@ class Core:
         self.filled = 0
         self.required: set[str] = set()  # features that the run has come to depend on
         self.pending: PendingStep | None = None
+        self.in_flight: dict[Seat, m.Advance] = {}  # in place of that, for first-ready batches
+        self.ready: dict[Seat, None] = {}  # those of them that have answered, the earliest first
         self.unanswered = 0  # seats whose task is open
         self.any_lost = False  # whether the run has lost a client so far
         self.given_up: dict[Seat, str] = {}  # lost for good, each with what the user can do
@@ -200,7 +220,7 @@ class Core:
             raise self.fault
 
     def check_allowed(self, event: str) -> None:
-        """Raise unless the trainer may now "reset" all slots, "step", "call" or "receive"."""
+        """Raise unless the trainer may now "reset" all slots, or bring about another event."""
         state = RunState.NEEDS_RESET if self.state is RunState.JOINING else self.state
         if event in RUN_STATES[state]:
             return
@@ -209,7 +229,15 @@ class Core:
             raise BridgeError("There is no step to receive. Send one first.")
         if state is RunState.WAITING:
             raise BridgeError("A step has been sent and not yet received. Receive it first.")
+        if state is RunState.FIRST_READY:
+            self.check_not_in_flight(self.seats)
         raise BridgeError("Reset all slots first, as at the start and after an env's error.")
+
+    def check_not_in_flight(self, seats: Iterable[Seat]) -> None:
+        if busy := [slot for seat in seats if seat in self.in_flight for slot in seat.slots]:
+            raise BridgeError(
+                f"A step of {name_slots(sorted(busy))} is in flight. Receive it first."
+            )
 
     def start(self) -> None:
         assert self.filled == self.num_envs
@@ -231,6 +259,29 @@ class Core:
         self.state, self.pending = RUN_STATES[self.state][event], None
         return replies
 
+    def begin_flights(self, requests: dict[Seat, m.Advance]) -> None:
+        self.state = RUN_STATES[self.state]["send_some"]
+        self.in_flight.update(requests)
+
+    def divide_step(self) -> None:
+        """The pending step will be received seat by seat."""
+        assert self.pending
+        self.state = RUN_STATES[self.state]["receive_some"]
+        self.in_flight, self.pending = dict(self.pending.requests), None
+        self.ready = {seat: None for seat in self.in_flight if seat.reply}
+
+    def end_flights(self, seats: list[Seat]) -> dict[Seat, Any]:
+        """The replies of these ready seats. If any is a failure, they must be all in flight."""
+        replies = self.collect(seats)
+        for seat in seats:
+            del self.in_flight[seat], self.ready[seat]
+        if self.in_flight:
+            event = "receive_some"
+        else:
+            event = "env_error" if m.Failure in map(type, replies.values()) else "receive"
+        self.state = RUN_STATES[self.state][event]
+        return replies
+
     def fail(self, error: BridgeError) -> None:
         """The first such error is what the trainer hears."""
         self.fault = self.fault or error
@@ -243,6 +294,7 @@ class Core:
     def close(self) -> PendingStep | None:
         """Returns the step that will now never be received, if there is one."""
         pending, self.pending, self.state = self.pending, None, RunState.CLOSED
+        self.in_flight, self.ready = {}, {}
         return pending
 
     # Who holds which slots.
@@ -356,6 +408,8 @@ class Core:
             seat.called = True
         seat.phase, seat.task, seat.reply = PHASES[seat.phase]["answer"], None, reply
         self.unanswered -= 1
+        if seat in self.in_flight:
+            self.ready[seat] = None
         return False
 
     def collect(self, seats: Iterable[Seat]) -> dict[Seat, Any]:

@@ -29,7 +29,7 @@ class StatusTracker:
             self._marks[0] = now, 0, {}
         elif now > self._marks[-1][0] + _WINDOW:
             totals = {connection: _totals(connection) for connection in connections.values()}
-            self._marks.append((now, self._episodes.step, totals))
+            self._marks.append((now, self._episodes.mean_step, totals))
 
     def figures(
         self, connections: Mapping[Seat, Connection], addresses: Sequence[Address]
@@ -41,8 +41,8 @@ class StatusTracker:
             "addresses": [str(address) for address in addresses],
             "num_envs": core.num_envs,
             "filled": core.filled,
-            "step": episodes.step,
-            "steps_per_second": (episodes.step - step) / max(now - since, 1e-9),
+            "step": episodes.mean_step,
+            "steps_per_second": (episodes.mean_step - step) / max(now - since, 1e-9),
             "episodes": episodes.finished,
             "recent_returns": [_finite(value) for value in episodes.recent],
             "clients": [_client(each, totals.get(each), now) for each in in_order],

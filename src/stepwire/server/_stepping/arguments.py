@@ -21,6 +21,18 @@ def check_mask(name: str, mask: Any, num_envs: int) -> Array:
     return array
 
 
+def check_slots(slots: Any, num_envs: int) -> list[int]:
+    array = np.asarray(slots)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise ValueError(f"slots must be a list of ints, not {array.dtype} {array.shape}")
+    listed: list[int] = array.tolist()
+    if listed and not 0 <= min(listed) <= max(listed) < num_envs:
+        raise ValueError(f"the slots are 0 to {num_envs - 1}, and {listed} names another")
+    if len(set(listed)) < len(listed):
+        raise ValueError(f"{listed} names a slot twice")
+    return listed
+
+
 def pack_seeds(seeds: Any, num_envs: int) -> list[Any] | None:
     """One number stands for itself and those after it, as in Gymnasium."""
     if isinstance(seeds, Integral):

@@ -76,6 +76,14 @@ class BatchBuffers:
             ]
         return self._known[key]
 
+    def copy_out(self, rows: slice, parts: list[Any]) -> list[Any]:
+        """A reply's observations, with the bytes of those that it wrote into the chosen slab."""
+        starts, stops = self.offsets(rows.start), self.offsets(rows.stop)
+        return [
+            self._memory[start:stop] if part is None else part
+            for part, start, stop in zip(parts, starts, stops, strict=True)
+        ]
+
     def take(self) -> list[Any]:
         """The chosen slab, as an array for each fixed leaf."""
         columns: list[Any] = []

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from stepwire._log.writer import EpisodeLog
+from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
 from stepwire.server._batch import Episode
 
@@ -23,13 +24,15 @@ class EpisodeCounts(msgspec.Struct):
     final_lengths: dict[int, int]  # of the slots whose episode is over
     finished: int
     recent: list[float]
+    own_steps: list[int]
 
 
 class Episodes:
     """It owns the run's step count, each slot's episode so far, and the episode log."""
 
     def __init__(self, num_envs: int) -> None:
-        self.step = 0
+        self.step = 0  # those that all slots took together
+        self._own_steps = np.zeros(num_envs, np.int64)  # those in first-ready batches
         self.finished = 0
         self.recent: deque[float] = deque(maxlen=_RECENT)
         self.returns = np.zeros(num_envs)
@@ -68,6 +71,27 @@ class Episodes:
         ends = terminated | truncated
         return self.finish((ends if live is None else ends & live).nonzero()[0].tolist())
 
+    def count_some(
+        self, slots: Array, rewards: Array, ends: Array, ops: Array | None
+    ) -> dict[int, Episode]:
+        """`count` for a first-ready batch, whose rows are those of `slots`."""
+        self._own_steps[slots if ops is None else slots[ops != m.SKIP]] += 1
+        if ops is not None or self.over:
+            live = np.array([slot not in self.over for slot in slots.tolist()])
+            if ops is not None:
+                live &= ops == m.STEP
+            slots, rewards, ends = slots[live], rewards[live], ends[live]
+        self.returns[slots] += rewards
+        self._origin[slots] -= 1
+        return self.finish(slots[ends].tolist()) if 1 in ends.tobytes() else {}
+
+    def step_of(self, slot: int) -> int:
+        return self.step + int(self._own_steps.item(slot))
+
+    @property
+    def mean_step(self) -> int:
+        return self.step + int(self._own_steps.mean())
+
     def shorten(self, slot: int, length: int) -> None:
         """The slot's episode has had `length` steps at most, whatever has been counted."""
         self._origin[slot] = max(self._origin.item(slot), self.step - length)
@@ -77,7 +101,7 @@ class Episodes:
         for slot in slots:
             reward, length = self.returns.item(slot), self.step - self._origin.item(slot)
             finished[slot] = Episode(reward, length, now - self._began.item(slot))
-            self._rows.append((self.step, slot, reward, length))
+            self._rows.append((self.step_of(slot), slot, reward, length))
             self.recent.append(reward)
             self.end(slot)
         self.finished += len(finished)
@@ -97,11 +121,14 @@ class Episodes:
     def counts(self) -> EpisodeCounts:
         final_lengths = {slot: self._final_lengths.item(slot) for slot in sorted(self.over)}
         so_far = self.returns.tolist(), self.elapsed.tolist(), final_lengths
-        return EpisodeCounts(self.step, *so_far, self.finished, list(self.recent))
+        return EpisodeCounts(
+            self.step, *so_far, self.finished, list(self.recent), self._own_steps.tolist()
+        )
 
     def restore(self, counts: EpisodeCounts) -> None:
         self.step, self.finished = counts.step, counts.finished
         self.returns[:], self._origin[:] = counts.returns, counts.step - np.array(counts.elapsed)
+        self._own_steps[:] = counts.own_steps
         self.recent.extend(counts.recent)
         self.over.update(counts.final_lengths)
         self._final_lengths[list(counts.final_lengths)] = list(counts.final_lengths.values())

@@ -5,7 +5,8 @@ Every request is built before any is sent, so a mistake or a refusal leaves the 
 
 import logging
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from stepwire.server._stepping.arguments import (
     check_mask,
     check_options,
     check_reachable,
+    check_slots,
     pack_seeds,
     pack_value,
 )
@@ -30,6 +32,8 @@ from stepwire.server._stepping.episodes import Episodes
 from stepwire.server._stepping.features import require_of, require_of_all
 
 log = logging.getLogger("stepwire")
+
+_ROWS, _START = attrgetter("rows"), attrgetter("start")
 
 
 class RequestBuilder:
@@ -52,6 +56,13 @@ class RequestBuilder:
             request = pending.requests[seat] = m.Reset(_part(seeds, seat), own or None)
             if Feature.SEED not in seat.client.features:
                 self._drop_seeds(seat, request)
+        if self._core.in_flight:  # then it is only for the clients whose slots it resets
+            ops = pending.ops
+            seats = [seat for seat in pending.requests if ops is None or ops[seat.rows].any()]
+            self._core.check_not_in_flight(seats)
+            pending.requests = {seat: pending.requests[seat] for seat in seats}
+            pending.slots = [slot for seat in seats for slot in seat.slots]
+            pending.shape = (len(pending.slots),)
         _share_ops(pending, m.RESET, Feature.RESET_MASK)
         return pending
 
@@ -72,19 +83,59 @@ class RequestBuilder:
         self._checked_modes.add(autoreset)
 
     def step(self, actions: Any, mask: Any, autoreset: str, spin: bool) -> PendingStep:
-        if autoreset not in self._checked_modes:
-            self.check_mode(autoreset)
-        layout, shape, same_step = self._layout, (self._count,), autoreset == "same_step"
-        columns = check_actions(layout, actions, shape)
-        requests: dict[Seat, m.Advance] = {}
-        for seat in self._core.seats:
-            cast = seat.client.dialect.casts_actions
-            packed = pack_actions(layout, columns, seat.rows, cast, seat.client.codec)
-            requests[seat] = m.Step(packed, same_step, spin=spin)
-        pending = PendingStep(shape, requests, columns, same_step)
+        columns = check_actions(self._layout, actions, (self._count,))
+        pending = self._step(columns, self._count, self._all_rows(), autoreset, spin)
         if mask is not None or self._episodes.over:
             self._choose_ops(pending, mask, autoreset)
         return pending
+
+    def step_some(
+        self, actions: Any, slots: Any, mask: Any, autoreset: str, spin: bool
+    ) -> PendingStep:
+        """The actions and the mask have a row for each of `slots`, in any order."""
+        given = check_slots(slots, self._count)
+        columns = check_actions(self._layout, actions, (len(given),))
+        places = self._places(given)
+        self._core.check_not_in_flight(places)
+        rows: dict[Seat, Any] = {}
+        for seat, at in places.items():
+            if len(at) < seat.size:
+                raise ValueError(
+                    f"The slots of client {seat} travel together, so `slots` must name all of them "
+                    "or none. For smaller groups, use more clients."
+                )
+            in_order = seat.size == 1 or given[at[0] : at[0] + seat.size] == list(seat.slots)
+            rows[seat] = (
+                slice(at[0], at[0] + seat.size) if in_order else sorted(at, key=given.__getitem__)
+            )
+        pending = self._step(columns, len(given), rows.items(), autoreset, spin)
+        pending.slots = given
+        if mask is not None or not self._episodes.over.isdisjoint(given):
+            chosen = np.zeros(self._count, bool)
+            chosen[given] = True if mask is None else check_mask("mask", mask, len(given))
+            self._choose_ops(pending, chosen, autoreset)
+        return pending
+
+    def _all_rows(self) -> Iterable[tuple[Seat, slice]]:
+        return zip(self._core.seats, map(_ROWS, self._core.seats), strict=False)
+
+    def _step(
+        self,
+        columns: list[Any],
+        count: int,
+        rows: Iterable[tuple[Seat, Any]],
+        autoreset: str,
+        spin: bool,
+    ) -> PendingStep:
+        if autoreset not in self._checked_modes:
+            self.check_mode(autoreset)
+        layout, same_step = self._layout, autoreset == "same_step"
+        requests: dict[Seat, m.Advance] = {}
+        for seat, own in rows:
+            cast = seat.client.dialect.casts_actions
+            packed = pack_actions(layout, columns, own, cast, seat.client.codec)
+            requests[seat] = m.Step(packed, same_step, spin=spin)
+        return PendingStep((count,), requests, columns, same_step)
 
     def _choose_ops(self, pending: PendingStep, mask: Any, autoreset: str) -> None:
         if mask is None:
@@ -169,15 +220,15 @@ class RequestBuilder:
                 {str(key): pack(f"'{key}'", value, seat) for key, value in kwargs.items()},
             )
         require_of(calls, Feature.CALL)
+        self._core.check_not_in_flight(calls)
         return calls
 
     def _places(self, slots: Sequence[int]) -> dict[Seat, list[int]]:
         """For each client that has any of `slots`, where in that list its own are."""
         seats = self._core.seats
-        starts = [seat.start for seat in seats]
         found: dict[Seat, list[int]] = {}
         for at, slot in enumerate(slots):
-            found.setdefault(seats[bisect_right(starts, slot) - 1], []).append(at)
+            found.setdefault(seats[bisect_right(seats, slot, key=_START) - 1], []).append(at)
         return found
 
 
@@ -209,7 +260,7 @@ def _share_ops(pending: PendingStep, usual: int, for_masks: Feature) -> None:
         ops = everyone[seat.rows]
         if m.SKIP in ops:
             require_of([seat], for_masks)
-        if not any(ops) and _can_repeat(seat):
+        if not any(ops) and pending.slots is None and _can_repeat(seat):
             del pending.requests[seat]
         elif ops.count(usual) != seat.size:
             request.ops = ops

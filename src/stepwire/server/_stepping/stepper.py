@@ -22,6 +22,8 @@ from stepwire.server._stepping.buffers import BatchBuffers
 from stepwire.server._stepping.episodes import Episodes
 from stepwire.server._stepping.verify import Verifier
 
+_STEP = bytes([m.STEP])
+
 
 class Stepper:
     """It owns the batch's buffers. Verification and the episode count see each step only here."""
@@ -61,10 +63,8 @@ class Stepper:
                 self.abandon(pending, replies)
                 when = "in a reset" if pending.actions is None else "in a step"
                 raise remote_error(seat, reply, when)
-            if reply.notices:
-                self._notices.warn(f"Client {seat}", reply.notices)
-            if reply.cut:
-                self._end_cut_episodes(seat, reply)
+            if reply.notices or reply.cut:
+                self._take_note(seat, reply)
             if reply.finals and pending.shape[1:] > (1,):
                 self._discount_unrun_steps(seat, reply)
         if len(replies) < len(self._seats):
@@ -73,13 +73,42 @@ class Stepper:
         if self.verifier:
             self.verifier.check_batch(batch, replies, pending.step)
         if pending.actions is None:
-            self._count_reset(pending)
+            self._count_reset(pending.requests)
         else:
             self._count_step(pending, batch)
         return batch
 
-    def _end_cut_episodes(self, seat: Seat, reply: Columns) -> None:
-        """They end unfinished, so they are not logged."""
+    def finish_some(self, requests: Mapping[Seat, m.Advance], replies: dict[Seat, Any]) -> Batch:
+        """A first-ready batch, with the rows of these seats in this order. None has failed."""
+        slots: list[int] = []
+        for seat, reply in replies.items():
+            slots += seat.slots
+            if reply.notices or reply.cut:
+                self._take_note(seat, reply)
+            if requests[seat].into and self._buffers:  # it was sent as part of a whole step
+                reply.observations = self._buffers.copy_out(seat.rows, reply.observations)
+        batch = assemble(self._layout, replies, (len(slots),), None)
+        batch.slots = np.array(slots)
+        if self.verifier:
+            self.verifier.check_batch(batch, replies, None)
+
+        ops, episodes = None, self._episodes
+        if any(request.ops or type(request) is m.Reset for request in requests.values()):
+            ops = np.frombuffer(b"".join(map(_step_ops, requests.items())), np.uint8)
+        ends = batch.terminated | batch.truncated
+        batch.episodes = episodes.count_some(batch.slots, batch.rewards, ends, ops)
+        if batch.finals:
+            episodes.restart(batch.finals)
+        if ops is not None:
+            episodes.restart(batch.slots[ops == m.RESET].tolist())
+            self._count_reset({s: each for s, each in requests.items() if type(each) is m.Reset})
+        if batch.episodes:
+            episodes.write()
+        return batch
+
+    def _take_note(self, seat: Seat, reply: Columns) -> None:
+        """Of its warnings, and of episodes that were cut. They are unfinished, so not logged."""
+        self._notices.warn(f"Client {seat}", reply.notices or ())
         for env in reply.cut:
             self._episodes.end(seat.start + env)
         for env, traceback in reply.errors:
@@ -99,15 +128,15 @@ class Stepper:
                 if before * len(ends) >= self._episodes.elapsed[slot]:  # a step or more a chunk
                     self._episodes.shorten(slot, before)
 
-    def _count_reset(self, pending: PendingStep) -> None:
+    def _count_reset(self, requests: Mapping[Seat, m.Advance]) -> None:
         # A client that resets itself has only shown where it is, and its episode goes on.
-        over, ops = self._episodes.over, pending.ops
+        over = self._episodes.over
         self._episodes.restart(
             [
                 slot
-                for seat in pending.requests
-                for slot in seat.slots
-                if (ops is None or ops[slot])
+                for seat, request in requests.items()
+                for env, slot in enumerate(seat.slots)
+                if (request.ops is None or request.ops[env])
                 and (slot in over or not seat.client.dialect.resets_itself)
             ]
         )
@@ -158,7 +187,7 @@ class Stepper:
             parts.append(reply)
             heard[seat.rows] = True
             if isinstance(reply, Columns):
-                self._end_cut_episodes(seat, reply)
+                self._take_note(seat, reply)
                 if length > 1:
                     self._discount_unrun_steps(seat, reply)
             elif pending.limit:
@@ -170,6 +199,12 @@ class Stepper:
             heard &= pending.ops == m.STEP
         self._count_chunk(pending, *join_outcomes(parts, (len(heard), length)), heard)
         self._episodes.write()
+
+
+def _step_ops(asked: tuple[Seat, m.Advance]) -> bytes:
+    """What each of the seat's envs did in a step. In a reset, none takes one."""
+    seat, request = asked
+    return bytes(seat.size) if type(request) is m.Reset else request.ops or _STEP * seat.size
 
 
 def _repeated(seat: Seat) -> Columns:

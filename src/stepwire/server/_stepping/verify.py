@@ -1,5 +1,6 @@
 """Compares what the trainer gave and is handed with what the envs took and gave."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,24 +22,34 @@ class Verifier:
 
     def __init__(self, observations: Layout, actions: Layout) -> None:
         self._observations, self._actions = observations, actions
-        self._given: list[int] = []
+        self._noted: dict[int, int] = {}  # by slot, since some may be in flight while others return
 
     def note_actions(self, pending: PendingStep) -> None:
         """Digest them now, since the trainer may change them before the answer."""
-        self._given, columns = [0] * pending.shape[0], pending.actions
+        given, columns, ops = [0] * pending.shape[0], pending.actions, pending.ops
         if columns is not None:
             steps = [columns]
             if len(pending.shape) > 1:
                 steps = [[column[:, at] for column in columns] for at in range(pending.shape[1])]
             for step in steps:
-                self._given = digests.digest_rows(self._actions, step, self._given)
-            self._given = digests.of_those_that_step(self._given, pending.ops)
+                given = digests.digest_rows(self._actions, step, given)
+            if ops is not None and pending.slots:
+                ops = ops[pending.slots]
+            given = digests.of_those_that_step(given, ops)
+        self._noted.update(zip(pending.slots or range(len(given)), given, strict=True))
 
-    def check_batch(self, batch: Batch, replies: Mapping[Seat, Columns], step: int) -> None:
+    def check_batch(self, batch: Batch, replies: Mapping[Seat, Columns], step: int | None) -> None:
+        """Without a `step`, each seat is at its own."""
         records = b"".join([reply.digests for reply in replies.values()])
-        self._expected = digests.read_records(records, batch.rewards.size // len(self._given))
+        self._slots = [slot for seat in replies for slot in seat.slots]
+        self._given = [self._noted[slot] for slot in self._slots]
+        self._expected = digests.read_records(records, math.prod(batch.rewards.shape[1:]))
         self._seats, self._step = list(replies), step
-        self._stand_ins = [s.start + env for s, reply in replies.items() for env in reply.stand_ins]
+        self._stand_ins = [
+            self._slots.index(seat.start + env)
+            for seat, reply in replies.items()
+            for env in reply.stand_ins
+        ]
         finals = {slot: final[0] for slot, final in batch.finals.items()}
         self.check(batch.observations, finals, (batch.rewards, batch.terminated, batch.truncated))
 
@@ -54,7 +65,8 @@ class Verifier:
             expected["steps"][name] if each is None else each
             for name, each in zip(digests.OUTCOMES, shown, strict=True)
         ]
-        ends = {slot: digests.digest(layout, final) for slot, final in finals.items()}
+        row_of = {slot: row for row, slot in enumerate(self._slots)} if finals else {}
+        ends = {row_of[slot]: digests.digest(layout, final) for slot, final in finals.items()}
         found = digests.records(layout, self._given, observations, ends, outcomes)
         if folded or self._stand_ins:
             expected = expected.copy()
@@ -64,15 +76,16 @@ class Verifier:
                 steps["truncated"] &= ~steps["terminated"]
             expected[self._stand_ins] = found[self._stand_ins]
         if difference := digests.first_difference(expected, found):
-            slot, field = difference
+            slot, field = self._slots[difference[0]], difference[1]
             seat = next(seat for seat in self._seats if slot in seat.slots)
+            step = seat.step if self._step is None else self._step
             sides = ("the trainer gave", "took") if field == "action" else ("arrived", "gave")
             error = seat.error(
                 Diverged,
-                f"failed verification at step {self._step}: the {field} that {sides[0]} is not "
+                f"failed verification at step {step}: the {field} that {sides[0]} is not "
                 f"what the env {sides[1]}. Look at what lies between them: proxies, memory, "
                 "or code that changes arrays in place.",
-                self._step,
+                step,
                 slot,
             )
             error.field = field

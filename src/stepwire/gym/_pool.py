@@ -1,0 +1,132 @@
+"""The bridge with EnvPool's interface: batches of whichever envs are ready first."""
+
+import copy
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from stepwire import _compat
+from stepwire._errors import check_number
+from stepwire._wire.layout import Layout
+from stepwire.gym._infos import batch_infos
+from stepwire.server._adapters import (
+    AdapterOptions,
+    Factories,
+    InfoColumns,
+    check_slots,
+    client_slots,
+    closed_on_failure,
+    open_server,
+    raw_infos,
+    send_reset,
+)
+from stepwire.server._batch import Batch
+from stepwire.server._bridge import BridgeServer
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Step = tuple[Any, Any, Any, Any, dict[str, Any]]
+
+
+class BridgePool:
+    """Takes a `BridgeServer`, its options or a list of factories, and waits for all slots.
+
+    As in EnvPool, the spaces are one env's, and `seed` is for the first reset.
+    """
+
+    def __init__(
+        self,
+        server: BridgeServer | int | Factories | None = None,
+        *,
+        batch_size: int | None = None,
+        seed: Any = None,
+        autoreset_mode: Any = "NextStep",
+        **options: "Unpack[AdapterOptions]",
+    ) -> None:
+        check_number("batch_size", batch_size, 0, whole=True, optional=True)
+        self._mode: Any = _compat.mode_name(autoreset_mode)
+        self.server = opened = open_server(server, options, self._mode)
+        self.num_envs, self.batch_size = opened.num_envs, int(batch_size or opened.num_envs)
+        with closed_on_failure(opened, server):
+            self._check_batch_size()
+        spaces = copy.deepcopy((opened.observation_space, opened.action_space))
+        self.observation_space, self.action_space = spaces
+        self.single_observation_space, self.single_action_space = spaces
+        self.is_async = self.batch_size < self.num_envs
+        self._seed = seed
+
+    def _check_batch_size(self) -> None:
+        sizes = sorted({len(slots) for slots in client_slots(self.server)})
+        if self.batch_size > self.num_envs:
+            raise ValueError(f"batch_size must be at most num_envs, which is {self.num_envs}")
+        if self.batch_size < self.num_envs and (sizes[1:] or self.batch_size % sizes[0]):
+            raise ValueError(
+                f"A client's envs travel together, so batches of {self.batch_size} need clients of "
+                f"one size that divides it. These have {' or '.join(map(str, sizes))} envs each. "
+                f"With Local, pass clients={self.num_envs}."
+            )
+
+    def __len__(self) -> int:
+        return self.num_envs
+
+    def __enter__(self) -> "BridgePool":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def async_reset(self, seed: Any = None, options: Any = None) -> None:
+        """Start a reset of all envs. `recv` gives their first observations."""
+        send_reset(self.server, self._seed if seed is None else seed, options)
+        self._seed = None
+
+    def reset(
+        self, env_id: Any = None, *, seed: Any = None, options: Any = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Reset all envs, or those of `env_id`, and wait for them."""
+        if env_id is None:
+            self.async_reset(seed, options)
+            batch = self.server.recv()
+            return batch.observations, self._infos(batch)
+        slots = check_slots(env_id, self.num_envs)
+        mask = np.isin(np.arange(self.num_envs), slots)
+        batch = self.server.reset(self._seed if seed is None else seed, options, mask)
+        self._seed = None
+        rows, layout = np.searchsorted(batch.slots, slots), Layout(self.observation_space, "")
+        columns = [
+            column[rows] if leaf.fixed else tuple(column[row] for row in rows)
+            for leaf, column in zip(layout.leaves, layout.split(batch.observations), strict=True)
+        ]
+        infos = {row: batch.infos.get(slot, {}) for row, slot in enumerate(slots)}
+        return layout.join(columns), batch_infos(infos, len(slots)) | self._own_infos(slots)
+
+    def send(self, action: Any, env_id: Any = None) -> None:
+        """`action` has a row for each of `env_id`, or else for every env."""
+        self.server.send(action, None, self._mode, slots=env_id)
+
+    def recv(self) -> Step:
+        """`batch_size` rows, whose envs are in `info["env_id"]`."""
+        batch = self.server.recv(self.batch_size if self.is_async else None)
+        rewards = batch.rewards.astype(np.float32)
+        return batch.observations, rewards, batch.terminated, batch.truncated, self._infos(batch)
+
+    def step(self, action: Any, env_id: Any = None) -> Step:
+        self.send(action, env_id)
+        return self.recv()
+
+    def _infos(self, batch: Batch) -> dict[str, Any]:
+        sent = raw_infos(batch)
+        if not sent and not batch.finals:
+            return self._own_infos(batch.slots)
+        row_of = {slot: row for row, slot in enumerate(batch.slots.tolist())}
+        by_row: Any = sent.by_row(row_of) if isinstance(sent, InfoColumns) else {}
+        finals = {row_of[slot]: final for slot, final in batch.finals.items()}
+        return batch_infos(by_row, len(row_of), finals) | self._own_infos(batch.slots)
+
+    def _own_infos(self, slots: Any) -> dict[str, Any]:
+        elapsed = self.server.episode_lengths[slots].astype(np.int32)
+        return {"env_id": np.array(slots, np.int32), "elapsed_step": elapsed}
+
+    def close(self) -> None:
+        self.server.close()
