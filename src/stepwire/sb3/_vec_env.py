@@ -10,19 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import numpy as np
-
-try:
-    from stable_baselines3.common.monitor import Monitor
-    from stable_baselines3.common.vec_env.base_vec_env import (
-        VecEnv,
-        VecEnvIndices,
-        VecEnvObs,
-        VecEnvStepReturn,
-    )
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        f"{error}. stepwire.sb3 needs stepwire's extra 'sb3': pip install '.[sb3]' in a checkout."
-    ) from None
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env.base_vec_env import (
+    VecEnv,
+    VecEnvIndices,
+    VecEnvObs,
+    VecEnvStepReturn,
+)
 
 from stepwire._wire.messages import class_name
 from stepwire._wire.plugrl import PlugRLDialect
@@ -38,8 +32,6 @@ from stepwire.server._bridge import BridgeServer
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-__all__ = ["BridgeVecEnv", "PlugRLVecEnv"]
 
 _TIME_LIMIT = "TimeLimit.truncated"
 _TERMINAL = "terminal_observation"
