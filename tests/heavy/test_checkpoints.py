@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import random
 import signal
+import sys
 import threading
 from functools import partial
 
@@ -19,7 +20,10 @@ from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecMonitor, VecNormalize
 
+from tests.heavy.test_envs import example
+from tests.helpers.faults import kill
 from tests.helpers.resuming import ENVS, NORMALISED_PPO, PENDULUM, SHORT_ROLLOUTS, Run, falling
+from tests.helpers.support import pids, weights
 
 CARTPOLE = partial(gymnasium.make, "CartPole-v1")
 OFF_POLICY = {"buffer_size": 300, "learning_starts": 200, "batch_size": 16}
@@ -149,7 +153,8 @@ STOPPED = {
     "TD3 with action noise": Run(TD3, PENDULUM, {**OFF_POLICY, "action_noise": NOISE}),
     "PPO with gSDE": Run(PPO, PENDULUM, {**SHORT_ROLLOUTS, "use_sde": True}),
     "an LSTM": Run(RecurrentPPO, PENDULUM, {**SHORT_ROLLOUTS, "policy": "MlpLstmPolicy"}),
-    "HER": Run(DQN, partial(BitFlippingEnv, 6, max_steps=7), HER),
+    # This env draws from a generator of its own, and not from np_random.
+    "HER": Run(DQN, partial(BitFlippingEnv, 6, max_steps=7), HER, replay_from="start"),
     "stacked images": Run(A2C, Dots, {}, lambda env: VecFrameStack(VecMonitor(env), 3)),
     "a curriculum": Run(PPO, Dots, SHORT_ROLLOUTS, callbacks=lambda: [Curriculum()]),
     "a wrapper with state_dict": Run(PPO, PENDULUM, SHORT_ROLLOUTS, Fading),
@@ -168,3 +173,36 @@ def test_a_run_that_is_stopped_twice_ends_as_the_in_process_run(name, tmp_path):
             ours = run.learn(model, path, until)
     assert starts[0] < starts[1] < starts[2]
     assert (ours, log.read_text()) == run.in_process()
+
+
+def test_a_save_waits_until_a_lost_clients_episodes_have_ended(tmp_path, closing):
+    run, path = NORMALISED_PPO._replace(total=192, every=1), tmp_path / "run.zip"
+    env, files = closing(run.bridge(1, on_client_lost="truncate")), []
+
+    class Losing(BaseCallback):
+        def _on_rollout_start(self):
+            files.append(path.read_bytes())
+
+        def _on_rollout_end(self):
+            if len(files) == 1:
+                kill(pids(env.server)[0])
+                env.get_attr("spec")  # which brings in the replacement
+
+        def _on_step(self):
+            return True
+
+    run.learn(run.start(env), path, Losing())
+    assert files[0] == files[1] != files[2]
+
+
+@pytest.mark.timeout(600)
+def test_the_example_in_the_docs_ends_the_same_when_it_is_run_again(spawn, tmp_path):
+    (tmp_path / "train.py").write_text(example("sb3.md", "Checkpoints"))
+    ends = []
+    for _ in range(2):
+        trainer = spawn(sys.executable, "train.py", cwd=tmp_path)
+        output = trainer.stdout.read()
+        assert trainer.wait() == 0, output
+        model = PPO.load(tmp_path / "model.zip", device="cpu")
+        ends.append((weights(model), (tmp_path / "log.csv").read_bytes()))
+    assert ends[0] == ends[1] and (tmp_path / "log.csv.undone").exists()

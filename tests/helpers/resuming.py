@@ -30,10 +30,12 @@ class Run(NamedTuple):
     callbacks: Callable = list
     total: int = 512
     every: int = 100
+    replay_from: str = "episode"
 
     def bridge(self, clients=2, **options):
         launcher = Local(self.make, clients)
-        return BridgeVecEnv(ENVS, launcher=launcher, **{"checkpoints": True, **options})
+        options = {"checkpoints": True, "replay_from": self.replay_from, **options}
+        return BridgeVecEnv(ENVS, launcher=launcher, **options)
 
     def start(self, env):
         return small(self.algorithm, self.wrap(env), **self.settings)

@@ -3,15 +3,16 @@
 At that moment the model, its optimiser, its last observations and the envs all agree.
 """
 
+import contextlib
 import copy
 import io
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from numbers import Real
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
@@ -19,6 +20,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from stepwire._errors import BridgeError, printable
 from stepwire.sb3 import _archive, _chance, _wrappers
+from stepwire.server._checkpoint import Unsettled
 
 Model = TypeVar("Model", bound=BaseAlgorithm)
 
@@ -28,7 +30,7 @@ class Checkpoint(BaseCallback):
 
     def __init__(self, path: str | os.PathLike[str], every: float) -> None:
         super().__init__()
-        if not (isinstance(every, Real) and every > 0):
+        if not (isinstance(every, (int, float, np.number)) and every > 0):
             raise ValueError(f"every must be a positive number of timesteps, not {every!r}")
         self.path, self.every = Path(os.path.expanduser(path)), every
         self._due: float = 0
@@ -51,8 +53,9 @@ class Checkpoint(BaseCallback):
 
     def _on_rollout_start(self) -> None:
         if self.model.num_timesteps >= self._due:
-            _save(self.model, self.path)
-            self._due = self.model.num_timesteps + self.every
+            with contextlib.suppress(Unsettled):  # so it is still due at the next rollout
+                _save(self.model, self.path)
+                self._due = self.model.num_timesteps + self.every
 
     def _on_step(self) -> bool:
         return True

@@ -24,6 +24,10 @@ from stepwire.server._stepping.episodes import EpisodeCounts
 FORMAT, VERSION = "stepwire envs", 1
 
 
+class Unsettled(BridgeError):
+    """The envs cannot be saved now, but can after their next step."""
+
+
 class SavedSeat(msgspec.Struct):
     first_slot: int
     size: int
@@ -59,7 +63,8 @@ def save_seats(seats: list[Seat], policy: Policy, record: Record) -> list[SavedS
     saved = []
     for seat in seats:
         if gap := record.of(seat).gap() or policy.unsettled(seat):
-            raise BridgeError(f"The envs of client {seat} cannot be saved now. {gap}")
+            kind = BridgeError if record.of(seat).gap() else Unsettled
+            raise kind(f"The envs of client {seat} cannot be saved now. {gap}")
         entries = [msgspec.Raw(m.to_msgpack(entry)) for entry in record.of(seat).entries()]
         saved.append(SavedSeat(seat.start, seat.size, entries))
     return saved
