@@ -29,7 +29,7 @@ class Run(NamedTuple):
     wrap: Callable = lambda env: env
     callbacks: Callable = list
     total: int = 512
-    every: int = 100
+    every: int = 108  # so that Pendulum is saved in mid-episode
     replay_from: str = "episode"
 
     def bridge(self, clients=2, **options):
