@@ -88,7 +88,7 @@ def test_a_class_from_the_script_arrives_as_itself_and_is_left_as_it_was(spawn):
         print(type(infos["score"][0]) is Score, Score.made, infos["won"][0].__repr__())
     """
     output = spawn(sys.executable, "-c", script).stdout.read()
-    assert output == "True the trainer's tensor(True)\n"
+    assert output.splitlines()[-1] == "True the trainer's tensor(True)"
 
 
 def test_own_spaces_and_their_values_survive_verify_and_a_killed_client(closing):

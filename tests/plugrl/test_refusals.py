@@ -63,7 +63,7 @@ async def test_an_observation_that_cannot_be_read_is_stopped_at_once(
 ):
     server = closing(BridgeServer(1, port=0, image_key="eye", action_space=ACTIONS, timeout=0))
     assert await answer_to(server, first_infer(camera)) == STOP
-    assert re.search(reason, caplog.text)
+    until(lambda: re.search(reason, caplog.text))
     with pytest.raises(BridgeTimeout, match=reason):
         server.wait()
 
@@ -79,7 +79,7 @@ async def test_an_observation_that_cannot_be_read_is_stopped_at_once(
 async def test_a_fault_that_resyncs_do_not_cure_is_stopped(closing, caplog, message, reason):
     server = closing(BridgeServer(1, max_envs_per_client=1, **PROBE))
     assert [await answer_to(server, message) for _ in range(4)] == [RESYNC] * 3 + [STOP]
-    assert caplog.text.count(reason) == 1
+    assert until(lambda: caplog.text.count(reason)) == 1
     start_client(server.bound_port, Probe(0))  # from the same machine
     assert (await asyncio.to_thread(server.reset)).observations.tolist() == [[0, 0, 0]]
 
@@ -94,7 +94,7 @@ async def test_many_clients_may_each_bring_a_feedback_from_an_earlier_run(closin
 async def test_a_client_that_breaks_lockstep_before_the_run_is_stopped(closing, caplog):
     server = closing(BridgeServer(2, **PROBE))
     assert await answer_to(server, first_infer(), first_infer()) == STOP
-    assert "it broke lockstep" in caplog.text
+    until(lambda: "it broke lockstep" in caplog.text)
 
 
 async def test_so_is_one_that_keeps_doing_it_while_the_trainer_learns(closing):

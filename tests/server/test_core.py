@@ -51,7 +51,7 @@ class Chaos(RuleBasedStateMachine):
     def join(self, size, first_slot):
         before = {seat: (seat.start, seat.client, seat.presence) for seat in self.core.seats}
         try:
-            seat = self.core.join(SimpleNamespace(), size, first_slot)
+            seat = self.core.join(SimpleNamespace(features=()), size, first_slot)
         except NoRoom:
             assert {s: (s.start, s.client, s.presence) for s in self.core.seats} == before
             return
