@@ -5,11 +5,13 @@ import json
 import re
 import sys
 
+import gymnasium
+import numpy as np
 import pytest
 
 from stepwire import BridgeServer
 from tests.heavy.pythons import passed_checks, run_python
-from tests.helpers.support import ROOT, log_rows
+from tests.helpers.support import ROOT, address, assert_same, log_rows
 
 RELEASE = ROOT / ".venv-released" / "release"
 OLD, NEW = ROOT / ".venv-released" / "bin" / "python", sys.executable
@@ -27,6 +29,28 @@ def test_the_two_pythons_have_different_stepwires():
 def test_a_trainer_is_served_by_the_other_version_s_client(trainer, client):
     checks = "vector,masks,replaced,single,calls,batched,sb3"
     assert passed_checks(trainer, client, checks) == checks.split(",")
+
+
+def test_released_clients_give_first_ready_batches_and_restore_a_checkpoint(closing, spawn):
+    def start():
+        server = closing(BridgeServer(3, listen=address("tcp"), verify=True, checkpoints=True))
+        for _ in range(3):
+            spawn(OLD, "-m", "stepwire", "client", "CartPole-v1", "--connect", server.addresses[0])
+        return server
+
+    server, envs = start(), [gymnasium.make("CartPole-v1") for _ in range(3)]
+    server.reset(0)
+    shown = np.stack([env.reset(seed=slot)[0] for slot, env in enumerate(envs)])
+    server.send(np.ones(3, int))
+    for turn in range(40):
+        batch = server.recv(1 if turn < 39 else None)
+        for slot in batch.slots:
+            observation, _, terminated, *_ = envs[slot].step(1)
+            shown[slot] = envs[slot].reset()[0] if terminated else observation
+        assert_same(batch.observations, shown[batch.slots])
+        if turn < 39:
+            server.send([1], slots=batch.slots)
+    assert_same(start().load_state_dict(server.state_dict()).observations, shown)
 
 
 def test_a_released_episode_log_is_continued(tmp_path):

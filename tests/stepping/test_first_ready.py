@@ -13,6 +13,7 @@ import pytest
 
 from stepwire import BridgeError, BridgeServer, BridgeTimeout, ClientLost, RemoteError
 from tests.helpers.faults import LARGE, MODES, Client, Crash, Walk, each_client
+from tests.helpers.proxy import Proxy
 from tests.helpers.support import LINKS, ROOT, address, assert_same, log_rows, until
 
 GROUPS = [0], [1, 2], [3], [4, 5]
@@ -34,13 +35,15 @@ class Jittery(Walk):
 class Run:
     """Four clients, and the same six envs in-process to check every row against."""
 
-    def __init__(self, link=LINKS[0], mode="same_step", size=3, **options):
+    def __init__(self, link=LINKS[0], mode="same_step", size=3, proxied=False, **options):
         self.server = BridgeServer(6, listen=address(link), **{"timeout": 60, **options})
         self.mode, self.random = mode, np.random.default_rng(0)
         self.fuses, self.go = [[] for _ in range(6)], [threading.Event() for _ in range(6)]
+        self.proxy = Proxy(self.server.addresses[0]) if proxied else None
+        where = self.proxy.address if proxied else self.server.addresses[0]
         for slots in GROUPS:
             makers = [partial(Jittery, self.go[s], size=size, fuse=self.fuses[s]) for s in slots]
-            Client(makers, self.server.addresses[0], first_slot=slots[0])
+            Client(makers, where, first_slot=slots[0])
         self.envs = [Walk(size=size) for _ in range(6)]
         self.release()
         self.server.reset(0)
@@ -101,6 +104,8 @@ class Run:
     def close(self):
         self.release()
         self.server.close()
+        if self.proxy:
+            self.proxy.close()
 
 
 @pytest.fixture
@@ -129,6 +134,14 @@ def test_under_delays_and_crashes_each_slot_and_the_log_are_as_in_process(
     assert sorted(rows) == sorted(run.episodes) and len(rows) > 10
     assert run.server.status()["step"] == run.steps.total() // 6
     run.send()  # and lockstep may follow
+    assert run.recv() == list(range(6))
+
+
+def test_links_that_drop_with_steps_in_flight_resume(started):
+    run = started("ws", proxied=True, verify=True)
+    run.proxy.hang_up()
+    while min(each_client(run.server, "reconnects")) < 1:
+        run.turns(10)
     assert run.recv() == list(range(6))
 
 
