@@ -234,15 +234,19 @@ def recorded(started, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "saved_as", [bytes, lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n")]
+    ("saved_as", "end"),
+    [
+        (lambda data: data + b"1 ", "the next line has no line end"),
+        (lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n"), "the file ends there"),
+    ],
 )
-def test_a_recorded_order_is_followed_to_its_end(started, recorded, saved_as):
+def test_a_recorded_order_is_followed_to_its_end(started, recorded, saved_as, end):
     path, batches = recorded
-    path.write_bytes(saved_as(path.read_bytes()) + b"1 ")
+    path.write_bytes(saved_as(path.read_bytes()))
     run = started("ws", follow_order=path, on_client_lost="replay")
     run.fuses[1].append(Crash)
     assert run.turns(40) == batches
-    with pytest.raises(BridgeError, match="at line 42: the file ends there"):
+    with pytest.raises(BridgeError, match=f"at line 42: {end}"):
         run.recv(2)
 
 

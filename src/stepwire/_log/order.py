@@ -19,6 +19,7 @@ class Order:
     def __init__(self, record: PathOrNone, follow: PathOrNone, files: ExitStack) -> None:
         self.records, self.follows = record is not None, follow is not None
         self._line = 0  # of the followed file, the last that was read
+        self._torn = False
         try:
             if follow is not None:
                 self._name, path = printable(follow), Path(follow).expanduser()
@@ -45,6 +46,7 @@ class Order:
             self._line += 1
             if words := line.split():
                 yield words
+        self._torn = bool(line.strip())
 
     def _read_version(self) -> None:
         *mark, version = next(self._lines, [""])
@@ -80,6 +82,8 @@ class Order:
     def read(self) -> list[int]:
         """The clients of the next batch."""
         words = next(self._lines, None)
+        if words is None and self._torn:
+            raise self.misfit("the next line has no line end. If it is whole, add one")
         if words is None:
             raise self.misfit("the file ends there, and the run asks for another batch")
         numbers = [int(word) for word in words if word.isdecimal() and len(word) < 10]

@@ -51,7 +51,8 @@ class Episodes:
     @property
     def lengths(self) -> Array:
         lengths, over = self.elapsed, list(self.over)
-        lengths[over] = self._final_lengths[over]
+        if over:
+            lengths[over] = self._final_lengths[over]
         return lengths
 
     def count(
