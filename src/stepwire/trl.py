@@ -1,4 +1,7 @@
-"""Remote text envs as the `rollout_func` of TRL's `GRPOTrainer`. See docs/language-agents.md."""
+"""Remote text envs as the `rollout_func` of TRL's `GRPOTrainer`.
+
+See docs/trainers/language-agents.md.
+"""
 
 import logging
 from collections import deque

@@ -71,7 +71,7 @@ def test_rl_zoo3_ends_with_the_in_process_weights(spawn, tmp_path):
     )
     counting = "\nimport psutil\nprint('Children:', len(psutil.Process().children()))"
     scripts = {
-        "bridged": example("sb3.md", "rl_zoo3"),
+        "bridged": example("trainers/sb3.md", "rl_zoo3"),
         "stock": "from rl_zoo3.train import train\ntrain()",
     }
     for name, script in scripts.items():
@@ -99,7 +99,7 @@ def test_torchrl_collects_the_in_process_tensors(monkeypatch):
     def collect():
         names = {}
         torch.manual_seed(0)
-        exec(example("gymnasium.md", "TorchRL"), names)
+        exec(example("trainers/gymnasium.md", "TorchRL"), names)
         return type(names["envs"]), dict(names["batch"].items(True, True))
 
     kind, ours = collect()

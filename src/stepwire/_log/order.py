@@ -1,4 +1,7 @@
-"""Order files: which clients made up each first-ready batch. docs/first-ready.md has the format."""
+"""Order files: which clients made up each first-ready batch.
+
+docs/trainers/first-ready.md has the format.
+"""
 
 import os
 from collections.abc import Iterator, Sequence

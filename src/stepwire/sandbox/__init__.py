@@ -1,4 +1,7 @@
-"""Shell commands that run in a client, for grpo-in-sandbox. See docs/language-agents.md."""
+"""Shell commands that run in a client, for grpo-in-sandbox.
+
+See docs/trainers/language-agents.md.
+"""
 
 from stepwire.sandbox._env import CommandEnv
 from stepwire.sandbox._runtime import BridgeRuntime
