@@ -132,7 +132,9 @@ def test_listening_beyond_loopback_needs_a_token(scheme):
 @pytest.fixture(scope="module")
 def keys(tmp_path_factory):
     """Ours and a stranger's, each made by the commands in docs/running/security.md."""
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/running/security.md").read_text(), re.DOTALL)
+    blocks = re.findall(
+        r"```sh\n(.*?)```", (ROOT / "docs/running/security.md").read_text(), re.DOTALL
+    )
     script = "".join(block for block in blocks if "stepwire client" not in block)
     script = script.replace("trainer.example", "localhost").replace("python", sys.executable)
     folders = [tmp_path_factory.mktemp(name) for name in ("ours", "theirs")]

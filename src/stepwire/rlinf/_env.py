@@ -34,7 +34,8 @@ ChunkResult = tuple[list[Any], torch.Tensor, torch.Tensor, torch.Tensor, list[In
 class RLinfEnv:
     """Takes RLinf's `env.train` or `env.eval`, and blocks until all slots are filled.
 
-    docs/trainers/rlinf.md lists the keys. With `server`, those that are server options are not used.
+    docs/trainers/rlinf.md lists the keys. With `server`, those that are server options are not
+    used.
     """
 
     _config_type = Config
