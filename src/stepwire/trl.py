@@ -1,6 +1,6 @@
 """Remote text envs as the `rollout_func` of TRL's `GRPOTrainer`.
 
-See docs/trainers/language-agents.md.
+See docs/trainers/trl.md.
 """
 
 import logging

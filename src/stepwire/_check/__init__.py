@@ -1,1 +1,1 @@
-"""The conformance kit behind `stepwire check`. docs/envs/clients.md lists its rules."""
+"""The conformance kit behind `stepwire check`. docs/envs/check.md lists its rules."""

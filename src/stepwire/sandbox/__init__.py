@@ -1,6 +1,6 @@
 """Shell commands that run in a client, for grpo-in-sandbox.
 
-See docs/trainers/language-agents.md.
+See docs/trainers/grpo-in-sandbox.md.
 """
 
 from stepwire.sandbox._env import CommandEnv

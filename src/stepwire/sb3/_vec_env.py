@@ -153,7 +153,7 @@ class BridgeVecEnv(VecEnv):
 class PlugRLVecEnv(BridgeVecEnv):
     """`BridgeVecEnv` with the conventions of the plugrl-bridges package's class.
 
-    docs/envs/plugrl.md lists them. Native clients are served as `BridgeVecEnv` serves them.
+    docs/envs/plugrl-bridges.md lists them. Native clients are served as `BridgeVecEnv` serves them.
     """
 
     def __init__(
