@@ -18,10 +18,19 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.preprocessing import is_image_space
 
 from stepwire import BridgeError
-from stepwire._presets import PENDULUM_PPO
 from stepwire.sb3 import BridgeVecEnv
 
-PRESETS: dict[str, dict[str, Any]] = {"pendulum": PENDULUM_PPO, "sb3": {}}
+PRESETS: dict[str, dict[str, Any]] = {
+    # Where RL Baselines3 Zoo's PPO for Pendulum differs from SB3's, with the rollout over 16 envs.
+    "pendulum": {
+        "n_steps": 256,
+        "gamma": 0.9,
+        "learning_rate": 1e-3,
+        "use_sde": True,
+        "sde_sample_freq": 4,
+    },
+    "sb3": {},
+}
 
 
 def parse_args() -> argparse.Namespace:

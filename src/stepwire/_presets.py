@@ -1,4 +1,4 @@
-"""The settings that the demo and the examples share."""
+"""The demo's training settings."""
 
 from typing import Any
 

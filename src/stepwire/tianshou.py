@@ -9,8 +9,8 @@ try:
     from tianshou.env import BaseVectorEnv
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        f"{error}. stepwire.tianshou needs Python 3.11 and stepwire's extra 'tianshou': "
-        "pip install '.[tianshou]' in a checkout."
+        f"{error}. stepwire.tianshou needs Python 3.11 and stepwire's extra 'tianshou'. "
+        "Run: pip install 'tianshou>=2.0'"
     ) from None
 
 from stepwire._errors import check_number

@@ -20,8 +20,8 @@ from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecMonitor, VecNormalize
 
-from tests.heavy.test_envs import example
 from tests.helpers.faults import kill
+from tests.helpers.manual import example
 from tests.helpers.resuming import ENVS, NORMALISED_PPO, PENDULUM, SHORT_ROLLOUTS, Run, falling
 from tests.helpers.support import pids, weights
 

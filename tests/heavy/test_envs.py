@@ -16,7 +16,8 @@ from stepwire import BridgeServer
 from stepwire.gym import BridgeVectorEnv
 from stepwire.launch import Local
 from tests.helpers.envs import Counter
-from tests.helpers.support import ROOT, assert_same, weights
+from tests.helpers.manual import example
+from tests.helpers.support import assert_same, weights
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -57,12 +58,6 @@ def test_an_env_gives_what_it_gives_in_process(name, steps, mode, caplog):
         assert_same(*pair, f"step {step}")
     assert any((result[2] | result[3]).any() for result, _ in results[1:])
     assert not [record for record in caplog.records if record.name == "stepwire"]
-
-
-def example(page, heading):
-    """The first Python block in that section of the docs."""
-    section = (ROOT / "docs" / page).read_text().split(f"\n## {heading}\n")[1]
-    return re.search(r"(?s)```python\n(.*?)```", section)[1]
 
 
 def test_rl_zoo3_ends_with_the_in_process_weights(spawn, tmp_path):

@@ -160,7 +160,7 @@ def test_bad_arguments_are_refused(make, error, said):
 @pytest.mark.parametrize(("launcher", "extra"), [(Ray, "ray"), (OpenSandbox, "opensandbox")])
 def test_a_missing_extra_is_named(monkeypatch, launcher, extra):
     monkeypatch.setitem(sys.modules, extra, None)
-    with pytest.raises(BridgeError, match=re.escape(f'pip install ".[{extra}]"')):
+    with pytest.raises(BridgeError, match=f"pip install {extra}$"):
         launcher(Counter)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import random
-import re
 import socket
 import struct
 import subprocess
@@ -22,9 +21,10 @@ from stepwire._wire import auth
 from stepwire.launch import Local
 from tests.helpers.envs import Counter, Troubled
 from tests.helpers.faults import LARGE, Client, Crash, Mirror, Walk, each_client
+from tests.helpers.manual import blocks
 from tests.helpers.proxy import Proxy, dial
 from tests.helpers.raw import RawClient, frame
-from tests.helpers.support import ROOT, address, until
+from tests.helpers.support import address, until
 
 TOKEN = "open-sesame-0123456789"
 
@@ -132,10 +132,8 @@ def test_listening_beyond_loopback_needs_a_token(scheme):
 @pytest.fixture(scope="module")
 def keys(tmp_path_factory):
     """Ours and a stranger's, each made by the commands in docs/running/security.md."""
-    blocks = re.findall(
-        r"```sh\n(.*?)```", (ROOT / "docs/running/security.md").read_text(), re.DOTALL
-    )
-    script = "".join(block for block in blocks if "stepwire client" not in block)
+    commands = blocks("running/security.md", "sh")
+    script = "".join(block for block in commands if "openssl" in block or "zmq.auth" in block)
     script = script.replace("trainer.example", "localhost").replace("python", sys.executable)
     folders = [tmp_path_factory.mktemp(name) for name in ("ours", "theirs")]
     for folder in folders:

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if not all(map(importlib.util.find_spec, ("stable_baselines3", "tqdm"))):
-        raise BridgeError("The demo needs the extra 'sb3': pip install '.[sb3]' in a checkout.")
+        raise BridgeError("The demo needs the extra 'sb3'. Run: pip install stable-baselines3 tqdm")
     folders = (Path("runs", f"demo-{number}") for number in itertools.count(1))
     log = next(folder for folder in folders if not folder.exists()) / "episodes.csv"
     _train(log, -(-args.steps // _ROLLOUT) * _ROLLOUT)

@@ -42,8 +42,7 @@ def import_extra(name: str) -> Any:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         raise BridgeError(
-            f"This launcher needs {name} ({error}). In stepwire's folder, run: "
-            f'pip install ".[{name}]"'
+            f"This launcher needs {name} ({error}). Run: pip install {name}"
         ) from None
 
 

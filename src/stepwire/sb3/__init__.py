@@ -4,7 +4,7 @@ try:
     import stable_baselines3  # noqa: F401
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        f"{error}. stepwire.sb3 needs stepwire's extra 'sb3': pip install '.[sb3]' in a checkout."
+        f"{error}. stepwire.sb3 needs stepwire's extra 'sb3'. Run: pip install stable-baselines3"
     ) from None
 
 from stepwire.sb3._checkpoint import Checkpoint, resume
