@@ -93,6 +93,13 @@ def printable(text: object, limit: int = 500, *, lines: bool = False) -> str:
     return "".join(c if c.isprintable() or (lines and c == "\n") else ascii(c)[1:-1] for c in whole)
 
 
+def last_lines(output: str, count: int) -> str:
+    """The end of what a program printed, made safe for a terminal."""
+    return "\n".join(
+        printable(line.expandtabs(), 300) for line in output.rstrip().splitlines()[-count:]
+    )
+
+
 def name_slots(slots: Sequence[int]) -> str:
     """'slot 3', 'slots 0-7' or 'slots 1, 4'."""
     if len(slots) == 1:

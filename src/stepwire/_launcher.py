@@ -1,11 +1,37 @@
 """What the server asks of a launcher."""
 
+import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Protocol
+from itertools import pairwise
 
+from stepwire._errors import last_lines
 from stepwire._links.address import Address
+
+_OUTPUT_LINES = 30
+
+
+@dataclass(frozen=True)
+class Share:
+    """One client's part of a run: its number among the clients, and the slots that it serves."""
+
+    index: int
+    first_slot: int
+    num_envs: int
+
+    @property
+    def slots(self) -> range:
+        return range(self.first_slot, self.first_slot + self.num_envs)
+
+    @property
+    def environ(self) -> dict[str, str]:
+        """The variables that tell a client which one it is."""
+        return {
+            "STEPWIRE_CLIENT_INDEX": str(self.index),
+            "STEPWIRE_FIRST_SLOT": str(self.first_slot),
+            "STEPWIRE_NUM_ENVS": str(self.num_envs),
+        }
 
 
 @dataclass(frozen=True)
@@ -22,16 +48,36 @@ class LaunchSpec:
     # Whoever proves to have this may send pickles. Only for a launcher that `trusts_clients`.
     secret: str | None = field(default=None, repr=False)
 
+    @property
+    def address(self) -> str:
+        """What a client on this machine dials."""
+        return str(self.addresses[0].reachable())
 
-class Fleet(Protocol):
+    def shares(self, clients: int) -> list[Share]:
+        """Divide the slots in order, and as evenly as they can be, among that many clients."""
+        if clients > self.num_envs:
+            raise ValueError(f"{clients} clients cannot share {self.num_envs} envs; lower clients")
+        edges = [-(-self.num_envs * index // clients) for index in range(clients + 1)]
+        return [Share(index, a, b - a) for index, (a, b) in enumerate(pairwise(edges))]
+
+    def environ(self, share: Share) -> dict[str, str]:
+        """The variables with which a program on this machine joins as that client."""
+        joining = {"STEPWIRE_CONNECT": self.address, "STEPWIRE_TOKEN": self.token or ""}
+        return share.environ | joining
+
+
+class Fleet(ABC):
     """The clients of one run. No method but `stop` may block: steps wait while they run."""
 
+    @abstractmethod
     def exits(self) -> dict[int, str]:
         """By first slot, why each client has ended since the last call; "" if without a fault."""
 
+    @abstractmethod
     def restart(self, first_slot: int) -> None:
         """End that client if it lives, without reporting its exit, and start another."""
 
+    @abstractmethod
     def stop(self, closing: Collection[int] = ()) -> None:
         """End every client. They have been told to stop, so give them a moment first.
 
@@ -39,17 +85,27 @@ class Fleet(Protocol):
         much longer.
         """
 
+    def output(self, first_slot: int) -> str:
+        """The end of what the latest client from that slot has printed, for errors to show."""
+        return ""
+
+
+def show_output(output: str) -> str:
+    """What to add to a message about the client that printed this."""
+    lines = last_lines(output, _OUTPUT_LINES)
+    return lines and "\nThe end of its output:\n" + textwrap.indent(lines, "  | ", lambda _: True)
+
 
 class Launcher(ABC):
     """Describes clients. It holds no state of a run, so several servers may use one."""
 
     num_envs: int | None = None  # if the launcher implies it
-    makes_token = False
+    makes_token = False  # whether a run that was given no token gets a random one
     trusts_clients = False  # they run this user's code on this machine
 
-    @abstractmethod
     def default_listen(self) -> str:
         """The best address for its clients."""
+        return "ws://127.0.0.1:0"
 
     @abstractmethod
     def start(self, spec: LaunchSpec) -> Fleet:

@@ -1,20 +1,24 @@
 """A small program that runs another, and then ends whatever that one has started.
 
-It stands between a `CommandEnv` and bash, and between the trainer and each of `Local`'s clients.
-It starts once for each command or client, so it imports little, and nothing of stepwire.
+It stands between a `CommandEnv` and bash, and between the trainer and each client of `Local` or
+`Command`. It starts once for each of them, so it imports little, and nothing of stepwire.
 """
 
 import contextlib
 import ctypes
+import marshal
 import os
 import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _CHECK_EVERY = 0.25
+# The file of a program's output begins with its id, and then has at most this much of the end.
+PID_BYTES, OUTPUT_BYTES = 16, 16 << 10
 
 
 def outlive(parent: int) -> None:
@@ -92,7 +96,57 @@ def run_script(script: int) -> int:
 
 
 def run_client(trainer: int, grace: float, command: list[str]) -> int:
-    """Run a client, and end in the way that it did.
+    """Run one of `Local`'s clients, and end in the way that it did."""
+    return _end_as(_supervise(trainer, grace, lambda: os.execvp(command[0], command)))
+
+
+def run_program(trainer: int, grace: float, words: list[str]) -> int:
+    """Run one of `Command`'s clients, and end in the way that it did.
+
+    Standard input is a file of every client's path, arguments and variables, of which `words` has
+    an index. Those variables might not suit this Python. Standard output is a file too, which is
+    given the end of the program's output, so that no flood fills a disk or keeps the trainer busy.
+    """
+    import fcntl
+
+    index = int(words[0])
+    path, arguments, variables = marshal.loads(os.pread(0, os.fstat(0).st_size, 0))[index]
+    # Held until this process ends. So a replacement waits until the ports and files are free.
+    fcntl.lockf(0, fcntl.LOCK_EX, 1, index)
+    reading, writing = os.pipe()
+
+    def become_program() -> None:
+        os.pwrite(1, b"%d" % os.getpid(), 0)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(writing, 1)
+        os.dup2(writing, 2)
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them
+            signal.signal(number, signal.SIG_DFL)
+        try:
+            os.execve(path, arguments, variables)
+        except OSError as error:
+            advice = "It must be built for this machine, or begin with #! and a program that exists"
+            os.write(2, os.fsencode(f"Cannot run {path}: {error.strerror}. {advice}."))
+            os._exit(126)
+
+    def keep_end() -> None:
+        end = b""
+        while data := os.read(reading, 1 << 16):
+            end = (end + data)[-OUTPUT_BYTES:]
+            with contextlib.suppress(OSError):  # a full disk must not block the program
+                os.pwrite(1, end, PID_BYTES)
+
+    keeper = threading.Thread(target=keep_end, daemon=True)
+    code = _supervise(trainer, grace, become_program, keeper)
+    os.close(writing)
+    keeper.join(grace)
+    return _end_as(code)
+
+
+def _supervise(
+    trainer: int, grace: float, execute: Callable[[], object], *threads: threading.Thread
+) -> int:
+    """Fork a client, start the threads, and return its code once all that it started has ended.
 
     SIGTERM and SIGINT are passed on to its group, and SIGALRM kills that. When the trainer has
     gone, the client gets SIGTERM, and is killed after `grace` seconds.
@@ -107,7 +161,7 @@ def run_client(trainer: int, grace: float, command: list[str]) -> int:
         signal.SIGALRM: signal.SIGKILL,
     }
     signal.pthread_sigmask(signal.SIG_BLOCK, passed_on)  # until there is a group to send them to
-    client = _start_bound_to_us(command)
+    client = _start_bound_to_us(execute)
     for number in passed_on:
         signal.signal(number, lambda got, _: send_signal(-client, passed_on[signal.Signals(got)]))
 
@@ -117,16 +171,14 @@ def run_client(trainer: int, grace: float, command: list[str]) -> int:
         time.sleep(grace)
         send_signal(-client, signal.SIGKILL)
 
-    # The thread keeps the signals blocked, so that they interrupt the wait below.
-    threading.Thread(target=watch, daemon=True).start()
+    # The threads keep the signals blocked, so that they interrupt the wait below.
+    for thread in (threading.Thread(target=watch, daemon=True), *threads):
+        thread.start()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, passed_on)
-    code = _wait_and_clear(client)
-    if code < 0:
-        _die_of(-code)
-    return code
+    return _wait_and_clear(client)
 
 
-def _start_bound_to_us(command: list[str]) -> int:
+def _start_bound_to_us(execute: Callable[[], object]) -> int:
     """In a group of its own. On Linux it is killed if we are, so it never runs unwatched."""
     parent = os.getpid()
     if child := os.fork():
@@ -138,16 +190,22 @@ def _start_bound_to_us(command: list[str]) -> int:
     if os.getppid() != parent:
         os._exit(1)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    return os.execvp(command[0], command)
+    execute()
+    os._exit(1)
 
 
-def _die_of(number: int) -> None:
+def _end_as(code: int) -> int:
+    """Die of the signal that the client died of, or else return its status."""
+    if code >= 0:
+        return code
     import resource
 
+    number = -code
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would overwrite the client's
     if number != signal.SIGKILL:
         signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
+    return 128 + number
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import threading
 
+from stepwire.launch import Fleet
 from stepwire.launch._jobs import EnvLauncher
 from tests.helpers.support import LINKS, address
 
@@ -19,7 +20,7 @@ class Threads(EnvLauncher):
         return _ThreadFleet(self._jobs(spec, spec.addresses[0].reachable(), 1))
 
 
-class _ThreadFleet:
+class _ThreadFleet(Fleet):
     def __init__(self, jobs):
         self._jobs = {job.slots.start: job for job in jobs}
         self._errors, self._threads = {}, []

@@ -254,7 +254,7 @@ class Elsewhere(_remote.RemoteLauncher):
         for path in self.keys:
             Path(path).unlink()
         return _remote.SupervisedFleet(
-            lambda slots, _: _jobs.run_packed(self.jobs[slots]), self.jobs
+            lambda slots, _: _jobs.run_packed(self.jobs[slots].packed), self.jobs
         )
 
 
@@ -264,7 +264,7 @@ def test_other_machines_get_a_token_and_the_public_curve_key_only(tmp_path):
     launcher = Elsewhere(keys)
     with BridgeServer(1, launcher=launcher, curve_key=keys[1]) as server:
         assert server.reset().observations.tolist() == [[0.0]]
-    (packed,) = launcher.jobs.values()
+    ((packed, _),) = launcher.jobs.values()
     assert public in packed and secret not in packed
     assert len(launcher.token) >= 32
 
@@ -275,7 +275,7 @@ def test_other_machines_get_the_certificate_without_its_key(tmp_path):
     listen = ["shm://" + tmp_path.name] * (sys.platform == "linux") + ["wss://127.0.0.1:0"]
     with BridgeServer(1, launcher=launcher, listen=listen, tls_cert=both) as server:
         assert server.reset().observations.tolist() == [[0.0]]
-    (packed,) = launcher.jobs.values()
+    ((packed, _),) = launcher.jobs.values()
     assert b"BEGIN CERTIFICATE" in packed and b"PRIVATE KEY" not in packed
 
 

@@ -6,7 +6,7 @@ import signal
 import subprocess
 from collections.abc import Mapping
 
-from stepwire._errors import BridgeError, printable
+from stepwire._errors import BridgeError, last_lines
 from stepwire._links.poller import Poller
 
 _TAIL_BYTES = 16 << 10
@@ -61,8 +61,7 @@ class Command:
     def output(self) -> str:
         """Its last lines, made safe for a terminal."""
         self._read()
-        lines = self._tail.decode(errors="replace").rstrip().splitlines()[-_TAIL_LINES:]
-        return "\n".join(printable(line.expandtabs(), 300) for line in lines)
+        return last_lines(self._tail.decode(errors="replace"), _TAIL_LINES)
 
     def end(self) -> None:
         """End it, and whatever it has started. It may tidy up first, as `docker run` does."""

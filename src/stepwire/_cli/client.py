@@ -22,8 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--num-envs",
         type=arguments.number(1, whole=True),
+        default=os.environ.get("STEPWIRE_NUM_ENVS") or None,
         metavar="N",
-        help="envs to serve (default: 1, or all of a VectorEnv)",
+        help="envs to serve (default: STEPWIRE_NUM_ENVS, else 1, or all of a VectorEnv)",
     )
     add(
         "--connect",
@@ -35,8 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--first-slot",
         type=arguments.number(0, whole=True),
+        default=os.environ.get("STEPWIRE_FIRST_SLOT") or None,
         metavar="SLOT",
-        help="its first env's place in the batch (default: in order of joining)",
+        help="its first env's place in the batch (default: STEPWIRE_FIRST_SLOT, else by joining)",
     )
     add("--env-kwargs", type=_json_object, metavar="JSON", help="arguments for each env")
     add("--stay", action="store_true", help="keep the envs after a run, and join the next")

@@ -76,6 +76,7 @@ def _serve(
         )
         sys.exit(1)
 
+    os.environ.update(packed.bare.environ)  # the trainer's PYTHON variables have been put back
     ImportRecord(report.imports, stop_for_edit).install()
     state.install(unpacker, report.add_uncarried)
     job = packed.unpack(unpacker)

@@ -1,4 +1,4 @@
-"""Divides a run's slots among clients, and carries each one's work to it, whatever starts it."""
+"""Carries each client's work to it, whatever starts it."""
 
 import logging
 import pickle
@@ -6,7 +6,6 @@ import tempfile
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from stepwire._client.session import ServerGone
 from stepwire._errors import BridgeError, check_number
 from stepwire._launcher import Launcher, LaunchSpec
 from stepwire._links.address import Address
+from stepwire.launch._environ import Environ, Variables
 from stepwire.launch._parcel import PYTHON, Packer, Unpacker
 from stepwire.launch._registry import PackedRegistry
 
@@ -40,6 +40,8 @@ class Job:
     files: Mapping[str, bytes] = field(default_factory=dict)
     advice: str = ""  # for when the trainer cannot be reached
     secret: str | None = field(default=None, repr=False)  # that makes it a trusted child
+    # The variables that its process must start with.
+    environ: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     def run(self) -> None:
         if not self.files:
@@ -142,19 +144,24 @@ def wait_for_closing(ended_within: Callable[[float], bool]) -> None:
 
 
 class EnvLauncher(Launcher):
-    def __init__(self, env: EnvSource, clients: int | None, env_kwargs: Mapping[str, Any] | None):
+    def __init__(
+        self,
+        env: EnvSource,
+        clients: int | None,
+        env_kwargs: Mapping[str, Any] | None,
+        environ: Environ = None,
+    ) -> None:
         check_number("clients", clients, 1, whole=True, optional=True)
         check_source(env)
         if not isinstance(env, str) and not callable(env):
             self.num_envs = len(env)
         self._env, self._clients, self._env_kwargs = env, clients, dict(env_kwargs or {})
+        self._variables = Variables(environ)
 
     def _jobs(self, spec: LaunchSpec, address: Address, default_clients: int) -> list[Job]:
-        """Jobs in slot order, as even in size as they can be, that dial `address`."""
+        """Jobs in slot order that dial `address`."""
         total = spec.num_envs
-        clients = self._clients or min(default_clients, total)
-        if clients > total:
-            raise ValueError(f"{clients} clients cannot share {total} envs; lower clients")
+        shares = spec.shares(self._clients or min(default_clients, total))
         if self.num_envs not in (None, total):
             raise ValueError(f"the launcher has {self.num_envs} factories, but num_envs is {total}")
         options = {
@@ -168,8 +175,12 @@ class EnvLauncher(Launcher):
             "curve_key": spec.curve_key if address.scheme == "tcp" else None,
         }
         env: Any = self._env
-        edges = [-(-total * index // clients) for index in range(clients + 1)]
         return [
-            Job(env[start:stop] if self.num_envs else env, range(start, stop), dict(options))
-            for start, stop in pairwise(edges)
+            Job(
+                env[share.slots.start : share.slots.stop] if self.num_envs else env,
+                share.slots,
+                dict(options),
+                environ=self._variables.of(share, str(address)) | share.environ,
+            )
+            for share in shares
         ]

@@ -11,6 +11,7 @@ from stepwire import _process
 from stepwire._client.making import EnvSource
 from stepwire._launcher import Fleet, LaunchSpec
 from stepwire._links.region import can_share_memory
+from stepwire.launch._environ import Environ
 from stepwire.launch._jobs import EnvLauncher
 from stepwire.launch._processes import Processes
 
@@ -25,6 +26,7 @@ class Local(EnvLauncher):
     """Starts `clients` processes that share the slots in order.
 
     By default a list of up to 64 factories gets a process each, and anything else one per core.
+    `environ` holds more variables for them, as for `Command`.
     With `pickle`, values and spaces that have no form on the wire are pickled.
     """
 
@@ -34,9 +36,10 @@ class Local(EnvLauncher):
         clients: int | None = None,
         *,
         env_kwargs: Mapping[str, Any] | None = None,
+        environ: Environ = None,
         pickle: bool = True,
     ) -> None:
-        super().__init__(env, clients, env_kwargs)
+        super().__init__(env, clients, env_kwargs, environ)
         if not isinstance(pickle, bool):
             raise TypeError(f"pickle must be True or False, not {pickle!r}")
         self.trusts_clients = pickle
@@ -60,6 +63,7 @@ class Local(EnvLauncher):
         # Without limits every client starts a thread for every core. But the number of threads
         # changes the last bits of a large sum, so the stock vector envs' form gets none, as there.
         limits = {}
-        if len(jobs) != listed and not os.environ.keys() & set(_THREAD_LIMITS):
+        chosen = set(os.environ).union(*(job.environ for job in jobs))
+        if len(jobs) != listed and chosen.isdisjoint(_THREAD_LIMITS):
             limits = dict.fromkeys(_THREAD_LIMITS, str(max(1, cores // len(jobs))))
         return Processes(jobs, limits)

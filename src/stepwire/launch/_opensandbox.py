@@ -23,10 +23,12 @@ from stepwire._client.making import EnvSource
 from stepwire._errors import BridgeError, printable
 from stepwire._launcher import Fleet, LaunchSpec
 from stepwire._links.address import Address
+from stepwire.launch._environ import Environ
 from stepwire.launch._reaper import Reaper, is_gone
 from stepwire.launch._remote import (
     DEPENDENCIES,
     RemoteLauncher,
+    Shipment,
     SupervisedFleet,
     import_extra,
     own_sources,
@@ -58,6 +60,7 @@ class OpenSandbox(RemoteLauncher):
         clients: int | None = None,
         *,
         env_kwargs: Mapping[str, Any] | None = None,
+        environ: Environ = None,
         image: Any = None,
         requirements: Iterable[str] = (),
         files: Iterable[str | os.PathLike[str]] = (),
@@ -65,7 +68,7 @@ class OpenSandbox(RemoteLauncher):
         sandbox_options: Mapping[str, Any] | None = None,
         trainer_host: str | None = None,
     ) -> None:
-        super().__init__(env, clients, env_kwargs, trainer_host)
+        super().__init__(env, clients, env_kwargs, trainer_host, environ)
         options = dict(sandbox_options or {})
         usual_image = image is None and not options.get("snapshot_id")
         self._requirements = _requirements(_listed(requirements), pin=usual_image)
@@ -198,7 +201,7 @@ class _Sandboxes(SupervisedFleet):
         connection: Any,
         options: Mapping[str, Any],
         uploads: Mapping[str, bytes],
-        jobs: Mapping[range, bytes],
+        jobs: Mapping[range, Shipment],
     ) -> None:
         self._connection, self._options = connection, options
         self._uploads, self._jobs = uploads, jobs
@@ -229,7 +232,9 @@ class _Sandboxes(SupervisedFleet):
                     return f"its sandbox {sandbox.id} was not ready in {patience:g} s"
             if dismissed.is_set():
                 return ""
-            for name, content in {**self._uploads, "job": self._jobs[slots]}.items():
+            packed, environ = self._jobs[slots]
+            own = {"job": packed, "environ.json": json.dumps(environ).encode()}
+            for name, content in {**self._uploads, **own}.items():
                 sandbox.files.write_file(f"{_FOLDER}/{name}", content, mode=600)
             return self._watch(sandbox, _start(sandbox), dismissed)
         except SandboxException as error:

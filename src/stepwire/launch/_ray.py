@@ -12,9 +12,11 @@ from typing import Any
 from stepwire._client.making import EnvSource
 from stepwire._errors import BridgeError, check_number, name_slots
 from stepwire._launcher import Fleet, LaunchSpec
+from stepwire.launch._environ import Environ
 from stepwire.launch._remote import (
     DEPENDENCIES,
     RemoteLauncher,
+    Shipment,
     SupervisedFleet,
     import_extra,
     own_sources,
@@ -42,11 +44,12 @@ class Ray(RemoteLauncher):
         clients: int | None = None,
         *,
         env_kwargs: Mapping[str, Any] | None = None,
+        environ: Environ = None,
         resources: Mapping[str, float] | None = None,
         runtime_env: Mapping[str, Any] | None = None,
         trainer_host: str | None = None,
     ) -> None:
-        super().__init__(env, clients, env_kwargs, trainer_host)
+        super().__init__(env, clients, env_kwargs, trainer_host, environ)
         self._resources = {"CPU": 1.0, **(resources or {})}
         for name, amount in self._resources.items():
             check_number(f"resources[{name!r}]", amount, 0)
@@ -54,6 +57,7 @@ class Ray(RemoteLauncher):
                 if name != usual and str(name).lower() in (usual.lower(), option):
                     raise ValueError(f"resources has {name!r}, which Ray calls {usual!r}")
         self._runtime_env = dict(runtime_env or {})
+        self._has_environ = bool(environ)
         import_extra("ray")
 
     def _own_host(self) -> str:
@@ -64,14 +68,16 @@ class Ray(RemoteLauncher):
         self._check_reach(ray, spec)
         jobs = self._packed_jobs(spec, self._clients or self._room(ray))
         custom = dict(self._resources)
-        options = {option: custom.pop(name) for name, option in _BUILT_IN.items() if name in custom}
+        options: dict[str, Any] = {
+            option: custom.pop(name) for name, option in _BUILT_IN.items() if name in custom
+        }
+        options |= {
+            "resources": custom,
+            "runtime_env": self._runtime_env,
+            "scheduling_strategy": "SPREAD",  # so that one node's loss costs few envs
+        }
         try:
-            actors = ray.remote(_actor_class()).options(
-                **options,
-                resources=custom,
-                runtime_env=self._runtime_env,
-                scheduling_strategy="SPREAD",  # so that one node's loss costs few envs
-            )
+            actors = ray.remote(**options)(_actor_class())
         except (TypeError, ValueError) as error:
             raise ValueError(f"Ray refuses these resources or this runtime_env: {error}") from None
         sources = ray.put(own_sources())
@@ -103,13 +109,17 @@ class Ray(RemoteLauncher):
         ray: Any,
         actors: Any,
         sources: Any,
-        jobs: Mapping[range, bytes],
+        jobs: Mapping[range, Shipment],
         slots: range,
         dismissed: threading.Event,
     ) -> str:
         # After a shutdown, any call to Ray would start a new cluster on this machine.
         if not ray.is_initialized():
             return "Ray has been shut down"
+        packed, environ = jobs[slots]
+        if self._has_environ:  # only then, since Ray must start a new worker for it
+            variables = {**self._runtime_env.get("env_vars", {}), **environ}
+            actors = actors.options(runtime_env={**self._runtime_env, "env_vars": variables})
         actor = actors.remote()
         try:
             placed = actor.__ray_ready__.remote().future()
@@ -124,7 +134,7 @@ class Ray(RemoteLauncher):
             placed.result()
             if not ray.is_initialized():
                 return "Ray has been shut down"
-            served = actor.serve.remote(sources, jobs[slots]).future()
+            served = actor.serve.remote(sources, packed, environ).future()
             return str(served.result()) if _await(served, dismissed) else ""
         except ray.exceptions.RayError as error:
             return f"Ray reports: {error}"
@@ -159,6 +169,7 @@ def _actor_class() -> type:
     """Defined in a function, it is pickled by value, so a node needs no stepwire to load it."""
     import importlib.abc
     import importlib.util
+    import os
     import sys
 
     needs = list(DEPENDENCIES)
@@ -181,7 +192,10 @@ def _actor_class() -> type:
             return importlib.util.spec_from_loader(name, self) if known else None
 
     class StepwireClient:
-        def serve(self, sources: Mapping[str, bytes], packed: bytes) -> str:
+        def serve(
+            self, sources: Mapping[str, bytes], packed: bytes, environ: Mapping[str, str]
+        ) -> str:
+            os.environ.update(environ)  # also over what Ray sets, such as CUDA_VISIBLE_DEVICES
             sys.meta_path.insert(0, TrainersCopy(sources))
             try:
                 # The links' libraries are otherwise imported too late for this message.

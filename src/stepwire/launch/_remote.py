@@ -11,12 +11,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from stepwire._client.making import EnvSource
 from stepwire._errors import BridgeError, name_slots, printable
-from stepwire._launcher import LaunchSpec
+from stepwire._launcher import Fleet, LaunchSpec
 from stepwire._links.address import Address
+from stepwire.launch._environ import Environ
 from stepwire.launch._jobs import GRACE, EnvLauncher, Job, wait_for_closing
 
 log = logging.getLogger("stepwire")
@@ -58,6 +59,13 @@ def own_sources() -> dict[str, bytes]:
     return sources
 
 
+class Shipment(NamedTuple):
+    """What is sent to one client's machine."""
+
+    packed: bytes  # for `run_packed`
+    environ: dict[str, str]  # to be set before anything is imported
+
+
 class RemoteLauncher(EnvLauncher):
     makes_token = True
 
@@ -67,8 +75,9 @@ class RemoteLauncher(EnvLauncher):
         clients: int | None,
         env_kwargs: Mapping[str, Any] | None,
         trainer_host: str | None,
+        environ: Environ = None,
     ) -> None:
-        super().__init__(env, clients, env_kwargs)
+        super().__init__(env, clients, env_kwargs, environ)
         if trainer_host is not None and not _is_host(trainer_host):
             raise ValueError(
                 "trainer_host must be a host's name or IP address, with no scheme or port, "
@@ -99,9 +108,9 @@ class RemoteLauncher(EnvLauncher):
             return replace(address, host=self._trainer_host)
         return address.reachable(self._own_host()) if address.is_wildcard else address
 
-    def _packed_jobs(self, spec: LaunchSpec, default_clients: int) -> dict[range, bytes]:
+    def _packed_jobs(self, spec: LaunchSpec, default_clients: int) -> dict[range, Shipment]:
         jobs = self._jobs(spec, self._address(spec), default_clients)
-        return {job.slots: _for_elsewhere(job).pack() for job in jobs}
+        return {job.slots: Shipment(_for_elsewhere(job).pack(), dict(job.environ)) for job in jobs}
 
 
 def _is_host(text: str) -> bool:
@@ -147,7 +156,7 @@ class _Supervisor(threading.Thread):
         self.trouble = printable(trouble, 20_000, lines=True)
 
 
-class SupervisedFleet:
+class SupervisedFleet(Fleet):
     """A thread for each client makes the slow calls, so that no step waits for one."""
 
     def __init__(self, supervise: Supervise, shares: Sequence[range]) -> None:

@@ -50,5 +50,6 @@ if __name__ == "__main__":
         serve()
     else:
         prepare()
-        # Only a new interpreter reads the .pth files that pip has written.
+        os.environ.update(json.loads((HERE / "environ.json").read_text()))
+        # Only a new interpreter reads the .pth files that pip has written, and all the variables.
         os.execv(sys.executable, [sys.executable, "-u", __file__, "serve"])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from time import monotonic
 
 from stepwire._errors import BridgeError, ProtocolError, TooLarge, name_slots, printable
-from stepwire._launcher import Fleet
+from stepwire._launcher import Fleet, show_output
 from stepwire._links.base import Link
 from stepwire._links.region import Region
 from stepwire._wire import messages as m
@@ -125,6 +125,10 @@ class Clients:
             command = self._join_command(seat.size, seat.start)
             log.warning("Waiting for a client to take its place: %s", command)
 
+    def output(self, first_slot: int) -> str:
+        """For an error's end: what the launcher's client from that slot has printed, if known."""
+        return show_output(self.fleet.output(first_slot)) if self.fleet else ""
+
     def overdue(self, seconds: float) -> list[Seat]:
         """The seats whose client has had its request for longer than that."""
         since = monotonic() - seconds
@@ -184,7 +188,11 @@ class Clients:
             self.fleet.restart(first_slot)
         elif seat is None or not core.started:
             who, why = name_slots([first_slot]), reason or "it has stopped"
-            core.fail(BridgeError(f"The client from {who} could not start: {why}"))
+            core.fail(
+                BridgeError(
+                    f"The client from {who} could not start: {why}{self.output(first_slot)}"
+                )
+            )
         elif self.connections[seat].awaits_account or seat in core.given_up:
             self.connections[seat].awaits_account = False
             core.explain_loss(seat, reason or seat.trouble)

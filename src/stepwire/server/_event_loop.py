@@ -181,7 +181,8 @@ class EventLoop:
             free = [slot for slot in range(core.num_envs) if slot not in taken]
             raise BridgeTimeout(
                 f"No client took {name_slots(free)} within {self._options.timeout:g} s (timeout). "
-                f"{self._last_refusal()}To join, run: {self._join_command(len(free))}",
+                f"{self._last_refusal()}To join, run: {self._join_command(len(free))}"
+                + self.clients.output(free[0]),
                 slots=free,
             )
 
@@ -250,7 +251,7 @@ class EventLoop:
         more_to_come = connection.awaits_account or any(other.request for other in core.seats)
         if not more_to_come or monotonic() > max(started, connection.down_since) + _GRACE:
             text = f"was lost at step {seat.step}: {seat.trouble.rstrip('.')}. {advice}"
-            raise seat.error(ClientLost, text, seat.step)
+            raise seat.error(ClientLost, text + self.clients.output(seat.start), seat.step)
 
     def _timeout(self, late: list[Seat]) -> BridgeTimeout:
         first = late[0]
@@ -261,7 +262,7 @@ class EventLoop:
         return BridgeTimeout(
             f"No answer to a {type(first.request).__name__.lower()} at step {first.step} within "
             f"{self._options.timeout:g} s from: {'; '.join(named)}. If its envs are only "
-            "slow, raise timeout.",
+            f"slow, raise timeout.{self.clients.output(first.start)}",
             first.client.name,
             [slot for seat in late for slot in seat.slots],
             first.step,
