@@ -1,5 +1,6 @@
 """Everything that differs between Gymnasium 0.29, 1.0 and later versions."""
 
+import platform
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
@@ -19,6 +20,15 @@ VectorWrapper: Any = getattr(gymnasium.vector, "VectorEnvWrapper" if OLD else "V
 AutoresetMode: Any = getattr(gymnasium.vector, "AutoresetMode", None)
 
 _MODES = {"samestep": "same_step", "nextstep": "next_step", "disabled": "disabled"}
+
+
+def runs_on() -> dict[str, str]:
+    """What an env's bytes can depend on in this process, besides the env's own code."""
+    return {
+        "platform": f"{platform.system()} {platform.machine()}",
+        "numpy": np.__version__,
+        "gymnasium": gymnasium.__version__,
+    }
 
 
 def mode_name(mode: object) -> str:

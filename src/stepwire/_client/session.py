@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from stepwire import _process
+from stepwire import _compat, _process
 from stepwire._client import worker
 from stepwire._client.connection import Connection
 from stepwire._client.envs import Envs
@@ -60,6 +60,7 @@ def introduction(envs: Envs, first_slot: int | None, trusted: bool = False) -> m
         name=socket.gethostname(),
         machine=_process.machine(),
         pid=os.getpid(),
+        runs_on=_compat.runs_on(),
         render_mode=envs.render_mode and str(envs.render_mode),
         metadata=raw(codec.pack_info(envs.metadata, lambda key: None)),
         notices_of_loss=list(envs.notices_of_loss),

@@ -58,6 +58,7 @@ class Join(Message):
     notices: list[str] = []
     notices_of_loss: list[str] = []  # for a trainer that would replace it
     child_proof: bytes = b""
+    runs_on: dict[str, str] = {}  # its platform, and its versions of numpy and Gymnasium
 
 
 class Welcome(Message):

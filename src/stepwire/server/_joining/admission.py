@@ -12,7 +12,13 @@ from stepwire._wire.features import Feature
 from stepwire._wire.values import Codec
 from stepwire.server._client_info import ClientInfo
 from stepwire.server._clients import Clients
-from stepwire.server._joining.introductions import TokenExchange, read_infer, read_join, welcome
+from stepwire.server._joining.introductions import (
+    TokenExchange,
+    platform_notices,
+    read_infer,
+    read_join,
+    welcome,
+)
 from stepwire.server._joining.spaces import RunSpaces
 from stepwire.server._notices import Notices
 from stepwire.server._options import Options
@@ -69,6 +75,8 @@ class Admission:
             self._notices.warn(f"Client {seat}", join.notices)
             if self._core.policy.replaces:
                 self._notices.warn(f"Client {seat}", join.notices_of_loss)
+            if Feature.DIGEST in self._wanted:  # the run compares bytes
+                self._notices.warn(f"Client {seat}", platform_notices(join))
         proofs = exchange.proof(options.token), exchange.proof(self.secret if trusted else None)
         link.send(welcome(self._run, seat.client.features & self._wanted, options, *proofs))
         (self._clients.resume if returning else self._clients.attach)(seat, link, scheme)

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
+from stepwire import _compat
 from stepwire._errors import IncompatibleClient, ProtocolError, TooLarge, printable
 from stepwire._wire import auth
 from stepwire._wire import messages as m
@@ -94,6 +95,22 @@ def read_join(
     name = printable(join.name, 64) or peer
     name = f"{name}, process {join.pid}" if join.pid else name
     return ClientInfo(name, dialect, observations, actions, join, metadata, codec)
+
+
+def platform_notices(join: m.Join) -> list[str]:
+    """One sentence if the client runs on something else than the trainer, and otherwise none."""
+    differences = [
+        f"{name} {printable(join.runs_on[name], 64)} where the trainer has {ours}"
+        for name, ours in _compat.runs_on().items()
+        if join.runs_on.get(name, ours) != ours
+    ]
+    if not differences:
+        return []
+    return [
+        f"has {', and '.join(differences)}. The same env can give other bytes there, so the run "
+        "may differ from one in the trainer's process, and only a client like it may be able to "
+        "replay its episodes"
+    ]
 
 
 def welcome(run: bytes, granted: Collection[str], options: Options, *proofs: bytes) -> bytes:
