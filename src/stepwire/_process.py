@@ -1,11 +1,15 @@
 """Processes: how a client's ends, and what one can tell about another and about their machine."""
 
+import contextlib
 import os
 import signal
 import threading
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
+
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 class SIGTERM(SystemExit):
@@ -71,8 +75,29 @@ def has_ended(its_machine: str, pid: int) -> bool:
 def usable_cores() -> int:
     """The cores this process may run on, or fewer if a container limits its CPU time."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min([cores or 1, *_cpu_quotas()]))
+
+
+def _cpu_quotas() -> Iterator[int]:
+    """In whole cores, of this process's control group and of each one above it.
+
+    A container may see its own group at the top, under a path that only its host has.
+    """
     try:
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-    except (OSError, ValueError):
-        return cores or 1
-    return max(1, min(cores or 1, quota // period))
+        groups = os.fsdecode(_OWN_CGROUPS.read_bytes()).splitlines()
+    except OSError:
+        groups = ["0::/", "1:cpu:/"]
+    for _, controllers, path in (line.split(":", 2) for line in groups):
+        if not controllers:  # version 2
+            top, names = _CGROUPS, ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            top, names = _CGROUPS / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            with contextlib.suppress(OSError, ValueError):  # no quota is "max" in version 2
+                text = " ".join((top / group / name).read_text() for name in names)
+                quota, period = map(int, text.split())
+                if quota > 0:  # and -1 in version 1
+                    yield quota // period

@@ -4,7 +4,7 @@ import ipaddress
 import re
 import socket
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
 
 DEFAULT = "ws://127.0.0.1:8800"
@@ -19,6 +19,8 @@ class Address:
     host: str  # or the name of a shm:// address
     port: int = 0
     path: str = ""
+    # For a proxy. It may hold a key, so it is sent but never shown.
+    query: str = field(default="", repr=False)
 
     @classmethod
     def parse(cls, text: str) -> "Address":
@@ -34,11 +36,13 @@ class Address:
             host = "0.0.0.0" if url.hostname == "*" else url.hostname
             if url.scheme in ("ws", "wss", "tcp") and host and port is not None:
                 host.encode("idna")
+                text.encode()
+                path = "" if url.path == "/" else url.path
                 if url.username is None:
-                    return cls(url.scheme, host, port, url.path.rstrip("/"))
+                    return cls(url.scheme, host, port, path, url.query)
         except (ValueError, AttributeError, TypeError):
             pass
-        shown = re.sub(r"//.*@", "//...@", repr(text))
+        shown = re.sub(r"//.*@", "//...@", re.sub(r"\?.*(.)", r"?...\1", repr(text)))
         raise ValueError(f"{shown} is not an address; use {_FORMS}")
 
     def __str__(self) -> str:

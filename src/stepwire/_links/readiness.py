@@ -5,6 +5,7 @@ The `selectors` module does the same everywhere, but its wrapper costs as much a
 
 import select
 import selectors
+import time
 from typing import Any
 
 READ, WRITE = 1, 4  # epoll's own. Any other bit means that a read will tell what happened.
@@ -25,6 +26,7 @@ class _Portable:
 
     def poll(self, timeout: float, most: int) -> list[tuple[int, int]]:
         if not self._selector.get_map():  # Windows cannot wait on nothing
+            time.sleep(timeout)
             return []
         return [
             (key.fd, events & selectors.EVENT_READ | WRITE * bool(events & selectors.EVENT_WRITE))

@@ -25,7 +25,10 @@ from stepwire._wire.arrays import Buffer
 _SIZE = struct.Struct("<I")
 _pack_size, _unpack_size = _SIZE.pack, _SIZE.unpack_from
 _CREDENTIALS = struct.Struct("iII")
-
+_UNSEEN = (
+    "Connection refused; if the trainer is up, note that shm:// reaches only the same user in the "
+    "same network namespace, so give a container the trainer's network, or use tcp://"
+)
 
 # Each costs the server a descriptor, and so many clients have no cores to stay awake on.
 _MOST_MAILBOXES = 64
@@ -171,7 +174,10 @@ def listen(
 def dial(address: Address, poller: Poller, settings: LinkSettings, receiver: Receiver) -> Link:
     with socket.socket(socket.AF_UNIX) as sock:
         sock.settimeout(settings.handshake_timeout)
-        sock.connect(_name(address))
+        try:
+            sock.connect(_name(address))
+        except ConnectionRefusedError as error:
+            raise ConnectionRefusedError(error.errno, _UNSEEN) from None
         peer = _peer(sock)
         if peer is None:
             raise BridgeError(f"{address} belongs to another user; choose another name.")

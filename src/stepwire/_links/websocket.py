@@ -5,15 +5,17 @@ every frame, bypasses it, because its parser copies a payload several times.
 """
 
 import logging
-import math
 import os
+import re
 import socket
 import ssl
+import string
 import struct
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 from websockets import frames, http11
@@ -23,6 +25,7 @@ from websockets.server import ServerProtocol
 from websockets.uri import parse_uri
 
 from stepwire._errors import BridgeError, ProtocolError, printable
+from stepwire._links import tcp, tls
 from stepwire._links.address import Address
 from stepwire._links.base import SILENT_PERIODS, Link, LinkSettings, Receiver
 from stepwire._links.poller import Poller
@@ -48,9 +51,10 @@ class _WebSocket(Stream):
         self, sock: socket.socket, poller: Poller, settings: LinkSettings, protocol: Protocol
     ) -> None:
         host, port = sock.getpeername()[:2]
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        _keep_alive(sock, settings.silence)
-        super().__init__(sock, poller, f"{host}:{port}", settings.max_message_bytes)
+        peer = f"{host.removeprefix('::ffff:')}:{port}"  # as IPv4 shows on an IPv6 socket
+        tcp.try_option(sock, socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        super().__init__(sock, poller, peer, settings.max_message_bytes)
+        self.tolerate_silence(settings.silence)
         self.protocol = protocol
         self._upgraded = False
         self._held: list[Buffer] = []  # sent before the handshake was done
@@ -58,7 +62,8 @@ class _WebSocket(Stream):
         self._payload_at = 0
 
     def tolerate_silence(self, seconds: float) -> None:
-        _keep_alive(self.sock, seconds)
+        tcp.keep_alive(self.sock, seconds)
+        tcp.limit_retransmission(self.sock, seconds)
 
     def measure(self, data: bytes) -> int:
         if not self._upgraded:
@@ -92,7 +97,7 @@ class _WebSocket(Stream):
         self.protocol.receive_data(bytes(frame))
         events = self.protocol.events_received()
         if not self._upgraded:
-            self.handshake(events)
+            self.handshake(bytes(frame), events)
             return
         self.drain()
         if self.protocol.parser_exc is not None:
@@ -102,7 +107,7 @@ class _WebSocket(Stream):
             self._on_frame(event)
 
     @abstractmethod
-    def handshake(self, events: list[Any]) -> None:
+    def handshake(self, head: bytes, events: list[Any]) -> None:
         """Act on the peer's HTTP request or response."""
 
     def upgrade(self) -> None:
@@ -177,7 +182,7 @@ class _ServerSide(_WebSocket):
         )
         super().__init__(sock, poller, settings, protocol)
 
-    def handshake(self, events: list[Any]) -> None:
+    def handshake(self, head: bytes, events: list[Any]) -> None:
         if not events or not isinstance(events[0], http11.Request):
             raise ProtocolError("it does not speak WebSocket; check the address's scheme")
         response = self.protocol.accept(events[0])
@@ -207,7 +212,9 @@ class _ClientSide(_WebSocket):
         self, sock: socket.socket, poller: Poller, settings: LinkSettings, address: Address
     ) -> None:
         wanted: Any = settings.subprotocol
-        uri = parse_uri(str(address))
+        # The library's parser would drop what follows a `;`, and could quote a `%` again.
+        path, query = (quote(part, string.punctuation) for part in (address.path, address.query))
+        uri = replace(parse_uri(str(replace(address, path=""))), path=path, query=query)
         protocol = ClientProtocol(uri, subprotocols=[wanted], max_size=None, logger=_SILENT)
         super().__init__(sock, poller, settings, protocol)
         self._period, self._next_ping, self._silent = settings.keepalive, 0.0, 0
@@ -215,9 +222,11 @@ class _ClientSide(_WebSocket):
         protocol.send_request(protocol.connect())
         self.drain()
 
-    def handshake(self, events: list[Any]) -> None:
-        if self.protocol.state is not State.OPEN:
-            # Perhaps a proxy whose server is not up yet, so this is worth another try.
+    def handshake(self, head: bytes, events: list[Any]) -> None:
+        # It may be a proxy whose server is not up yet, so a refusal is worth another try.
+        if refusal := _refusal(head):
+            super().fail(refusal)
+        elif self.protocol.state is not State.OPEN:
             self.fail(printable(self.protocol.handshake_exc or "the handshake was refused"))
         elif self.protocol.subprotocol is None:
             raise ProtocolError("it is a WebSocket server, but not stepwire's")
@@ -255,66 +264,47 @@ def _unmask(payload: Buffer, mask: bytes) -> Buffer:
     return payload
 
 
-def _keep_alive(sock: socket.socket, silence: float) -> None:
-    """The peer's kernel answers these probes, so a busy or paused peer is not taken for dead."""
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    period = min(math.ceil(silence / SILENT_PERIODS), 7200)
-    for name, value in (
-        ("TCP_KEEPIDLE", period),
-        ("TCP_KEEPALIVE", period),  # the same, on macOS
-        ("TCP_KEEPINTVL", period),
-        ("TCP_KEEPCNT", SILENT_PERIODS - 1),
-        ("TCP_USER_TIMEOUT", period * SILENT_PERIODS * 1000),
-    ):
-        if hasattr(socket, name):
-            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+def _refusal(head: bytes) -> str:
+    """What an HTTP response other than an upgrade means. Its body is not waited for."""
+    found = re.match(rb"HTTP/1\.\d (\d{3})[^\r\n]*", head)
+    if not found or found[1] == b"101":
+        return ""
+    code, status = int(found[1]), printable(found[0][9:].decode("latin-1").strip(), 80)
+    if code in (401, 403, 407):
+        advice = "a proxy in front of the trainer must let this client through"
+    elif code >= 500:
+        advice = "if that is a proxy, it may not have reached the trainer"
+    else:
+        advice = "check the address's scheme and path, and that a proxy passes WebSockets on"
+    return f"it answered HTTP {status}; {advice}"
 
 
 def listen(
     address: Address, poller: Poller, settings: LinkSettings, accept: Callable[[Link], Receiver]
 ) -> Acceptor:
-    tls = None
-    if address.scheme == "wss":
-        tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-        try:
-            tls.load_cert_chain(settings.tls_cert or "", settings.tls_key, password="")
-        except OSError as error:
-            raise BridgeError(
-                f"Cannot load tls_cert and tls_key ({error}). They must be the paths of a PEM "
-                "certificate and its key, with no passphrase."
-            ) from None
+    context = tls.server_context(settings) if address.scheme == "wss" else None
 
     def adopt(sock: socket.socket) -> None:
-        if tls:
-            sock = tls.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
+        if context:
+            sock = context.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
         link = _ServerSide(sock, poller, settings)
         link.receiver = accept(link)
 
-    host = address.resolve()
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    sock = socket.create_server((host, address.port), family=family, backlog=1024)
+    sock = tcp.listening_socket(address)
     return Acceptor(sock, replace(address, port=sock.getsockname()[1]), poller, adopt)
 
 
 def dial(address: Address, poller: Poller, settings: LinkSettings, receiver: Receiver) -> Link:
-    tls = None
-    if address.scheme == "wss":
-        try:
-            tls = ssl.create_default_context(cafile=settings.tls_ca)
-        except OSError as error:
-            raise BridgeError(f"Cannot load the CA file {settings.tls_ca}: {error}.") from None
-        # So that tls_ca may be the server's own certificate, whoever signed it.
-        tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context = tls.client_context(settings) if address.scheme == "wss" else None
     sock = socket.create_connection((address.host, address.port), settings.keepalive)
     try:
-        if tls:
+        if context:
             sock.settimeout(settings.handshake_timeout)
-            sock = tls.wrap_socket(sock, server_hostname=address.host)
+            sock = context.wrap_socket(sock, server_hostname=address.host)
         link = _ClientSide(sock, poller, settings, address)
     except ssl.SSLCertVerificationError as error:
         raise BridgeError(
-            f"{address} did not prove who it is: {error.verify_message}. Check the host's name, "
-            "and give the client the server's certificate or its CA with --tls-ca."
+            f"{address} did not prove who it is: {error.verify_message}. {tls.advice(error)}"
         ) from None
     except OSError:
         sock.close()

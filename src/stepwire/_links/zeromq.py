@@ -18,6 +18,7 @@ from zmq.backend import Socket as _Backend
 from zmq.utils.monitor import recv_monitor_message
 
 from stepwire._errors import BridgeError
+from stepwire._links import tcp
 from stepwire._links.address import Address
 from stepwire._links.base import Link, LinkSettings, Receiver
 from stepwire._links.poller import Poller
@@ -101,14 +102,12 @@ class _Router:
         keys = _load_keys(settings.curve_key) if settings.curve_key else None
         if keys and keys[1] is None:
             raise BridgeError("curve_key must be the server's secret file, NAME.key_secret.")
+        # ZeroMQ drops a connection on which it cannot set an option, so each is tried first.
+        with socket.socket() as trial:
+            can_give_up = tcp.limit_retransmission(trial, settings.silence)
+            can_probe = tcp.keep_alive(trial, settings.silence)
         # Our own socket, since only a shutdown frees a port that a fork of the trainer also holds.
-        six = ":" in host
-        self._listening = socket.create_server(
-            (host, address.port),
-            family=socket.AF_INET6 if six else socket.AF_INET,
-            backlog=1024,
-            dualstack_ipv6=six and socket.has_dualstack_ipv6(),
-        )
+        self._listening = tcp.listening_socket(address)
         self._listening.setblocking(False)
         self.address = replace(address, port=self._listening.getsockname()[1])
         self._context: zmq.Context[Any] = zmq.Context()
@@ -122,12 +121,14 @@ class _Router:
             sock.handshake_ivl = int(settings.handshake_timeout * 1000)
             # A flood waits in its sender. Not less, since each half of it wakes ZeroMQ's thread.
             sock.rcvhwm = 16
-            sock.ipv6 = six
+            sock.ipv6 = ":" in host
             # No heartbeats from this side: libzmq can abort if one fires on a full queue. The
             # kernel gives up instead, once the probes have gone unacknowledged for this long.
-            sock.tcp_maxrt = int(settings.silence * 1000)
-            sock.tcp_keepalive = 1
-            sock.tcp_keepalive_idle = sock.tcp_keepalive_intvl = max(1, int(settings.keepalive))
+            if can_give_up:
+                sock.tcp_maxrt = int(settings.silence * 1000)
+            if can_probe:
+                sock.tcp_keepalive = 1
+                sock.tcp_keepalive_idle = sock.tcp_keepalive_intvl = max(1, int(settings.keepalive))
             if keys:
                 sock.curve_server, sock.curve_secretkey = True, keys[1]
             sock.set(zmq.USE_FD, self._listening.dup().detach())
