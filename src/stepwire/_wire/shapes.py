@@ -33,7 +33,7 @@ class Node(msgspec.Struct, frozen=True, omit_defaults=True):
     dtype: str = ""
     shape: tuple[int, ...] = ()
     keys: tuple[str, ...] = ()
-    items: tuple["Node", ...] = ()
+    items: "tuple[Node, ...]" = ()
 
 
 _CONTAINERS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict, "tuple": tuple, "list": list}
