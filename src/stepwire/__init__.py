@@ -14,6 +14,8 @@ from stepwire._errors import (
 from stepwire._version import __version__
 
 if TYPE_CHECKING:
+    from stepwire._client.asked_envs import Request
+    from stepwire._client.own_loop import Client
     from stepwire._client.run import run_client
     from stepwire.server import BridgeServer
 
@@ -21,16 +23,23 @@ __all__ = [
     "BridgeError",
     "BridgeServer",
     "BridgeTimeout",
+    "Client",
     "ClientLost",
     "Diverged",
     "RemoteError",
+    "Request",
     "Unsupported",
     "__version__",
     "run_client",
 ]
 
 # Imported on first use, so that a client does not load the server, nor `--help` numpy.
-_LAZY = {"BridgeServer": "stepwire.server", "run_client": "stepwire._client.run"}
+_LAZY = {
+    "Client": "stepwire._client.own_loop",
+    "Request": "stepwire._client.asked_envs",
+    "BridgeServer": "stepwire.server",
+    "run_client": "stepwire._client.run",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from stepwire import _links
-from stepwire._errors import BridgeError, ProtocolError, printable
+from stepwire._errors import BridgeError, ProtocolError, check_number, printable
 from stepwire._links.address import Address
-from stepwire._links.base import KEEPALIVE, Link, LinkSettings
+from stepwire._links.base import KEEPALIVE, KEEPALIVE_RANGE, Link, LinkSettings
 from stepwire._links.poller import Poller
 from stepwire._wire import auth
 from stepwire._wire import messages as m
@@ -29,6 +29,7 @@ class Connection:
         secret: str | None = None,
     ) -> None:
         """`secret` is for one of Local's own children, and makes each side trust the other."""
+        check_number("keepalive", keepalive, *KEEPALIVE_RANGE)
         self.secret = secret
         self.address = Address.parse(connect)
         for name, given, scheme in (("tls_ca", tls_ca, "wss"), ("curve_key", curve_key, "tcp")):

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import gymnasium
 
+from stepwire._client.launched import making_slot
 from stepwire._errors import BridgeError, printable
 from stepwire._wire.layout import Layout
 
@@ -27,7 +28,9 @@ def check_source(env: Any) -> None:
         )
 
 
-def make_envs(source: EnvSource, count: int | None, kwargs: Mapping[str, Any]) -> Any:
+def make_envs(
+    source: EnvSource, count: int | None, kwargs: Mapping[str, Any], first_slot: int | None = None
+) -> Any:
     """A list of envs, or one vector env."""
     if isinstance(source, str):
         source = find_factory(source)
@@ -39,7 +42,8 @@ def make_envs(source: EnvSource, count: int | None, kwargs: Mapping[str, Any]) -
     cores: set[int] = set()
     try:
         for factory in factories:
-            envs.append(factory(**kwargs))
+            with making_slot(first_slot, len(envs)):
+                envs.append(factory(**kwargs))
             _refuse_foreign_vector_env(envs[-1])
             if isinstance(envs[-1], gymnasium.vector.VectorEnv):
                 alone = len(envs) == 1 and (callable(source) or len(factories) == 1)

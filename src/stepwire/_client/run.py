@@ -1,7 +1,6 @@
 """`run_client`: the envs' whole life, across one run or several."""
 
 import contextlib
-import logging
 import time
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
@@ -10,15 +9,14 @@ from typing import Any
 from stepwire._client.batched import BatchedEnvs
 from stepwire._client.connection import Connection
 from stepwire._client.envs import EnvList, Envs
+from stepwire._client.launched import LEFT_OUT, with_defaults
 from stepwire._client.making import EnvSource, make_envs
-from stepwire._client.session import ServerGone, Session
-from stepwire._errors import BridgeError, check_number, printable
-from stepwire._links import address
-from stepwire._links.base import KEEPALIVE, KEEPALIVE_RANGE, RECONNECT_TIMEOUT
+from stepwire._client.session import Session
+from stepwire._client.terms import ServerGone, Terms, gave_up_slots, pause_after
+from stepwire._errors import check_number
+from stepwire._links.base import KEEPALIVE, RECONNECT_TIMEOUT
+from stepwire._wire.messages import Stop
 
-log = logging.getLogger("stepwire")
-
-_MAX_RESYNCS = 3
 # How Local hands its child the proof of that, which no public argument may take.
 launcher_secret: ContextVar[str | None] = ContextVar("launcher_secret", default=None)
 
@@ -26,7 +24,7 @@ launcher_secret: ContextVar[str | None] = ContextVar("launcher_secret", default=
 def run_client(
     env: EnvSource,
     num_envs: int | None = None,
-    connect: str = address.DEFAULT,
+    connect: str = LEFT_OUT,
     *,
     first_slot: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
@@ -43,16 +41,14 @@ def run_client(
     `env` is a Gymnasium id, "module:factory", a callable, or a list with a callable for each env.
     A factory may return a VectorEnv. docs/reference.md lists the options.
     """
+    connect, num_envs, first_slot = with_defaults(connect, num_envs, first_slot)
     check_number("num_envs", num_envs, 1, whole=True, optional=True)
-    check_number("first_slot", first_slot, 0, whole=True, optional=True)
-    check_number("connect_timeout", connect_timeout, 0, optional=True)
-    check_number("reconnect_timeout", reconnect_timeout, 0)
-    check_number("keepalive", keepalive, *KEEPALIVE_RANGE)
+    terms = Terms(first_slot, stay, connect_timeout, reconnect_timeout)
     connection = Connection(connect, token, keepalive, tls_ca, curve_key, launcher_secret.get())
     launcher_secret.set(None)  # a client that an env itself runs is no child of that launcher
 
     def make() -> Envs:
-        made = make_envs(env, num_envs, env_kwargs or {})
+        made = make_envs(env, num_envs, env_kwargs or {}, first_slot)
         return EnvList(made) if isinstance(made, list) else BatchedEnvs(made)
 
     with contextlib.closing(connection), contextlib.ExitStack() as open_envs:
@@ -61,40 +57,19 @@ def run_client(
             open_envs.close()
             return open_envs.enter_context(contextlib.closing(make()))
 
-        _serve(new_envs, connection, first_slot, stay, connect_timeout, reconnect_timeout)
+        _serve(new_envs, connection, terms)
 
 
-def _serve(
-    new_envs: Callable[[], Envs],
-    connection: Connection,
-    first_slot: int | None,
-    stay: bool,
-    connect_timeout: float | None,
-    reconnect_timeout: float,
-) -> None:
+def _serve(new_envs: Callable[[], Envs], connection: Connection, terms: Terms) -> None:
     envs = new_envs()
-    resyncs, said = 0, None
     while True:
-        session = Session(envs, connection, first_slot, connect_timeout, reconnect_timeout)
+        session = Session(envs, connection, terms)
         try:
-            stop = session.run()
+            ending: Stop | ServerGone = session.run()
         except ServerGone as error:
-            if not stay or not session.served:
-                raise
-            log.warning("%s", error)
-            continue
-        reason = printable(stop.reason, 4000)
-        resyncs = resyncs + 1 if stop.code == "resync" and session.served <= 1 else 0
-        if resyncs > _MAX_RESYNCS or (stop.code == "refused" and not (stay and session.served)):
-            raise BridgeError(f"The server at {connection.address} refused this client: {reason}.")
-        if reason != said or session.served:
-            said = reason
-            level = logging.INFO if stop.code == "done" else logging.WARNING
-            log.log(level, "Told to %s: %s.", "rejoin" if stop.code == "resync" else "stop", reason)
-        if stop.code != "resync" and not stay:
+            ending = error
+        if not terms.joins_again(ending, session.served, connection.address):
             return
-        if stop.code == "resync" and session.served:
+        if gave_up_slots(ending, session.served):
             envs = new_envs()  # it may replace itself, and be given every call again
-        if not stay:
-            connect_timeout = reconnect_timeout
-        time.sleep(0.1 if session.served else 0.5)
+        time.sleep(pause_after(session.served))

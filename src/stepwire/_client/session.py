@@ -15,6 +15,7 @@ from stepwire._client import worker
 from stepwire._client.connection import Connection
 from stepwire._client.envs import Envs
 from stepwire._client.replies import Framed
+from stepwire._client.terms import ServerGone, Terms
 from stepwire._errors import BridgeError, printable
 from stepwire._links.poller import BackgroundPoller
 from stepwire._wire import auth, values
@@ -72,25 +73,20 @@ def introduction(envs: Envs, first_slot: int | None, trusted: bool = False) -> m
 class Session:
     """It owns the number of the last request that was run, and that request's reply."""
 
-    def __init__(
-        self,
-        envs: Envs,
-        connection: Connection,
-        first_slot: int | None,
-        connect_timeout: float | None,
-        reconnect_timeout: float,
-    ) -> None:
+    def __init__(self, envs: Envs, connection: Connection, terms: Terms) -> None:
         self._envs, self._connection = envs, connection
-        self._join = introduction(envs, first_slot, bool(connection.secret))
+        self._join = introduction(envs, terms.first_slot, bool(connection.secret))
         connection.frames = RequestFrames(envs.size, envs.observations, envs.actions)
-        self._patience, self._reconnect_timeout = connect_timeout, reconnect_timeout
+        self._patience, self._reconnect_timeout = terms.connect_timeout, terms.reconnect_timeout
         self._lock = threading.Lock()  # held for I/O, and free while the envs run
         self._welcome: m.Welcome | None = None
         self.served = 0  # the number of the last request that was run
         self._reply: Framed = b"", ()
         self._replied_on: object = None  # the link that the reply went out on
-        self._ending: m.Stop | BridgeError | None = None
+        self._ending: m.Stop | Exception | None = None
         self._down_since: float | None = time.monotonic()
+        self._pause = _FIRST_PAUSE
+        self._said: str | None = None  # why the last attempt to connect failed
         self._next_timers = 0.0
         self._wait_period = connection.settings.keepalive / 2
 
@@ -99,15 +95,22 @@ class Session:
         background = BackgroundPoller(
             self._lock, self._serve_in_background, min(1.0, self._wait_period)
         )
+        leaving = None
         try:
             return self._serve()
         except BaseException as error:
-            background.stop()
-            if self._connection.link:
-                self._connection.link.send(m.frame(m.Leave(type(error).__name__)))
+            leaving = type(error).__name__
             raise
         finally:
             background.stop()
+            self._hang_up(leaving)
+
+    def _hang_up(self, leaving: str | None) -> None:
+        """`leaving` is the reason that the server is given, if it has not itself said stop."""
+        try:
+            if leaving and self._connection.link:
+                self._connection.link.send(m.frame(m.Leave(leaving)))
+        finally:
             self._connection.hang_up()
 
     def _serve(self) -> m.Stop:
@@ -135,7 +138,8 @@ class Session:
             link.post(*self._reply)
             self._replied_on = link
 
-    def _next_request(self, wait: Callable[[float], bool]) -> Any:
+    def _next_request(self, wait: Callable[[float], bool], once: bool = False) -> Any:
+        """Or a stop. With `once`, it is None if one wait brings neither, or the link is down."""
         connection, inbox = self._connection, self._connection.inbox
         while True:
             if not inbox and connection.link:
@@ -151,10 +155,13 @@ class Session:
                         message if isinstance(message, Exception) else "out of order"
                     )
                 self._send_reply()  # it ran already, and the answer was lost with the old link
-            elif isinstance(self._ending, BridgeError):
+            elif isinstance(self._ending, Exception):
                 raise self._ending
             elif self._ending:
                 return self._ending
+            elif once:
+                self._check_timers()
+                return None
             elif connection.link is None:
                 self._connect()
             else:
@@ -168,17 +175,19 @@ class Session:
             self._connection.poller.check_timers(now)
 
     def _connect(self) -> None:
-        pause, said = _FIRST_PAUSE, None
         while not self._try_once():
-            if said != self._connection.why_down:
-                said = self._connection.why_down
-                log.info(
-                    "Waiting for a stepwire server at %s (%s).", self._connection.address, said
-                )
-            self._connection.poller.poll(0)
-            self._check_timers()
-            time.sleep(pause)
-            pause = min(pause * 2, _LONGEST_PAUSE)
+            time.sleep(self._pause_after_failing())
+
+    def _pause_after_failing(self) -> float:
+        """Note an attempt that settled nothing. Returns how long to wait before the next."""
+        connection = self._connection
+        if self._said != connection.why_down:
+            self._said = connection.why_down
+            log.info("Waiting for a stepwire server at %s (%s).", connection.address, self._said)
+        connection.poller.poll(0)
+        self._check_timers()
+        pause, self._pause = self._pause, min(self._pause * 2, _LONGEST_PAUSE)
+        return pause
 
     def _try_once(self) -> bool:
         """Whether the attempt settled anything: a link, a stop, or the end of our patience."""
@@ -202,7 +211,7 @@ class Session:
                 self._envs.prepare(answer.features, answer.max_depth, bool(connection.secret))
             log.info("%s the run at %s.", "Resumed" if run else "Joined", connection.address)
             self._welcome, self._down_since = answer, None
-            self._patience = self._reconnect_timeout
+            self._patience, self._pause, self._said = self._reconnect_timeout, _FIRST_PAUSE, None
         elif type(answer) is m.Stop and answer.code != "wait":
             self._ending = answer
         elif answer is not None and type(answer) is not m.Stop:
@@ -227,12 +236,12 @@ class Session:
                     pass
                 self._check_timers()
             stopped = any(not isinstance(message, m.Request) for message in connection.inbox)
-            if not connection.link and not stopped and not self._ending and self.served:
-                self._try_once()
-        except BridgeError as error:
+            if not connection.link and not stopped and not self._ending:
+                self._connect_in_background()
+        except Exception as error:
             self._ending = error
         return False
 
-
-class ServerGone(BridgeError):
-    """No server answered in time."""
+    def _connect_in_background(self) -> None:
+        if self.served:
+            self._try_once()

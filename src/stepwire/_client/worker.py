@@ -15,8 +15,9 @@ from stepwire._wire import messages as m
 _clock = time.perf_counter
 
 
-def run(envs: Envs, request: Any, memory: Any, limit: int) -> Framed:
-    started, reply, kind = _clock(), envs.reply, type(request)
+def run(envs: Envs, request: Any, memory: Any, limit: int, spent: float = 0.0) -> Framed:
+    """`spent` is the seconds that the envs have worked on it already."""
+    started, reply, kind = _clock() - spent, envs.reply, type(request)
     envs.at = None
     try:
         if kind is m.Call:

@@ -11,7 +11,7 @@ from typing import Any
 
 from stepwire._client.making import EnvSource, check_source
 from stepwire._client.run import launcher_secret, run_client
-from stepwire._client.session import ServerGone
+from stepwire._client.terms import ServerGone
 from stepwire._errors import BridgeError, check_number
 from stepwire._launcher import Launcher, LaunchSpec
 from stepwire._links.address import Address

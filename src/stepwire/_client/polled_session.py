@@ -1,0 +1,87 @@
+"""A session for a caller that cannot wait."""
+
+import time
+from typing import Any
+
+from stepwire._client import worker
+from stepwire._client.connection import Connection
+from stepwire._client.envs import Envs
+from stepwire._client.session import Session
+from stepwire._client.terms import Terms
+from stepwire._links.poller import TICK, BackgroundPoller
+from stepwire._wire import messages as m
+
+# Long enough for the background thread to serve a link, which it does without blocking.
+_MOMENT = 0.01
+
+
+class PolledSession(Session):
+    """It owns the background thread, which does all that may block: dialling and the handshake.
+
+    Requests and replies pass through the caller's thread, as they do in any session.
+    """
+
+    def __init__(self, envs: Envs, connection: Connection, terms: Terms, pause: float = 0) -> None:
+        """It first dials after `pause` seconds."""
+        super().__init__(envs, connection, terms)
+        self._next_attempt = time.monotonic() + pause
+        self._spin = False
+        self._memory: Any = None
+        self._taken_at = 0.0
+        interval = min(TICK, self._wait_period)
+        self._background = BackgroundPoller(self._lock, self._serve_in_background, interval)
+
+    def _connect_in_background(self) -> None:
+        if time.monotonic() >= self._next_attempt and not self._try_once():
+            self._next_attempt = time.monotonic() + self._pause_after_failing()
+
+    def take(self, seconds: float) -> Any:
+        """The next request or a stop, or None, at the latest after `seconds`.
+
+        A request must be answered before another is taken.
+        """
+        connection, poller = self._connection, self._connection.poller
+        wait = poller.spin if self._spin and seconds > _MOMENT else poller.poll
+        deadline = time.monotonic() + min(seconds, self._wait_period)
+
+        def wait_the_rest(_: float) -> bool:
+            left = max(0.0, deadline - time.monotonic())
+            if not (served := wait(left)) or left:
+                return served
+            while not connection.inbox and connection.link and poller.poll(0):
+                pass  # a large message comes in pieces
+            return True
+
+        if not self._lock.acquire(timeout=min(seconds, _MOMENT)):
+            return None
+        try:
+            self._send_reply()
+            request = self._next_request(wait_the_rest, once=True)
+            link = connection.link
+            if isinstance(request, m.Request):
+                self.served, self._replied_on = request.seq, None
+                self._taken_at, self._memory = time.perf_counter(), None
+            if isinstance(request, m.Advance):
+                self._spin = request.spin
+                if request.into and link and link.region:
+                    self._memory = link.region.memory
+        finally:
+            self._lock.release()
+        if request is None and link is None:
+            time.sleep(min(seconds, _MOMENT))  # without the lock, which dialling needs
+        return request
+
+    def answer(self, request: m.Request) -> None:
+        """Run it on the envs and send the reply. If the link is down, a later `take` sends it."""
+        assert self._welcome is not None
+        spent, limit = time.perf_counter() - self._taken_at, self._welcome.max_message_bytes
+        self._reply = worker.run(self._envs, request, self._memory, limit, spent)
+        if self._lock.acquire(timeout=_MOMENT):
+            try:
+                self._send_reply()
+            finally:
+                self._lock.release()
+
+    def close(self, leaving: str | None = None) -> None:
+        self._background.stop()
+        self._hang_up(leaving)
