@@ -47,6 +47,9 @@ class LaunchSpec:
     curve_key: str | None  # the path of the server's secret certificate
     # Whoever proves to have this may send pickles. Only for a launcher that `trusts_clients`.
     secret: str | None = field(default=None, repr=False)
+    # The tokens that `environ` has given out, by which the server knows a client that does not
+    # name its slots. None if the user chose the run's token.
+    own_tokens: dict[str, Share] | None = field(default=None, repr=False)
 
     @property
     def address(self) -> str:
@@ -62,8 +65,11 @@ class LaunchSpec:
 
     def environ(self, share: Share) -> dict[str, str]:
         """The variables with which a program on this machine joins as that client."""
-        joining = {"STEPWIRE_CONNECT": self.address, "STEPWIRE_TOKEN": self.token or ""}
-        return share.environ | joining
+        token = self.token or ""
+        if self.own_tokens is not None:
+            token += f"-{share.first_slot}"
+            self.own_tokens[token] = share
+        return share.environ | {"STEPWIRE_CONNECT": self.address, "STEPWIRE_TOKEN": token}
 
 
 class Fleet(ABC):
@@ -100,7 +106,7 @@ class Launcher(ABC):
     """Describes clients. It holds no state of a run, so several servers may use one."""
 
     num_envs: int | None = None  # if the launcher implies it
-    makes_token = False  # whether a run that was given no token gets a random one
+    makes_token = True  # a run that was given no token gets a random one
     trusts_clients = False  # they run this user's code on this machine
 
     def default_listen(self) -> str:

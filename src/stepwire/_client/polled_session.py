@@ -25,7 +25,7 @@ class PolledSession(Session):
         """It first dials after `pause` seconds."""
         super().__init__(envs, connection, terms)
         self._next_attempt = time.monotonic() + pause
-        self._spin = False
+        self._spin = self._reply_is_new = False
         self._memory: Any = None
         self._taken_at = 0.0
         interval = min(TICK, self._wait_period)
@@ -55,7 +55,7 @@ class PolledSession(Session):
         if not self._lock.acquire(timeout=min(seconds, _MOMENT)):
             return None
         try:
-            self._send_reply()
+            self._send_new_reply()
             request = self._next_request(wait_the_rest, once=True)
             link = connection.link
             if isinstance(request, m.Request):
@@ -76,11 +76,18 @@ class PolledSession(Session):
         assert self._welcome is not None
         spent, limit = time.perf_counter() - self._taken_at, self._welcome.max_message_bytes
         self._reply = worker.run(self._envs, request, self._memory, limit, spent)
+        self._reply_is_new = True
         if self._lock.acquire(timeout=_MOMENT):
             try:
-                self._send_reply()
+                self._send_new_reply()
             finally:
                 self._lock.release()
+
+    def _send_new_reply(self) -> None:
+        """After this, the server may have it. So it goes out again only if it is asked for."""
+        if self._reply_is_new:
+            self._reply_is_new = False
+            self._send_reply()
 
     def close(self, leaving: str | None = None) -> None:
         self._background.stop()

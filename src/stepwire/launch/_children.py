@@ -116,6 +116,12 @@ class Children(Fleet, Generic[C]):
             raise BridgeError(f"Cannot start a client process: {error}.{advice}") from None
 
     def restart(self, first_slot: int) -> None:
+        if first_slot not in self._indices:
+            raise BridgeError(
+                f"The lost client from slot {first_slot} cannot be replaced, since the launcher "
+                "started none there. A program must join with the STEPWIRE_FIRST_SLOT and "
+                "STEPWIRE_NUM_ENVS that it is given."
+            )
         if old := self._running.pop(first_slot, None):
             self._dying.append(old)
         predecessor = 0

@@ -30,8 +30,6 @@ class Command(Launcher):
     values of `environ`. That may instead be a function from a client's index to its variables.
     """
 
-    makes_token = True
-
     def __init__(
         self, command: Sequence[Any], clients: int = 1, *, environ: Environ = None
     ) -> None:

@@ -144,6 +144,10 @@ def wait_for_closing(ended_within: Callable[[float], bool]) -> None:
 
 
 class EnvLauncher(Launcher):
+    """A launcher whose clients are stepwire's own, and are sent the env's factory."""
+
+    makes_token = False
+
     def __init__(
         self,
         env: EnvSource,

@@ -70,6 +70,7 @@ class EventLoop:
                 *timing,
                 *keys,
                 self.admission.secret,
+                self.admission.own_tokens if options.token_is_made else None,
             )
             self.clients.fleet = options.launcher.start(spec)
 
@@ -162,7 +163,7 @@ class EventLoop:
             core.check_health()
             if core.filled == core.num_envs and not self.admission.settled:
                 self.admission.settle()
-            prompt.show(core.filled)
+            prompt.show(core.filled, lambda: self.clients.output(self._free_slots()[0]))
             return core.filled == core.num_envs
 
         self._run_until(all_seated, self._check_joining_deadline)
@@ -172,17 +173,22 @@ class EventLoop:
         local = all(connection.scheme == "shm" for connection in connections)
         self.spin = local and (len(core.seats) < cores or (polite and not _is_rationed(cores)))
 
+    def _free_slots(self) -> list[int]:
+        taken = {slot for seat in self._core.seats for slot in seat.slots}
+        return [slot for slot in range(self._core.num_envs) if slot not in taken]
+
     def _check_joining_deadline(self, started: float) -> None:
         core = self._core
         if core.filled < core.num_envs:
             self._check_descriptors()
         if core.filled < core.num_envs and self._has_timed_out(started):
-            taken = {slot for seat in core.seats for slot in seat.slots}
-            free = [slot for slot in range(core.num_envs) if slot not in taken]
+            free = self._free_slots()
+            advice = f"To join, run: {self._join_command(len(free))}"
+            if self.admission.own_tokens:
+                advice = "Its program must connect to STEPWIRE_CONNECT, with STEPWIRE_TOKEN."
             raise BridgeTimeout(
                 f"No client took {name_slots(free)} within {self._options.timeout:g} s (timeout). "
-                f"{self._last_refusal()}To join, run: {self._join_command(len(free))}"
-                + self.clients.output(free[0]),
+                f"{self._last_refusal()}{advice}{self.clients.output(free[0])}",
                 slots=free,
             )
 

@@ -147,7 +147,8 @@ class Options:
                 or os.environ.get("PLUGRL_BRIDGES_EPISODE_LOG")
             )
         self.token = auth.find_token(self.token)
-        if not self.token and self.launcher and self.launcher.makes_token:
+        self.token_is_made = bool(not self.token and self.launcher and self.launcher.makes_token)
+        if self.token_is_made:
             self.token = secrets.token_urlsafe(32)
         self.addresses = [Address.parse(text) for text in self._listen()]
         self._check_protection()

@@ -2,8 +2,10 @@
 
 import hmac
 import secrets
+from collections.abc import Callable
 
-from stepwire._errors import IncompatibleClient, OptionError, ProtocolError
+from stepwire._errors import BridgeError, IncompatibleClient, OptionError, ProtocolError, name_slots
+from stepwire._launcher import Share
 from stepwire._links.base import Link
 from stepwire._wire import auth
 from stepwire._wire import messages as m
@@ -40,6 +42,7 @@ class Admission:
         self.settled = False
         trusting = options.launcher and options.launcher.trusts_clients
         self.secret = secrets.token_urlsafe(32) if trusting else None
+        self.own_tokens: dict[str, Share] = {}  # of launched programs
         self._notices = notices
         self._codecs = {
             trusted: Codec(
@@ -64,20 +67,26 @@ class Admission:
     def action_dim(self) -> int | None:
         return self.run_spaces.action_dim(self._seated)
 
-    def admit_join(self, link: Link, scheme: str, join: m.Join, exchange: TokenExchange) -> None:
+    def token_of(self, is_shown: Callable[[str], bool]) -> str | None:
+        """The launched program's own token that a client shows, or else the run's."""
+        return next(filter(is_shown, list(self.own_tokens)), self._options.token)
+
+    def admit_join(
+        self, link: Link, scheme: str, join: m.Join, exchange: TokenExchange, token: str | None
+    ) -> None:
         options, trusted = self._options, exchange.proves_child(self.secret, join)
         returning = seat = self._returning(join, trusted)
         if seat is None:
             granted, codec = self._wanted.intersection(join.features), self._codecs[trusted]
             client = read_join(join, link.peer, options, self.run_spaces, granted, codec)
             self._check_room_for_finals(client, link)
-            seat = self._seat(client, join.first_slot)
+            seat = self._seat(client, join.first_slot, token)
             self._notices.warn(f"Client {seat}", join.notices)
             if self._core.policy.replaces:
                 self._notices.warn(f"Client {seat}", join.notices_of_loss)
             if Feature.DIGEST in self._wanted:  # the run compares bytes
                 self._notices.warn(f"Client {seat}", platform_notices(join))
-        proofs = exchange.proof(options.token), exchange.proof(self.secret if trusted else None)
+        proofs = exchange.proof(token), exchange.proof(self.secret if trusted else None)
         link.send(welcome(self._run, seat.client.features & self._wanted, options, *proofs))
         (self._clients.resume if returning else self._clients.attach)(seat, link, scheme)
 
@@ -119,7 +128,7 @@ class Admission:
             raise refusal("it was away for too long, and has lost its slots (reconnect_timeout)")
         return None
 
-    def admit_infer(self, link: Link, scheme: str, infer: Buffer) -> None:
+    def admit_infer(self, link: Link, scheme: str, infer: Buffer, token: str | None) -> None:
         try:
             client = read_infer(infer, link.peer, self._options, self.run_spaces)
         except OptionError as error:
@@ -128,12 +137,28 @@ class Admission:
                 message = f"The first client does not fit: {error}."
                 self._core.fail(OptionError(message, error.option, error.value))
             raise IncompatibleClient(str(error)) from None
-        self._clients.attach(self._seat(client, None), link, scheme)
+        self._clients.attach(self._seat(client, None, token), link, scheme)
 
-    def _seat(self, client: ClientInfo, first_slot: int | None) -> Seat:
+    def _check_share(self, share: Share, size: int, first_slot: int | None) -> None:
+        if size == share.num_envs and first_slot in (None, share.first_slot):
+            return
+        place = "" if first_slot is None else f" from slot {first_slot}"
+        fault = (
+            f"was started to serve {name_slots(share.slots)}, but offers {size} "
+            f"env{'s' * (size > 1)}{place}. It must go by "
+            "STEPWIRE_NUM_ENVS and STEPWIRE_FIRST_SLOT, or be passed {num_envs} and {first_slot}"
+        )
+        if not self.settled:
+            self._core.fail(BridgeError(f"The launcher's client {share.index} {fault}."))
+        raise IncompatibleClient(f"it {fault}")
+
+    def _seat(self, client: ClientInfo, first_slot: int | None, token: str | None) -> Seat:
         core, size = self._core, client.dialect.size
         if core.ending:
             raise NoRoom("the run is over")
+        if share := self.own_tokens.get(token or ""):
+            self._check_share(share, size, first_slot)
+            first_slot = share.first_slot
         self.run_spaces.check(client, self._seated)
         fitting = core.replaceable_by(size, first_slot)
         if self.settled:

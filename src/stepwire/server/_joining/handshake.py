@@ -4,6 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from stepwire._errors import IncompatibleClient, ProtocolError, TooLarge, printable
@@ -94,6 +95,7 @@ class Handshake:
         self.must_wait = ""  # why, until it is told so
         self._dialect: type[Dialect] = NativeDialect
         self._exchange = TokenExchange()
+        self._api_key: str | None = None
         self._allow(_HELLO_BYTES)
 
     def _allow(self, size: int) -> None:
@@ -102,7 +104,9 @@ class Handshake:
     def on_upgrade(self, native: bool, authorization: str) -> bool:
         options = self._options
         if not native:
-            if not auth.accepts_api_key(options.token, authorization):
+            is_shown = partial(auth.accepts_api_key, authorization=authorization)
+            self._api_key = self._pending.admission.token_of(is_shown)
+            if not is_shown(self._api_key):
                 return False
             self._dialect = plugrl.PlugRLDialect
             self._allow(options.max_message_bytes)
@@ -118,7 +122,9 @@ class Handshake:
             if self._dialect is NativeDialect:
                 self._shake_hands(m.unframe(m.FROM_STRANGER, parts))
             else:
-                self._pending.admission.admit_infer(self._link, self._scheme, parts[0])
+                self._pending.admission.admit_infer(
+                    self._link, self._scheme, parts[0], self._api_key
+                )
                 del self._pending.handshakes[self]
         except NoRoom as error:
             if error.soon and self._dialect.rejoins_at_once:
@@ -132,20 +138,21 @@ class Handshake:
             self.on_protocol_error(error)
 
     def _shake_hands(self, message: m.Hello | m.Join | m.Watch) -> None:
-        token, exchange = self._options.token, self._exchange
+        admission, exchange = self._pending.admission, self._exchange
         if isinstance(message, m.Hello) == bool(exchange.nonces):
             raise ProtocolError("it must send one hello, and then a join")
         if isinstance(message, m.Hello):
             self._link.send(m.frame(exchange.challenge(message)))
             self._allow(_JOIN_BYTES)
             return
+        token = admission.token_of(partial(exchange.proves, proof=message.proof))
         exchange.check(token, message.proof)
         if isinstance(message, m.Watch):
             self._link.send(m.frame(m.Status(self._pending.status(), exchange.proof(token))))
             self._link.close()
         else:
             self._allow(self._options.max_message_bytes)
-            self._pending.admission.admit_join(self._link, self._scheme, message, exchange)
+            admission.admit_join(self._link, self._scheme, message, exchange, token)
         del self._pending.handshakes[self]
 
     def on_protocol_error(self, error: ProtocolError) -> None:

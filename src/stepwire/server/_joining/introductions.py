@@ -32,8 +32,11 @@ class TokenExchange:
         self.nonces = hello.nonce + nonce
         return m.Challenge(m.VERSION, nonce)
 
+    def proves(self, token: str | None, proof: bytes) -> bool:
+        return auth.accepts(token, b"client", self.nonces, proof)
+
     def check(self, token: str | None, proof: bytes) -> None:
-        if not auth.accepts(token, b"client", self.nonces, proof):
+        if not self.proves(token, proof):
             raise IncompatibleClient(
                 "its token is missing or wrong. Give it the trainer's STEPWIRE_TOKEN"
             )
@@ -43,7 +46,7 @@ class TokenExchange:
             )
 
     def proves_child(self, secret: str | None, join: m.Join) -> bool:
-        return bool(secret) and auth.accepts(secret, b"client", self.nonces, join.child_proof)
+        return bool(secret) and self.proves(secret, join.child_proof)
 
     def proof(self, token: str | None) -> bytes:
         return auth.prove(token, b"server", self.nonces)

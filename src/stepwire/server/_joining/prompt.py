@@ -4,7 +4,7 @@ import shlex
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from stepwire._links.address import Address
 from stepwire.server._options import Options
@@ -60,7 +60,8 @@ class JoinPrompt:
         self._shown: int | None = None
         self._quiet_until = time.monotonic() + (_LAUNCHER_PATIENCE if options.launcher else 0)
 
-    def show(self, filled: int) -> None:
+    def show(self, filled: int, output: Callable[[], str]) -> None:
+        """`output` gives what a launched client that has not joined has printed."""
         total = self._options.num_envs
         if filled == self._shown:
             return
@@ -70,7 +71,9 @@ class JoinPrompt:
             self._quiet_until = time.monotonic() + _PAUSE
             where = ", ".join(map(str, self._addresses))
             text = f"Waiting for clients at {where}: {filled} of {total} slots are filled."
-            if not self._options.launcher:
+            if self._options.launcher:
+                text += output()
+            else:
                 text += (
                     f" To join:\n  {join_command(self._options, self._addresses, total - filled)}"
                 )
