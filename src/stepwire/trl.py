@@ -3,8 +3,10 @@
 See docs/trainers/trl.md.
 """
 
+import contextlib
 import logging
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +30,7 @@ __all__ = ["BridgeRollout", "env_reward"]
 log = logging.getLogger("stepwire")
 
 Message = dict[str, Any]
+_Reply = tuple[list[int], list[float]]  # its tokens, and under vLLM their log-probabilities
 
 # Stand-ins for a reply and an observation, which show what a chat template puts around them.
 _REPLY, _OBSERVATION = "\ue000reply\ue000", "\ue000observation\ue000"
@@ -63,7 +66,7 @@ class BridgeRollout:
     """Plays one episode for each prompt. Takes a `BridgeServer` or its options.
 
     An episode is ended after `max_turns` replies, or when one more could take the conversation
-    past `max_tokens` (default: the model's context).
+    past `max_tokens` (default: the model's context), or past the trainer's `vllm_max_model_length`.
     """
 
     def __init__(
@@ -194,6 +197,23 @@ def _is_conversation(prompt: Any) -> bool:
     return bool(texts) and all(texts)
 
 
+@contextlib.contextmanager
+def _replies_limited_to(trainer: Any, most: int) -> Iterator[None]:
+    """Left to itself, transformers stops after 20 tokens, and vLLM knows nothing of max_tokens."""
+    if trainer.use_vllm:
+        settings, name = [trainer.vllm_generation.generation_kwargs], "max_tokens"
+    else:
+        settings = [vars(trainer.generation_config), trainer.generation_kwargs]
+        name = "max_new_tokens"
+    for each in settings:
+        each[name] = most
+    try:
+        yield
+    finally:
+        for each in settings:
+            each[name] = None
+
+
 class _Chat:
     """Grows conversations as token ids, so that the loss sees the very ids that were sampled."""
 
@@ -211,7 +231,13 @@ class _Chat:
         config = trainer.model.config.get_text_config()
         context = getattr(config, "max_position_embeddings", self._tokenizer.model_max_length)
         self._max_tokens = max_tokens or context
-        self._room = self._max_tokens - trainer.max_completion_length
+        if trainer.use_vllm and (window := getattr(trainer.args, "vllm_max_model_length", None)):
+            self._max_tokens = min(self._max_tokens, window)
+        # The trainer's generation_kwargs take precedence over its max_completion_length.
+        self._reply_limit = (getattr(trainer.args, "generation_kwargs", None) or {}).get(
+            "max_tokens" if trainer.use_vllm else "max_new_tokens", trainer.max_completion_length
+        )
+        self._room = self._max_tokens - (self._reply_limit or 1)
         turns = [("user", "?"), ("assistant", _REPLY), ("user", _OBSERVATION)]
         before, self._after = self._frame([{"role": r, "content": c} for r, c in turns])
         _, found, self._between = before.rpartition(_REPLY)
@@ -236,12 +262,43 @@ class _Chat:
         return ids
 
     def reply(self, episodes: list[_Dialogue]) -> None:
-        # TRL has no public call that samples with its own settings, on whichever backend it has.
         contexts = [episode.prompt_ids + episode.ids for episode in episodes]
-        replies, logprobs, *_ = self._trainer._generate_single_turn(contexts, None, {}, 1)
-        for index, (episode, ids) in enumerate(zip(episodes, replies, strict=True)):
+        replies = (self._sample if self._reply_limit else self._sample_to_the_end)(contexts)
+        for episode, (ids, logprobs) in zip(episodes, replies, strict=True):
             text = self._tokenizer.decode(ids, skip_special_tokens=True)
-            episode.add("assistant", text, ids, logprobs and logprobs[index])
+            episode.add("assistant", text, ids, logprobs)
+
+    def _sample(self, contexts: list[list[int]]) -> list[_Reply]:
+        # TRL has no public call that samples with its own settings, on whichever backend it has.
+        replies, logprobs, candidates = self._trainer._generate_single_turn(contexts, None, {}, 1)
+        if candidates is not None:
+            raise Unsupported(
+                "With top_p, top_k or min_p, and so with structured outputs, vLLM gives a "
+                "sampling_mask that TRL needs for its loss and takes from no rollout_func. The "
+                "loss would be biased. Leave those options out, or set "
+                "vllm_importance_sampling_correction=False."
+            )
+        return list(zip(replies, logprobs or [[] for _ in replies], strict=True))
+
+    def _sample_to_the_end(self, contexts: list[list[int]]) -> list[_Reply]:
+        """With no limit on a reply, each may take all that is left of `max_tokens`.
+
+        A batch has one limit, which is the least that is left. Replies that it cuts short go on.
+        """
+        replies: list[_Reply] = [([], []) for _ in contexts]
+        going = dict(enumerate(contexts))
+        while going:
+            most = self._max_tokens - max(map(len, going.values()))
+            with _replies_limited_to(self._trainer, most):
+                pieces = dict(zip(going, self._sample(list(going.values())), strict=True))
+            for index, (ids, logprobs) in pieces.items():
+                replies[index][0].extend(ids)
+                replies[index][1].extend(logprobs)
+                going[index] = going[index] + ids
+                cut_short = len(ids) == most and ids[-1] not in self._trainer.eos_token_ids
+                if not cut_short or len(going[index]) >= self._max_tokens:
+                    del going[index]
+        return replies
 
     def observe(self, episode: _Dialogue, observation: str) -> bool:
         """Add the observation, unless that would leave no room for a reply."""

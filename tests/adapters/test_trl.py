@@ -261,6 +261,60 @@ def test_what_cannot_work_is_refused_and_the_bridge_goes_on(bridge):
     assert_replays(rollout([PROMPT] * 3, Trainer()))
 
 
+class Talker(Trainer):
+    """It has no max_completion_length. A reply is "W" until the conversation has `wish` tokens."""
+
+    max_completion_length = None
+
+    def __init__(self, wish, **overrides):
+        super().__init__(**overrides)
+        self.wish, self.generation_kwargs = wish, {}
+        self.generation_config = SimpleNamespace(max_new_tokens=None)
+        self.vllm_generation = SimpleNamespace(generation_kwargs={})
+
+    def _generate_single_turn(self, contexts, images, fields, count):
+        most = self.generation_config.max_new_tokens
+        if self.use_vllm:
+            most = self.vllm_generation.generation_kwargs["max_tokens"]
+        assert max(map(len, contexts)) + most <= 150
+        replies = [[*b"W" * (self.wish - len(ids)), END][:most] for ids in contexts]
+        return replies, [[-1.0] * len(ids) for ids in replies] if self.use_vllm else None, None
+
+
+@pytest.mark.parametrize("use_vllm", [False, True])
+@pytest.mark.parametrize(("wish", "length"), [(140, 141), (999, 150)])
+def test_with_no_max_completion_length_each_reply_may_fill_max_tokens(
+    bridge, use_vllm, wish, length
+):
+    prompts = [[{"role": "system", "content": "x" * size}] for size in (1, 30, 70)]
+    trainer = Talker(wish, use_vllm=use_vllm)
+    output = bridge(env_kwargs={"turns": 9}, max_tokens=150)(prompts, trainer)
+    whole = zip(output["prompt_ids"], output["completion_ids"], strict=True)
+    assert [len(prompt + ids) for prompt, ids in whole] == [length] * 3
+    assert output["env_end"] == ["max_tokens"] * 3
+    assert not use_vllm or output["logprobs"] == [[-1.0] * len(m) for m in output["env_mask"]]
+    assert trainer.generation_config.max_new_tokens is None
+
+
+@pytest.mark.parametrize("limit", [{}, {"max_tokens": 500}])
+def test_a_conversation_stays_within_vllm_s_window(bridge, limit):
+    rollout, lengths = bridge(env_kwargs={"turns": 9}, **limit), []
+    for use_vllm in (True, False):
+        trainer = Trainer(use_vllm=use_vllm)
+        trainer.args.vllm_max_model_length = 120
+        rollout([PROMPT] * 3, trainer)
+        lengths.append(max(map(len, trainer.contexts)) + trainer.max_completion_length)
+    assert lengths[0] <= 120 < lengths[1]
+
+
+def test_a_sampling_mask_that_trl_would_lose_is_refused(bridge):
+    trainer = Trainer(use_vllm=True)
+    usual = trainer._generate_single_turn
+    trainer._generate_single_turn = lambda *given: (*usual(*given)[:2], [[[END]]] * 3)
+    with pytest.raises(Unsupported, match=r"sampling_mask.*biased"):
+        bridge()([PROMPT] * 3, trainer)
+
+
 @pytest.mark.parametrize("limit", [{"max_turns": 0}, {"max_tokens": 1.5}])
 def test_a_bad_limit_is_refused(limit):
     with pytest.raises(ValueError, match=f"{next(iter(limit))} must be a whole number"):

@@ -36,20 +36,20 @@ class Watched(GRPOTrainer):
         torch.manual_seed(0)
         sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
         config = LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=1, **sizes)
+        usual = {"max_steps": 2, "save_strategy": "no", "max_completion_length": 4}
+        # So that some replies end themselves, and others are cut.
+        usual["generation_kwargs"] = {"sequence_bias": [[[tokenizer.eos_token_id], 9.5]]}
         args = GRPOConfig(
             str(folder),
             per_device_train_batch_size=batch,
             num_generations=GROUP,
-            max_completion_length=4,
-            # So that some replies end themselves, and others are cut.
-            generation_kwargs={"sequence_bias": [[[tokenizer.eos_token_id], 9.5]]},
             learning_rate=1e-2,
             use_cpu=True,
             bf16=False,
             gradient_checkpointing=False,
             logging_steps=1,
             report_to="none",
-            **{"max_steps": 2, "save_strategy": "no", **options},
+            **usual | options,
         )
 
         def noted(prompts, trainer):
@@ -91,6 +91,16 @@ def trained(tmp_path_factory):
         trainer = Watched(rollout, folder, max_steps=3)
         trainer.train()
     return trainer, log_rows(log)
+
+
+def test_with_no_max_completion_length_a_reply_may_fill_max_tokens(tmp_path):
+    unlimited = {"max_completion_length": None, "generation_kwargs": None}
+    with BridgeRollout(2, launcher=Threads(Quiz), max_tokens=70) as rollout:
+        trainer = Watched(rollout, tmp_path, batch=GROUP, max_steps=1, **unlimited)
+        trainer.train()
+    (output,) = trainer.outputs
+    for prompt, ids in zip(output["prompt_ids"], output["completion_ids"], strict=True):
+        assert len(ids) > 20 and len(prompt + ids) == 70  # 20 is transformers' own default
 
 
 def test_each_group_shared_its_task(trained):
