@@ -3,11 +3,17 @@
 import contextlib
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
+
+if sys.platform == "win32":
+    from stepwire._windows_subreaper import outlive as outlive
+else:
+    from stepwire._subreaper import outlive as outlive
 
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
@@ -29,6 +35,16 @@ def unwind_on_sigterm() -> None:
     previous = signal.signal(signal.SIGTERM, unwind)
     if hasattr(os, "register_at_fork"):
         _restore_in_forks(previous or signal.SIG_DFL, (unwind, ignore))
+
+
+def sigterm_after(parent: int) -> None:
+    """For Windows, where no other process can send this one SIGTERM."""
+
+    def watch() -> None:
+        outlive(parent)
+        signal.raise_signal(signal.SIGTERM)
+
+    threading.Thread(target=watch, name="stepwire-parent", daemon=True).start()
 
 
 def _restore_in_forks(previous: Any, ours: tuple[Any, ...]) -> None:

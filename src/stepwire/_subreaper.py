@@ -22,8 +22,8 @@ PID_BYTES, OUTPUT_BYTES = 16, 16 << 10
 
 
 def outlive(parent: int) -> None:
-    """Return once this process's parent has ended. On Windows its id outlives it, so never."""
-    while sys.platform == "win32" or os.getppid() == parent:
+    """Return once this process's parent has ended."""
+    while os.getppid() == parent:
         time.sleep(_CHECK_EVERY)
 
 

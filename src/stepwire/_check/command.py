@@ -23,6 +23,8 @@ exec sh -c "$1" 3<&-
 
 class Command:
     def __init__(self, line: str, environment: Mapping[str, str], poller: Poller) -> None:
+        if os.name != "posix":
+            raise BridgeError("stepwire check needs Linux or macOS. On Windows, run it in WSL.")
         try:
             self._process = subprocess.Popen(
                 ["sh", "-c", _WATCHED, "sh", line],

@@ -25,7 +25,10 @@ _PREDECESSOR_ENDS_WITHIN = 10.0
 
 def main(trainer: int) -> int:
     index, part, turn, predecessor = map(int, sys.argv[1:])
-    board = mmap.mmap(0, 0)  # all of the standard input
+    with open(os.dup(0), "rb") as standard_input:  # to Windows' mmap, descriptor 0 means no file
+        board = mmap.mmap(standard_input.fileno(), 0)
+    if sys.platform == "win32":
+        _process.sigterm_after(trainer)
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     report = _board.Report(board, index, turn)

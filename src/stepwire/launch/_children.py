@@ -24,7 +24,7 @@ _SPARE_DESCRIPTORS = 4
 
 
 class Child(ABC):
-    """Owns one client. On POSIX, `process` is the subreaper that it runs under."""
+    """Owns one client. `process` is the subreaper that it runs under."""
 
     def __init__(self, process: "subprocess.Popen[bytes]") -> None:
         self.process = process
@@ -52,6 +52,8 @@ class Child(ABC):
             return said
         if code < 0:
             return f"its process was killed by signal {-code} ({signal.strsignal(-code)})"
+        if code >= 1 << 31:  # Windows' code for a crash, which is known by its hexadecimal form
+            return f"its process exited with status 0x{code:X}"
         return f"its process exited with status {code}"
 
     def end(self, force: bool) -> None:

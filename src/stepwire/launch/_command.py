@@ -5,7 +5,6 @@ import marshal
 import os
 import shutil
 import subprocess
-import sys
 import sysconfig
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
@@ -128,14 +127,8 @@ class _Programs(Children[_PrintingChild]):
         self._file.flush()
 
     def _start(self, index: int, predecessor: int) -> _PrintingChild:
-        share, options = self._shares[index], dict[str, Any](cwd=self._folder)
-        if sys.platform == "win32":
-            path, arguments, variables = self._programs[index]
-            options.update(executable=path, env=variables, stdin=subprocess.DEVNULL)
-        else:
-            arguments = [*subreaper("run_program", GRACE), str(index)]
-            options.update(stdin=self._file)
-        child = _PrintingChild(arguments, **options)
+        share, arguments = self._shares[index], [*subreaper("run_program", GRACE), str(index)]
+        child = _PrintingChild(arguments, stdin=self._file, cwd=self._folder)
         if old := self._latest.get(share.first_slot):
             self._replaced.append((share, old))
         return child

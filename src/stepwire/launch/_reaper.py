@@ -5,16 +5,21 @@ import logging
 import secrets
 import subprocess
 import sys
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
 from stepwire._errors import BridgeError, printable
-from stepwire._subreaper import outlive
+from stepwire._process import outlive
 from stepwire.launch._subprocess import command
 
 log = logging.getLogger("stepwire")
 
 _KEY = "stepwire-run"
+# Away from the trainer's terminal, so that neither Ctrl-C nor closing that reaches it.
+_APART: dict[str, Any] = {"start_new_session": True}
+if sys.platform == "win32":
+    _APART = {"creationflags": subprocess.CREATE_NO_WINDOW}
 
 
 def is_gone(error: Exception) -> bool:
@@ -31,9 +36,7 @@ class Reaper:
             mode="json", include={"api_key", "domain", "protocol", "headers", "request_timeout"}
         )
         try:
-            self._process = subprocess.Popen(
-                command("_reaper"), stdin=subprocess.PIPE, start_new_session=True
-            )
+            self._process = subprocess.Popen(command("_reaper"), stdin=subprocess.PIPE, **_APART)
             assert self._process.stdin
             with self._process.stdin as pipe:
                 pipe.write(json.dumps([fields, self.label]).encode() + b"\n")
@@ -58,7 +61,8 @@ def _sweep(connection: Any, label: dict[str, str]) -> str:
     troubles = []
     with SandboxManagerSync.create(connection) as manager:
         try:
-            left = _living(manager, label)
+            ours = labelled(manager, label)
+            left = [each.id for each in ours if each.status.state not in ("Stopping", "Terminated")]
         except SandboxException as error:
             left, troubles = [], [error]
         for sandbox in left:
@@ -75,17 +79,17 @@ def _sweep(connection: Any, label: dict[str, str]) -> str:
     )
 
 
-def _living(manager: Any, label: dict[str, str]) -> list[str]:
+def labelled(manager: Any, label: Mapping[str, str]) -> list[Any]:
+    """What the server knows of each sandbox that has this metadata."""
     from opensandbox.models.sandboxes import SandboxFilter
 
     found, number = [], 1
     while True:
-        page = manager.list_sandbox_infos(SandboxFilter(metadata=label, page=number))
+        page = manager.list_sandbox_infos(SandboxFilter(metadata=dict(label), page=number))
         for each in page.sandbox_infos:
             # Not left to the server's filter alone: the others are somebody else's.
-            ours = (each.metadata or {}).get(_KEY) == label[_KEY]
-            if ours and each.status.state not in ("Stopping", "Terminated"):
-                found.append(each.id)
+            if label.items() <= (each.metadata or {}).items():
+                found.append(each)
         if not page.pagination.has_next_page:
             return found
         number += 1

@@ -25,17 +25,16 @@ def command(module: str, flags: Sequence[str] = ()) -> list[str]:
 
 def under_subreaper(client: list[str], grace: float) -> list[str]:
     """The same command, but whatever it starts ends with it, and it ends with the trainer."""
-    if sys.platform == "win32":
-        return client
     return [*subreaper("run_client", grace), *client]
 
 
 def subreaper(function: str, grace: float) -> list[str]:
     """Runs that function of the subreaper's, with any words that are added as its last argument."""
+    module = "_windows_subreaper" if sys.platform == "win32" else "_subreaper"
     # Imported and not run by its path, since stepwire may be in a zip file.
     program = (
-        "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; import _subreaper; "
-        f"sys.exit(_subreaper.{function}({os.getpid()}, {grace}, sys.argv[2:]))"
+        f"import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; import {module}; "
+        f"sys.exit({module}.{function}({os.getpid()}, {grace}, sys.argv[2:]))"
     )
     return [_python(), "-S", "-c", program, os.path.dirname(_subreaper.__file__)]
 
