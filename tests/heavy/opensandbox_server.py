@@ -72,7 +72,7 @@ class Sandbox:
         return name
 
     def end(self, reason):
-        if self.state == "Running":
+        if self.state in ("Pending", "Running"):
             self.state, self.reason = "Terminated", reason
         for _, process in list(self.commands.values()):
             process.kill()
@@ -87,6 +87,9 @@ class StandIn(ThreadingHTTPServer):
         self.folder, self.images, self.variables = folder, images, variables
         self.domain = f"127.0.0.1:{self.server_port}"
         self.sandboxes, self.shortest_timeout = {}, 60
+        # As on Docker's host network, where every sandbox's address leads to the first.
+        self.host_network = False
+        self.first_state, self.pending_has_address = "Running", False
         # Called with each route's name, before and after it is served. They may block or refuse.
         self.before = self.after = lambda route: None
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
@@ -188,6 +191,7 @@ class _Handler(BaseHTTPRequestHandler):
         if image not in server.images:
             raise Refusal(400, "IMAGE_PULL_FAILED", f"there is no image {image}")
         sandbox = Sandbox(request, server.folder / secrets.token_hex(6), server.images[image])
+        sandbox.state = server.first_state
         server.sandboxes[sandbox.id] = sandbox
         return 202, sandbox.describe(), {}
 
@@ -218,6 +222,10 @@ class _Handler(BaseHTTPRequestHandler):
         return 200, {"expiresAt": expires.isoformat()}, {}
 
     def _endpoint(self, sandbox, port):
+        if sandbox.state in ("Pending", "Failed") and not self.server.pending_has_address:
+            raise Refusal(404, "KUBERNETES::POD_IP_NOT_AVAILABLE", "the pod has no address yet")
+        if self.server.host_network:
+            sandbox = next(iter(self.server.sandboxes.values()))
         endpoint = f"{self.server.domain}/sandboxes/{sandbox.id}/port/{port}"
         headers = {"X-EXECD-ACCESS-TOKEN": sandbox.access_token}
         return 200, {"endpoint": endpoint, "headers": headers}, {}

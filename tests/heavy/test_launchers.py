@@ -148,7 +148,7 @@ def test_files_requirements_and_text_arrive_as_they_are(sandboxes, tmp_path, cap
     assert sandbox.request["resourceLimits"] == {"cpu": "2"}
     assert sandbox.request["metadata"]["team"] == "rl"
     assert not (sandbox.folder / "tmp/ran").exists()
-    kept = [path.read_bytes() for path in sandbox.folder.glob("tmp/stepwire/*") if path.is_file()]
+    kept = [path.read_bytes() for path in sandbox.folder.glob("tmp/stepwire/*/*") if path.is_file()]
     kept += [path.read_bytes() for path in sandbox.folder.glob("*.log")]
     assert "an open secret" not in str([commands, caplog.text, sandbox.request, kept])
 
@@ -268,6 +268,66 @@ def test_sandboxes_are_renewed_and_steps_go_on_while_the_server_hangs(sandboxes)
         until(lambda: sandbox.renewals >= renewals + 2)
         assert sandbox.expires > expires
         server.step([0])
+
+
+def test_a_sandbox_is_renewed_while_a_status_poll_and_a_renewal_hang(sandboxes):
+    sandboxes.shortest_timeout, options = 1, {"timeout": timedelta(seconds=10)}
+    hung, back = set(), threading.Event()
+
+    def hang(route):
+        if route == "status" or (route == "renew" and route not in hung):
+            hung.add(route)
+            back.wait(PATIENCE)
+            raise Refusal(500, "INTERNAL_ERROR", "too late")
+
+    sandboxes.before = hang
+    launcher = OpenSandbox("CartPole-v1", image="no-pip", sandbox_options=options)
+    with BridgeServer(1, launcher=launcher) as server:
+        try:
+            server.reset(0)
+            (sandbox,) = sandboxes.running()
+            until(lambda: len(hung) == 2)
+            renewals = sandbox.renewals
+            until(lambda: sandbox.renewals >= renewals + 2)
+            server.step([0])
+        finally:
+            sandboxes.before = lambda route: None
+            back.set()
+
+
+@pytest.mark.parametrize("has_address", [False, True])
+@pytest.mark.parametrize(
+    ("state", "seconds", "said"),
+    [("Failed", 600, r"did not start \(no such GPU\)"), ("Pending", 3, "pending: no such GPU")],
+)
+def test_a_sandbox_that_does_not_start_shows_the_server_s_reason(
+    sandboxes, has_address, state, seconds, said
+):
+    sandboxes.first_state, sandboxes.pending_has_address = "Pending", has_address
+
+    def go_wrong(route):
+        for sandbox in sandboxes.sandboxes.values() if route == "create" else ():
+            sandbox.state, sandbox.reason = state, "no such GPU"
+
+    sandboxes.after, options = go_wrong, {"ready_timeout": timedelta(seconds=seconds)}
+    launcher = OpenSandbox("CartPole-v1", image="no-pip", sandbox_options=options)
+    with pytest.raises(BridgeError, match=said):
+        BridgeServer(1, launcher=launcher, timeout=60).wait()
+
+
+def test_sandboxes_that_share_a_container_each_run_their_own_job(sandboxes, caplog):
+    def make(number):
+        env = gymnasium.make("CartPole-v1")
+        env.unwrapped.found = [number, os.getcwd()]
+        return env
+
+    sandboxes.host_network, all_uploaded = True, threading.Barrier(3, timeout=PATIENCE)
+    sandboxes.before = lambda route: route == "run" and all_uploaded.wait()
+    launcher = OpenSandbox([lambda n=n: make(n) for n in range(3)], 3, image="ready")
+    with BridgeServer(launcher=launcher) as server:
+        numbers, folders = zip(*server.call("get", "found"), strict=True)
+    assert numbers == (0, 1, 2) and len(set(folders)) == 3
+    assert caplog.text.count("their clients run in one container") == 1
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

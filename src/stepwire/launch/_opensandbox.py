@@ -14,7 +14,9 @@ import tarfile
 import threading
 import time
 from collections.abc import Iterable, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -24,6 +26,7 @@ from stepwire._errors import BridgeError, printable
 from stepwire._launcher import Fleet, LaunchSpec
 from stepwire._links.address import Address
 from stepwire.launch._environ import Environ
+from stepwire.launch._lease import ENDED, Lease, in_background, reason
 from stepwire.launch._reaper import Reaper, is_gone
 from stepwire.launch._remote import (
     DEPENDENCIES,
@@ -37,8 +40,12 @@ from stepwire.launch._remote import (
 log = logging.getLogger("stepwire")
 
 _FOLDER = "/tmp/stepwire"
-# No word of it is the user's. Their text travels in files, and meets no shell.
-_COMMAND = f"python3 {_FOLDER}/start.py"
+_COMMAND_PORT = 44772
+_SHARED_ADDRESS = (
+    "Several sandboxes take their commands at %s, as on an OpenSandbox server that uses Docker's "
+    "host network. So their clients run in one container, and all end with it. To keep them "
+    'apart, set network_mode = "bridge" in the server\'s [docker] table.'
+)
 # A run's bytes depend on these, so the default image gets the trainer's versions.
 _PINNED = ("cloudpickle", "gymnasium", "numpy")
 _MOST_BYTES = 256 << 20
@@ -196,6 +203,8 @@ def _connection(given: Any) -> Any:
 
 
 class _Sandboxes(SupervisedFleet):
+    """It owns a run's sandboxes, each from its creation until it is destroyed."""
+
     def __init__(
         self,
         connection: Any,
@@ -207,57 +216,83 @@ class _Sandboxes(SupervisedFleet):
         self._uploads, self._jobs = uploads, jobs
         self._pause = max(0.5, len(jobs) / 20)  # the trainer's threads make all these requests
         self._reaper, self._any_made = Reaper(connection), False
+        self._routes: dict[tuple[str, str], str] = {}  # to each sandbox that has a client
+        self._warned = False
         super().__init__(self._supervise_one, list(jobs))
 
     def _supervise_one(self, slots: range, dismissed: threading.Event) -> str:
-        from opensandbox import SandboxSync
         from opensandbox.exceptions import SandboxException
 
-        metadata = {**(self._options.get("metadata") or {}), **self._reaper.label}
+        lease = Lease(self._connection, self._reaper.label, self._options["timeout"], self._pause)
+        # The SDK waits for an address even if the sandbox has failed, and cannot be cut short.
+        making = in_background(partial(self._create, lease))
         try:
-            sandbox = SandboxSync.create(
-                **{**self._options, "metadata": metadata},
-                connection_config=self._connection,
-                skip_health_check=True,  # the SDK's own wait cannot be cut short
-            )
-        except SandboxException as error:
-            server = self._connection.get_domain()
-            return f"the OpenSandbox server at {server} made no sandbox: {error}"
-        try:
+            wait([making, lease.failure], return_when=FIRST_COMPLETED)
+            if lease.failure.done():
+                return str(lease.failure.result())
+            try:
+                sandbox = making.result()
+            except SandboxException as error:
+                server = self._connection.get_domain()
+                return f"the OpenSandbox server at {server} made no sandbox: {error}{lease.history}"
             self._any_made = True
-            patience = self._options["ready_timeout"].total_seconds()
-            deadline = time.monotonic() + patience
-            while not sandbox.is_healthy() and not dismissed.wait(self._pause):
-                if time.monotonic() > deadline:
-                    return f"its sandbox {sandbox.id} was not ready in {patience:g} s"
-            if dismissed.is_set():
-                return ""
-            packed, environ = self._jobs[slots]
-            own = {"job": packed, "environ.json": json.dumps(environ).encode()}
-            for name, content in {**self._uploads, **own}.items():
-                sandbox.files.write_file(f"{_FOLDER}/{name}", content, mode=600)
-            return self._watch(sandbox, _start(sandbox), dismissed)
-        except SandboxException as error:
-            return f"its sandbox {sandbox.id} could not be set up: {error}"
+            lease.keep_renewed(sandbox.id)
+            try:
+                trouble = self._wait_until_ready(sandbox, lease, dismissed)
+                if trouble or dismissed.is_set():
+                    return trouble
+                return self._run_client(sandbox, f"{_FOLDER}/{lease.name}", slots, dismissed)
+            except SandboxException as error:
+                return f"its sandbox {sandbox.id} could not be set up: {error}"
         finally:
-            with contextlib.suppress(SandboxException):  # the reaper tries again, and reports
-                sandbox.destroy()
+            lease.close()
+            making.add_done_callback(_destroy)
+
+    def _create(self, lease: Lease) -> Any:
+        from opensandbox import SandboxSync
+
+        metadata = {**(self._options.get("metadata") or {}), **lease.label}
+        return SandboxSync.create(
+            **{**self._options, "metadata": metadata},
+            connection_config=self._connection,
+            skip_health_check=True,
+        )
+
+    def _wait_until_ready(self, sandbox: Any, lease: Lease, dismissed: threading.Event) -> str:
+        """Returns why it never will be, or ""."""
+        patience = self._options["ready_timeout"].total_seconds()
+        deadline = time.monotonic() + patience
+        while not sandbox.is_healthy() and not dismissed.wait(self._pause):
+            if lease.failure.done():
+                return str(lease.failure.result())
+            if time.monotonic() > deadline:
+                return f"its sandbox {sandbox.id} was not ready in {patience:g} s{lease.history}"
+        lease.ready.set()
+        return ""
+
+    def _run_client(
+        self, sandbox: Any, folder: str, slots: range, dismissed: threading.Event
+    ) -> str:
+        endpoint = sandbox.get_endpoint(_COMMAND_PORT)
+        route = endpoint.endpoint, str(endpoint.headers)
+        if self._routes.setdefault(route, sandbox.id) != sandbox.id and not self._warned:
+            self._warned = True
+            log.warning(_SHARED_ADDRESS, printable(endpoint.endpoint))
+        packed, environ = self._jobs[slots]
+        own = {"job": packed, "environ.json": json.dumps(environ).encode()}
+        try:
+            for name, content in {**self._uploads, **own}.items():
+                sandbox.files.write_file(f"{folder}/{name}", content, mode=600)
+            return self._watch(sandbox, _start(sandbox, folder), dismissed)
+        finally:
+            self._routes.pop(route, None)
 
     def _watch(self, sandbox: Any, command: str, dismissed: threading.Event) -> str:
         from opensandbox.exceptions import SandboxException
 
-        lifetime, pause = self._options["timeout"], self._pause
-        # Early and often, so that it can fail several times before the sandbox expires.
-        period = lifetime.total_seconds() / 10
-        renew_at = time.monotonic() + period
+        pause = self._pause
         while True:
-            last_look = dismissed.wait(min(pause, period))
-            if not last_look and time.monotonic() >= renew_at:
-                renew_at = time.monotonic() + period
-                try:
-                    sandbox.renew(lifetime)
-                except SandboxException as error:
-                    log.warning("Sandbox %s was not renewed: %s", sandbox.id, printable(error))
+            last_look = dismissed.wait(pause)
             try:
                 status = sandbox.commands.get_command_status(command)
             except SandboxException as error:
@@ -277,11 +312,21 @@ class _Sandboxes(SupervisedFleet):
         self._reaper.finish(all_done, self._any_made)
 
 
-def _start(sandbox: Any) -> str:
+def _destroy(making: "Future[Any]") -> None:
+    from opensandbox.exceptions import SandboxException
+
+    if not making.exception():
+        with contextlib.suppress(SandboxException):  # the reaper tries again, and reports
+            making.result().destroy()
+
+
+def _start(sandbox: Any, folder: str) -> str:
     from opensandbox.exceptions import SandboxException
     from opensandbox.models.execd import RunCommandOpts
 
-    started = sandbox.commands.run(_COMMAND, opts=RunCommandOpts(background=True))
+    # No word of it is the user's. Their text travels in files, and meets no shell.
+    command = f"python3 {folder}/start.py"
+    started = sandbox.commands.run(command, opts=RunCommandOpts(background=True))
     if started.error or not started.id:
         raise SandboxException(f"the command did not start ({started.error})")
     return str(started.id)
@@ -295,8 +340,8 @@ def _fate(sandbox: Any, trouble: Exception) -> str:
         status = sandbox.get_info().status
     except SandboxException as error:
         return "is gone" if is_gone(error) else ""
-    if status.state in ("Stopping", "Terminated", "Failed"):
-        return f"has ended ({status.message or status.reason or status.state})"
+    if status.state in ENDED:
+        return f"has ended ({reason(status)})"
     return "has been restarted, without its client" if is_gone(trouble) else ""
 
 
