@@ -37,8 +37,8 @@ def run_python(python, *arguments):
     return done.stdout
 
 
-def passed_checks(trainer, client, checks):
+def passed_checks(trainer, client, checks, *links):
     """Run checks of stack.py, with the trainer on one Python and its client on another."""
     return re.findall(
-        r"(\w+) passed", run_python(trainer, "-m", "tests.heavy.stack", checks, client)
+        r"(\w+) passed", run_python(trainer, "-m", "tests.heavy.stack", checks, client, *links)
     )

@@ -1,11 +1,13 @@
 """Checks that run on whichever Python and Gymnasium start them, with no test framework.
 
-python -m tests.heavy.stack CHECK,CHECK [PYTHON]: the client runs on PYTHON, by default this one.
+python -m tests.heavy.stack CHECK,CHECK [PYTHON [LINK,LINK]]: the client runs on PYTHON, by default
+this one.
 """
 
 import contextlib
 import copy
 import importlib.util
+import os
 import subprocess
 import sys
 import tempfile
@@ -19,7 +21,7 @@ from stepwire import BridgeServer
 from stepwire.gym import BridgeEnv, BridgeVectorEnv, NormalizeObservation
 from stepwire.launch import Local
 from tests.helpers.envs import Counter
-from tests.helpers.support import LINKS, address, assert_same, log_rows, until, weights
+from tests.helpers.support import LINKS, address, assert_same, log_rows, pids, until, weights
 from tests.helpers.trainers import Gadget, rollout, small
 
 VERSION = gymnasium.__version__[:3]
@@ -139,7 +141,9 @@ def masks(python):
 def replaced(python):
     """A client is killed in mid-episode, and another replays its episodes."""
     for link in LINKS:
-        with BridgeServer(2, listen=address(link), on_client_lost="replay") as server:
+        # Only on Linux is a client's death told from a dropped link, so the wait is short.
+        options = {"on_client_lost": "replay", "reconnect_timeout": 2}
+        with BridgeServer(2, listen=address(link), **options) as server:
             with client_of(server, python, "Walk"):
                 env, local = BridgeVectorEnv(server, autoreset_mode=OWN_MODE), in_step()
                 assert_same(plain(rollout(env, 5)), plain(rollout(local, 5)))
@@ -149,14 +153,35 @@ def replaced(python):
                     assert_same(plain([env.step(actions)]), plain([local.step(actions)]))
 
 
+def local(python):
+    """`Local` under verify, with a log. Each of its clients is killed once, in mid-episode."""
+    for link in LINKS:
+        with tempfile.TemporaryDirectory() as folder:
+            options = {"listen": address(link), "episode_log": f"{folder}/log.csv", "verify": True}
+            options |= {"on_client_lost": "replay", "autoreset_mode": OWN_MODE, "timeout": 120}
+            env = BridgeVectorEnv(2, launcher=Local(lambda: Walk(), 2), **options)
+            oracle = gymnasium.wrappers.vector.RecordEpisodeStatistics(in_step())
+            with contextlib.closing(env):
+                assert_same(env.reset(seed=1)[0], oracle.reset(seed=1)[0])
+                first = pids(env.server)
+                for step, actions in enumerate(np.ones((20, 2), int)):
+                    if step in (3, 9):
+                        os.kill(first[step == 9], 9)
+                    assert_same(env.step(actions)[:4], oracle.step(actions)[:4])
+                assert not set(first) & set(pids(env.server))
+            episodes = list(zip(oracle.return_queue, oracle.length_queue, strict=True))
+            assert [row[3:] for row in log_rows(options["episode_log"])] == episodes != []
+
+
 def modes(python):
     for mode in ("SameStep", "NextStep", "Disabled"):
-        with tempfile.NamedTemporaryFile() as log:
-            options = {"episode_log": log.name, "autoreset_mode": mode, "episode_stats": True}
+        with tempfile.TemporaryDirectory() as folder:
+            log = f"{folder}/log.csv"
+            options = {"episode_log": log, "autoreset_mode": mode, "episode_stats": True}
             env = BridgeVectorEnv(2, launcher=Local(Counter, 1), **options)
             results = rollout(NormalizeObservation(env), 7)
             env.close()
-            assert [row[3:] for row in log_rows(log.name)] == [(3.0, 3)] * 4
+            assert [row[3:] for row in log_rows(log)] == [(3.0, 3)] * 4
         infos = results[3][4]
         assert infos["episode"]["l"].tolist() == [3, 3]
         if mode == "SameStep":  # 3, among the observations 0, 1, 2 and 0
@@ -191,6 +216,20 @@ def batched(python):
         assert [sorted(each[-1]) for each in ours] == [sorted(each[-1]) for each in theirs]
 
 
+def statistics(python):
+    """What the manual offers in place of a RecordEpisodeStatistics that miscounts SAME_STEP."""
+
+    def lengths(wrap, **options):
+        with contextlib.closing(BridgeVectorEnv(1, launcher=Local(Counter), **options)) as env:
+            infos = [result[-1] for result in rollout(wrap(env), 8)]
+        return [info["episode"]["l"].item() for info in infos if "episode" in info][:2]
+
+    recorded = gymnasium.wrappers.vector.RecordEpisodeStatistics
+    assert lengths(recorded) == [3, 2 if VERSION in ("1.0", "1.1", "1.2", "1.3") else 3]
+    assert lengths(recorded, autoreset_mode="NextStep") == [3, 3]
+    assert lengths(lambda env: env, episode_stats=True) == [3, 3]
+
+
 def old_wrappers(python):
     with served(python, "Counter", 2) as server:
         env = gymnasium.vector.VectorEnvWrapper(BridgeVectorEnv(server))
@@ -221,6 +260,8 @@ def no_torch(python):
 
 
 if __name__ == "__main__":
+    if len(sys.argv) > 3:
+        LINKS[:] = sys.argv[3].split(",")
     for check in sys.argv[1].split(","):
         globals()[check](sys.argv[2] if len(sys.argv) > 2 else sys.executable)
         print(f"{check} passed")

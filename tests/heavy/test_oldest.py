@@ -36,7 +36,7 @@ def test_the_versions_are_the_lower_bounds(stack):
         ("oldest", "newest", "vector,single,calls,batched"),
         ("newest", "oldest", "vector,single,calls,batched,sb3"),
         ("oldest-sb3", "newest", "sb3"),
-        ("gymnasium-1.0", "gymnasium-1.0", "vector,modes,calls,batched"),
+        ("gymnasium-1.0", "gymnasium-1.0", "vector,modes,calls,batched,statistics"),
     ],
 )
 def test_a_trainer_on_one_stack_is_served_by_a_client_on_another(trainer, client, checks):

@@ -16,6 +16,7 @@ from stepwire._client import session
 from stepwire._links import tls
 from tests.helpers.envs import Counter
 from tests.helpers.faults import Client
+from tests.helpers.manual import example
 from tests.helpers.support import address, until
 
 
@@ -103,7 +104,7 @@ def test_a_shm_name_that_cannot_be_seen_mentions_network_namespaces():
     assert "same network namespace" in str(error)
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="it needs the openssl command")
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs the openssl of a Linux system")
 def test_a_ca_that_strict_checks_refuse_is_explained_and_both_fixes_work(
     closing, tmp_path, monkeypatch
 ):
@@ -233,3 +234,8 @@ def test_clients_that_run_on_something_else_get_one_warning_if_bytes_are_compare
     said = "".join(warnings_of(caplog))
     assert [name for name, ours in _compat.runs_on().items() if f"has {ours}" in said] == named
     assert all(f"{name} {theirs[name][:10]}" in said for name in named) and "\x1b" not in said
+
+
+def test_the_manual_s_example_finds_the_two_runs_the_same(spawn):
+    output = spawn(sys.executable, "-c", example("running/platforms.md")).stdout.read()
+    assert "is lost" in output and output.endswith("The two runs are the same.\n"), output

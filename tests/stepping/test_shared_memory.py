@@ -85,7 +85,7 @@ def test_without_room_for_shared_memory_the_run_goes_on(closing, monkeypatch, ca
 
 
 def test_a_python_that_lacks_the_names_for_shared_memory_still_has_it(closing, monkeypatch):
-    """As conda's does. tests/heavy/test_conda.py runs that Python itself."""
+    """As conda's does. tests/heavy/test_pythons.py runs that Python itself."""
     for module, prefixes in ((os, ("memfd_", "MFD_")), (fcntl, ("F_ADD_SEALS", "F_SEAL_"))):
         for name in [name for name in vars(module) if name.startswith(prefixes)]:
             monkeypatch.delattr(module, name)
