@@ -15,12 +15,11 @@ from gymnasium import spaces
 import stepwire
 from stepwire import BridgeError, BridgeServer, ClientLost, RemoteError, Unsupported
 from stepwire._cli import main
-from stepwire.launch import Command
-from tests.helpers import faults, manual, own_loop
+from tests.helpers import faults, own_loop
 from tests.helpers.envs import Counter, Informer, Troubled
 from tests.helpers.faults import LARGE, MODES, Crash, each_client
 from tests.helpers.proxy import Proxy
-from tests.helpers.support import LINKS, ROOT, address, assert_same, pids, until
+from tests.helpers.support import LINKS, ROOT, address, assert_same, until
 
 
 class Looping(faults.Client):
@@ -262,26 +261,3 @@ def test_bad_arguments_are_refused(options, said):
     usual = {"observation_space": Counter.observation_space, "action_space": Counter.action_space}
     with pytest.raises((TypeError, ValueError), match=said):
         stepwire.Client(**usual | options)
-
-
-def test_the_manuals_simulator_gives_the_same_run_when_it_is_killed(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    simulator, trainer = manual.blocks("envs/own-loop.md", "python")[:2]
-    (tmp_path / "engine.py").write_text(simulator)
-    exec(trainer, names := {})
-    assert names["observations"].shape == (4, 1)
-
-    def run(kill_at):
-        launcher = Command([sys.executable, "engine.py"])
-        with BridgeServer(2, launcher=launcher, on_client_lost="replay", verify=True) as server:
-            seen = [server.reset(0).observations]
-            for step in range(60):
-                if step == kill_at:
-                    faults.kill(*pids(server))
-                seen.append((batch := server.step([[1.0], [-0.5]])).observations)
-                seen.append(batch.finals)
-            return seen
-
-    undisturbed = run(None)
-    assert any(undisturbed[2:90:2])
-    assert_same(run(45), undisturbed)

@@ -40,6 +40,10 @@ assert os.environ.get("STEPWIRE_ISOLATED"), "Ray must be started through tests/h
 USUAL_IMAGE = f"python:{sys.version_info.major}.{sys.version_info.minor}-slim"
 IMAGES = {USUAL_IMAGE: ["pip"], "ready": ["pip", *DEPENDENCIES], "no-pip": DEPENDENCIES}
 PATIENCE = 120
+TOLD = [
+    "CUDA_VISIBLE_DEVICES",
+    *(f"STEPWIRE_{name}" for name in ("CLIENT_INDEX", "FIRST_SLOT", "NUM_ENVS", "SLOT")),
+]
 
 
 def train(env, midway=lambda: None):
@@ -104,12 +108,13 @@ def test_a_lost_sandbox_is_replaced_under_replay(sandboxes, in_process):
 
 
 NOTES = """
-import gymnasium, physics, stepwire
+import os, sys, gymnasium, physics, stepwire
 from pathlib import Path
 
 def make(note):
     env = gymnasium.make("CartPole-v1")
     env.unwrapped.found = [note, physics.G, Path("a b; c/level").read_text(), stepwire.__file__]
+    env.unwrapped.told = [os.environ["NOTE"], sys.flags.optimize, os.environ["STEPWIRE_NUM_ENVS"]]
     return env
 """
 
@@ -129,6 +134,7 @@ def test_files_requirements_and_text_arrive_as_they_are(sandboxes, tmp_path, cap
     launcher = OpenSandbox(
         "notes:make",
         env_kwargs={"note": text},
+        environ=lambda index: {"NOTE": text, "PYTHONOPTIMIZE": 1},
         image="ready",
         files=[tmp_path / "notes.py", folder],
         requirements=["physics>0.5; python_version>'3'"],
@@ -143,6 +149,7 @@ def test_files_requirements_and_text_arrive_as_they_are(sandboxes, tmp_path, cap
     with BridgeServer(1, launcher=launcher, curve_key=keys[1], token="an open secret") as server:
         copy = "/tmp/stepwire/lib/stepwire/__init__.py"
         assert server.call("get", "found") == [[text, 9.8, "one", copy]]
+        assert server.call("get", "told") == [[text, 1, "1"]]
         commands = [" ".join(each.cmdline()) for each in psutil.Process().children(recursive=True)]
     (sandbox,) = sandboxes.sandboxes.values()
     assert sandbox.request["resourceLimits"] == {"cpu": "2"}
@@ -411,15 +418,23 @@ def test_resources_and_runtime_env_reach_a_node_without_stepwire(cluster, tmp_pa
         env = gymnasium.make("CartPole-v1")
         held = ray.get_runtime_context().get_assigned_resources()
         env.unwrapped.found = [held, os.environ["LEVEL"], sys.prefix, stepwire.__file__]
+        env.unwrapped.told = [os.environ[name] for name in TOLD]
         return env
 
     resources = {"CPU": 0.5, "simulator": 1}
     runtime_env = {"py_executable": str(python), "env_vars": {"LEVEL": "7"}}
-    launcher = Ray(make, resources=resources, runtime_env=runtime_env, trainer_host="localhost")
+    launcher = Ray(
+        make,
+        resources=resources,
+        runtime_env=runtime_env,
+        trainer_host="localhost",
+        environ={"CUDA_VISIBLE_DEVICES": "{index}"},
+    )
     both = certificate(tmp_path / "server.pem", "localhost")
     with BridgeServer(3, launcher=launcher, listen="wss://0.0.0.0:0", tls_cert=both) as server:
         found = [resources, "7", str(tmp_path / "python"), "(trainer)/stepwire/__init__.py"]
         assert server.call("get", "found") == [found] * 3
+        assert ["".join(each) for each in server.call("get", "told")] == ["00020", "00021", "11212"]
         assert len(server.status()["clients"]) == 2  # as many as there are simulators
 
 

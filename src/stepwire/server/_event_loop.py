@@ -277,9 +277,12 @@ class EventLoop:
     def close(self) -> None:
         """Tell every client to stop, free the addresses, and end launched clients."""
         core, clients = self._core, self.clients
+        # A PlugRL client outlives a failed run, but one that did not fit it must stop.
+        failed = core.failed and core.started
         with contextlib.ExitStack() as afterwards:
             if clients.fleet:
                 idle = [s for s in core.seats if s.presence is Presence.HERE and not s.request]
+                idle = [s for s in idle if not (failed and s.client.dialect.rejoins_at_once)]
                 afterwards.callback(clients.fleet.stop, [seat.start for seat in idle])
             afterwards.callback(self._poller.close, _CLOSING_SECONDS / 4)
             for listener in self._listeners:
@@ -287,8 +290,6 @@ class EventLoop:
             afterwards.callback(self._pending.close, core.ending)
             if self._background:
                 self._background.stop()
-            # A PlugRL client outlives a failed run, but one that did not fit it must stop.
-            failed = core.failed and core.started
             for connection in clients.connections.values():
                 connection.dismiss("failed" if failed else "done", core.ending)
             self._wait_for_reconnecting()
