@@ -16,6 +16,7 @@ from stepwire._version import __version__
 if TYPE_CHECKING:
     from stepwire._client.asked_envs import Request
     from stepwire._client.own_loop import Client
+    from stepwire._client.adapting import adapt
     from stepwire._client.run import run_client
     from stepwire.server import BridgeServer
 
@@ -30,6 +31,7 @@ __all__ = [
     "Request",
     "Unsupported",
     "__version__",
+    "adapt",
     "run_client",
 ]
 
@@ -38,6 +40,7 @@ _LAZY = {
     "Client": "stepwire._client.own_loop",
     "Request": "stepwire._client.asked_envs",
     "BridgeServer": "stepwire.server",
+    "adapt": "stepwire._client.adapting",
     "run_client": "stepwire._client.run",
 }
 

@@ -1,6 +1,7 @@
 """Everything that differs between Gymnasium 0.29, 1.0 and later versions."""
 
 import platform
+import sys
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
@@ -44,11 +45,15 @@ def mode_value(name: str) -> Any:
     return AutoresetMode[name.upper()] if AutoresetMode else name
 
 
-def mode_of(env: Any) -> str:
-    """A vector env's autoreset mode."""
+def mode_of(env: Any) -> str | None:
+    """A vector env's autoreset mode, if it names one or Gymnasium's version leaves no choice."""
+    inner, metadata = getattr(env, "unwrapped", env), getattr(env, "metadata", None) or {}
     # Before 1.4, vector envs wrote their mode into metadata that instances share.
-    mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
-    return mode_name(mode or STOCK_MODE)
+    if mode := getattr(inner, "autoreset_mode", metadata.get("autoreset_mode")):
+        return mode_name(mode)
+    vector = gymnasium.vector
+    stock = vector.VectorEnv if OLD else (vector.SyncVectorEnv, vector.AsyncVectorEnv)
+    return STOCK_MODE if isinstance(inner, stock) else None
 
 
 def init_vector_env(env: Any, num_envs: int, observation_space: Any, action_space: Any) -> None:
@@ -78,10 +83,29 @@ def discrete(n: int, start: int, dtype: np.dtype[Any]) -> spaces.Space[Any]:
     return spaces.Discrete(n, start=start, **extra)
 
 
+class Adapter:
+    """Gives `env` Gymnasium's API, and shows its public attributes."""
+
+    env: Any
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "env":
+            raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+        return getattr(self.env, name)
+
+
+def _forwards_reads(layer: Any) -> bool:
+    """Whether it is a wrapper that shows the attributes of what it wraps as its own."""
+    if isinstance(layer, (gymnasium.Wrapper, VectorWrapper)):
+        return OLD
+    old_wrapper = getattr(sys.modules.get("gym"), "Wrapper", ())
+    return isinstance(layer, (Adapter, old_wrapper))
+
+
 def wrappers_of(env: Any) -> list[Any]:
     """The env and each layer beneath it, outermost first."""
     layers = [env]
-    while isinstance(layers[-1], (gymnasium.Wrapper, VectorWrapper)):
+    while isinstance(layers[-1], (gymnasium.Wrapper, VectorWrapper)) or _forwards_reads(layers[-1]):
         layers.append(layers[-1].env)
     return layers
 
@@ -92,8 +116,7 @@ def owner_of(env: Any, name: str) -> Any:
     In 0.29 wrappers forward reads with a warning, and there is no `set_wrapper_attr`.
     """
     for layer in wrappers_of(env):
-        forwards = OLD and isinstance(layer, (gymnasium.Wrapper, VectorWrapper))
-        if (name in dir(layer)) if forwards else hasattr(layer, name):
+        if (name in dir(layer)) if _forwards_reads(layer) else hasattr(layer, name):
             return layer
     return None
 

@@ -8,16 +8,17 @@ import numpy as np
 from stepwire import _compat
 from stepwire._client import calls
 from stepwire._client.envs import Envs
+from stepwire._client.simulators import FINAL_OBS, BatchedSimulator, final_observations
 from stepwire._errors import BridgeError, Unsupported
 from stepwire._wire import digests
 from stepwire._wire import messages as m
 from stepwire._wire.actions import unpack_actions
 from stepwire._wire.features import Feature
 
-_FINAL_OBS = ("final_obs", "final_observation")  # simulators use either, on any Gymnasium
-_FINAL_KEYS = {*_FINAL_OBS, "final_info"}
+_FINAL_KEYS = {*FINAL_OBS, "final_info"}
 # What each autoreset mode can give the trainer. With none of its own, we can add same-step resets.
-_OFFERS: dict[str, set[Feature]] = {
+_OFFERS: dict[str | None, set[Feature]] = {
+    None: {Feature.SAME_STEP},  # which its final observations will prove
     "same_step": {Feature.SAME_STEP},
     "next_step": {Feature.NEXT_STEP},
     "disabled": {Feature.SAME_STEP, Feature.DISABLED, Feature.RESET_MASK},
@@ -27,15 +28,17 @@ _OFFERS: dict[str, set[Feature]] = {
 class BatchedEnvs(Envs):
     """A vector env, whose results it divides into the rows that single envs would give."""
 
-    def __init__(self, env: Any) -> None:
-        self.env, self.mode = env, _compat.mode_of(env)
+    def __init__(self, env: BatchedSimulator) -> None:
+        self.env, self.mode = env, env.named_mode
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space, env)
         self.metadata.pop("autoreset_mode", None)
-        self.metadata["vector_autoreset_mode"] = self.mode  # so that a refusal can name it
+        self.metadata["vector_autoreset_mode"] = self.mode or "unnamed"  # for a refusal to name
         # Other vector envs may take a reset_mask and silently reset everything.
         standard = (gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv)
         masks = isinstance(env.unwrapped, standard) and _compat.AutoresetMode
         self.features = frozenset(_OFFERS[self.mode] | ({Feature.RESET_MASK} if masks else set()))
+        if self.mode is None and isinstance(env.env, gymnasium.vector.VectorEnv):
+            self.features |= {Feature.NEXT_STEP}  # Gymnasium's default
 
     def reset(self, request: m.Reset) -> None:
         self._begin()
@@ -86,9 +89,11 @@ class BatchedEnvs(Envs):
             memoryview(target).cast("B")[:] = own.tobytes()
         infos = self._unbatch(batched)
         ended = self._outcome[1] | self._outcome[2]
+        if self.mode is None and not request.autoreset:
+            self._check_resets_on_next_step(request, batched, ended)
         if not request.autoreset or not ended.any():
             return seen, infos
-        if self.mode == "same_step":
+        if self.mode != "disabled":
             rows = self._final_rows(batched)
             for index in np.flatnonzero(ended).tolist():
                 self._finish(index, rows[index], self._row(batched.get("final_info", {}), index))
@@ -99,15 +104,34 @@ class BatchedEnvs(Envs):
         seen, batched = self.env.reset(options={"reset_mask": ended})
         return seen, infos | {i: info for i, info in self._unbatch(batched).items() if ended[i]}
 
+    def _check_resets_on_next_step(self, request: m.Step, batched: Any, ended: Any) -> None:
+        """It names no mode, and the trainer takes it for NEXT_STEP."""
+        resetting = np.frombuffer(request.ops or bytes(self.size), np.uint8) == m.RESET
+        if ended.any() and final_observations(batched) is not None:
+            sign = "gave final observations, so it resets in the step that ends an episode"
+        elif (resetting & (ended | (self._outcome[0] != 0))).any():
+            sign = "gave a reward or a flag in the step after an episode's end, which a reset lacks"
+        else:
+            return
+        raise BridgeError(
+            f"its VectorEnv names no autoreset mode, and the trainer's is NEXT_STEP. But it {sign}"
+            ". Use SAME_STEP in the trainer, or have the factory name the true mode with "
+            "stepwire.adapt(env, autoreset_mode=...)"
+        )
+
     def _rows(self, observations: Any) -> Any:
         return self.observations.rows(self.observations.split(observations), self.size)
 
     def _final_rows(self, batched: dict[str, Any]) -> Any:
-        finals = next((batched[key] for key in _FINAL_OBS if key in batched), None)
+        finals = final_observations(batched)
         if finals is None:
             raise BridgeError(
                 "its VectorEnv ended an episode in autoreset mode SAME_STEP, but gave no "
-                "infos['final_obs']. Add that, or name the true mode in metadata['autoreset_mode']"
+                "infos['final_obs']. Add that: in Isaac Lab, set compute_final_obs, and wrap "
+                "ManiSkill's env in ManiSkillVectorEnv. If it does reset in that step and you can "
+                "do without them, have the factory return stepwire.adapt(env, "
+                "final_observations=False). If it does not, name its mode with "
+                "stepwire.adapt(env, autoreset_mode=...)"
             )
         # Gymnasium gives an object for each env, and batched simulators a second batch.
         loose = isinstance(finals, list) or getattr(finals, "dtype", None) == np.dtype(object)

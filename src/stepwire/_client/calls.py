@@ -43,6 +43,8 @@ def apply(
     owner = None if op == "set_outer" else _compat.owner_of(env, name)
     if op in SETS:
         target = env if owner is None else owner
+        if isinstance(target, _compat.Adapter) and name not in dir(target):
+            target = target.env  # the outermost of the factory's own
         hooked = any("__setattr__" in vars(kind) for kind in type(target).__mro__[:-1])
         notes.ran_code |= hooked or inspect.isdatadescriptor(getattr(type(target), name, None))
         return setattr(target, name, *args)

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stepwire import _compat
 from stepwire._client import calls
+from stepwire._client.adapting import BATCHED_ADVICE, OLD_GYM_ADVICE
 from stepwire._client.containing import ContainingEnv
 from stepwire._client.digesting import DigestingEnv
 from stepwire._client.making import close_envs
@@ -18,16 +20,18 @@ from stepwire._wire import messages as m
 from stepwire._wire import values
 from stepwire._wire.actions import unpack_actions
 from stepwire._wire.features import MODES, Feature
-from stepwire._wire.layout import Layout
+from stepwire._wire.layout import Layout, WrongShape
 
 _NEVER_RESET: Any = object()
 
 
-def _wrong_result(error: Exception) -> BridgeError:
+def _wrong_result(error: Exception, result: Any) -> BridgeError:
+    four = isinstance(result, (tuple, list)) and len(result) == 4
     return BridgeError(
         "the env's step must return (observation, reward, terminated, truncated, info), with one "
         f"number for the reward and for each flag ({error}). A reward that is a vector is not "
-        "served: have a wrapper make one number of it, and put the vector in the info"
+        "served: have a wrapper make one number of it, and put the vector in the info. "
+        + (OLD_GYM_ADVICE if four else BATCHED_ADVICE)
     )
 
 
@@ -158,7 +162,7 @@ class EnvList(Envs):
                     seen, rewards[index], terminated, truncated, info = result
                     ended = (terminated or truncated) and bool(terminated) | bool(truncated)
                 except (TypeError, ValueError) as error:
-                    raise _wrong_result(error) from None
+                    raise _wrong_result(error, result) from None
                 if ended:
                     reply.terminated[index] = bool(terminated)
                     reply.truncated[index] = bool(truncated)
@@ -225,7 +229,7 @@ class EnvList(Envs):
                     seen, reply.rewards[at], terminated, truncated, info = result
                     reply.terminated[at], reply.truncated[at] = bool(terminated), bool(truncated)
                 except (TypeError, ValueError) as error:
-                    raise _wrong_result(error) from None
+                    raise _wrong_result(error, result) from None
             span = slice(start, start + length)
             rule = request.reset_if[index]
             if m.must_reset(rule, 1 in reply.terminated[span], 1 in reply.truncated[span]):
@@ -242,10 +246,22 @@ class EnvList(Envs):
             if generators[index] is not None:
                 self._saved[index].restore(generators[index])
             given = {} if options[index] is None else {"options": options[index]}
-            result = self._runners[index].reset(seed=seeds[index], **given)
+            try:
+                result = self._runners[index].reset(seed=seeds[index], **given)
+            except TypeError as error:
+                if "unexpected keyword argument 'seed'" not in str(error):
+                    raise
+                raise TypeError(f"{error}. {OLD_GYM_ADVICE}") from error
             if not isinstance(result, (tuple, list)) or len(result) != 2:
-                raise TypeError("the env's reset must return (observation, info)")
-            self._show(index, *result)
+                raise TypeError(
+                    f"the env's reset must return (observation, info). {OLD_GYM_ADVICE}"
+                )
+            try:
+                self._show(index, *result)
+            except WrongShape as error:
+                if _compat.owner_of(self.envs[index], "num_envs") is None:
+                    raise
+                raise WrongShape(f"{error}. {BATCHED_ADVICE}") from None
 
     def _chosen(self, request: m.Advance) -> Iterator[int]:
         for index, op in enumerate(request.ops or self._step_all):

@@ -12,6 +12,8 @@ from typing import Any, TypeAlias
 import gymnasium
 
 from stepwire._client.launched import making_slot
+from stepwire import _compat
+from stepwire._client.adapting import adapt
 from stepwire._errors import BridgeError, printable
 from stepwire._wire.layout import Layout
 
@@ -45,6 +47,9 @@ def make_envs(
             with making_slot(first_slot, len(envs)):
                 envs.append(factory(**kwargs))
             _refuse_foreign_vector_env(envs[-1])
+            core = _compat.wrappers_of(envs[-1])[-1]
+            cores.add(id(getattr(core, "unwrapped", core)))
+            envs[-1] = adapt(envs[-1])
             if isinstance(envs[-1], gymnasium.vector.VectorEnv):
                 alone = len(envs) == 1 and (callable(source) or len(factories) == 1)
                 _check_size(envs[-1], count, alone)
@@ -126,15 +131,11 @@ def _check_size(env: Any, count: int | None, alone: bool) -> None:
 
 def _check(envs: list[Any], cores: set[int]) -> None:
     first, env = envs[0], envs[-1]
-    needed = ("reset", "step", "observation_space", "action_space")
-    if not all(hasattr(env, name) for name in needed):
-        raise BridgeError(f"The factory returned a {type(env).__name__}, not a Gymnasium env.")
-    cores.add(id(getattr(env, "unwrapped", env)))
     if len(cores) < len(envs):
         raise BridgeError(
             "The factory returned the same env twice. It must make a new one each time."
         )
-    for name in needed[2:]:
+    for name in ("observation_space", "action_space"):
         if not Layout(getattr(env, name), name).fits(Layout(getattr(first, name), name)):
             raise BridgeError(
                 f"Env {len(envs) - 1} has the {name} {getattr(env, name)}, but env 0 has "

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from stepwire import _compat
-from stepwire._wire.messages import class_name
+from stepwire._client.inspecting import class_names
 
 # The attributes that outlive a reset, in wrappers that have no `state_dict`. Some matter only
 # beneath EpisodicLifeEnv, whose reset after a lost life does not reach them.
@@ -17,6 +17,8 @@ _ATTRIBUTES = {
         "returns",
         "_update_running_mean",
     ),
+    "gym.NormalizeObservation": ("obs_rms",),
+    "gym.NormalizeReward": ("return_rms", "returns"),
     "gymnasium.TimeLimit": ("_elapsed_steps",),
     "gymnasium.RecordEpisodeStatistics": ("episode_count", "episode_returns", "episode_lengths"),
     "stable_baselines3.EpisodicLifeEnv": ("lives", "was_real_done"),
@@ -28,10 +30,6 @@ _STATISTICS = ("obs_rms", "return_rms")  # objects, of which only the attributes
 _ALE = "ale_py.AtariEnv"
 
 
-def _class_names(layer: Any) -> list[str]:
-    return [class_name(kind) for kind in type(layer).__mro__]
-
-
 class SavedState:
     """Saves and restores one env. It knows which of its layers have anything to save."""
 
@@ -39,7 +37,7 @@ class SavedState:
         self._core = getattr(env, "unwrapped", env)
         self._layers = []
         for layer in _compat.wrappers_of(env):
-            names = _class_names(layer)
+            names = class_names(layer)
             attributes = [each for name in names for each in _ATTRIBUTES.get(name, ())]
             own = all(hasattr(type(layer), each) for each in ("state_dict", "load_state_dict"))
             if attributes or own or _ALE in names:
@@ -104,7 +102,7 @@ def _restore(layer: Any, state: dict[str, Any]) -> None:
 def overwritten_files(env: Any) -> bool:
     """Whether making this env again would empty the file that its Monitor writes."""
     return any(
-        "stable_baselines3.Monitor" in _class_names(layer)
+        "stable_baselines3.Monitor" in class_names(layer)
         and getattr(getattr(layer.results_writer, "file_handler", None), "mode", "").startswith("w")
         for layer in _compat.wrappers_of(env)
     )

@@ -48,10 +48,16 @@ class NativeDialect(Dialect):
     def explain_lack(self, feature: str) -> str:
         if not self._vector_mode:
             return f"It does not list the feature '{feature}'."
-        return (
-            f"It serves a VectorEnv whose autoreset mode is {str(self._vector_mode)[:20].upper()!r}"
-            ". Have its factory make single envs, or a VectorEnv with another mode."
-        )
+        advice = "Have its factory make single envs, or a VectorEnv with another mode."
+        if self._vector_mode == "unnamed":
+            advice += " stepwire.adapt(env, autoreset_mode=...) names the mode that it has."
+        elif self._vector_mode == "next_step" and feature == Feature.SAME_STEP:
+            advice += (
+                " To keep one that resets on the next step, as EnvPool does, train on "
+                "stepwire.gym.BridgeVectorEnv(autoreset_mode='NextStep'); SB3 has no such mode."
+            )
+        mode = str(self._vector_mode)[:20].upper()
+        return f"It serves a VectorEnv whose autoreset mode is {mode!r}. {advice}"
 
     def encode(self, request: m.Request) -> bytes:
         return m.frame(request)

@@ -282,8 +282,8 @@ def _as_base_type(value: Any) -> Any:
         kind.__module__ == "torch" and kind.__name__ == "Tensor" for kind in type(value).__mro__
     ):
         try:
-            return value.detach().numpy()
-        except (TypeError, RuntimeError) as error:  # it is on a GPU, or numpy lacks its dtype
+            return value.detach().cpu().numpy()
+        except (TypeError, RuntimeError) as error:  # it is sparse, or numpy lacks its dtype
             raise CannotTravel(f"a Tensor cannot travel: {error}") from None
     base = next((kind for kind in _FORMS if isinstance(value, kind)), None)
     if base is np.ndarray:  # a masked array's own bytes would invent values
