@@ -4,7 +4,8 @@ SUITES += test-envs
 
 .PHONY: test-envs
 test-envs: $(ENVS)/.installed
-	MUJOCO_GL=disable $(ENVS)/bin/python -m pytest -q --disable-warnings tests/heavy/test_envs.py
+	MUJOCO_GL=disable $(ENVS)/bin/python -m pytest -q --disable-warnings tests/heavy/test_envs.py \
+		tests/heavy/test_dm_env.py
 
 $(ENVS)/.installed: $(VENV)/.dev
 	$(call layered_venv,$(ENVS))

@@ -20,6 +20,7 @@ import inspect
 import json
 import logging
 import os
+import platform
 import random
 import signal
 import socket
@@ -877,6 +878,7 @@ class Session:
             "name": socket.gethostname(),
             "pid": os.getpid(),
             "machine": machine(),
+            "runs_on": {"platform": f"{platform.system()} {platform.machine()}"},
             **envs.introduction(),
         }
         self.served, self._reply = 0, b""

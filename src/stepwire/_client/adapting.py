@@ -7,8 +7,8 @@ import gymnasium
 
 from stepwire import _compat
 from stepwire._client.deepmind import from_dm_env
-from stepwire._client.old_gym import GymEnv, to_gymnasium_space
 from stepwire._client.inspecting import attribute, class_names, takes
+from stepwire._client.old_gym import GymEnv, to_gymnasium_space
 from stepwire._client.simulators import BatchedSimulator
 from stepwire._errors import BridgeError
 from stepwire._wire.layout import Layout

@@ -32,5 +32,3 @@ def takes(env: Any, method: str, argument: str) -> bool | None:
         if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
             return False
     return None
-
-
