@@ -1017,11 +1017,11 @@ def make_envs(
     return Envs(envs)
 
 
-def whole_number(given: Any, name: str, least: int) -> int | None:
-    """The argument, or else the environment variable that stands for it."""
+def whole_number(given: Any, name: str, least: int, variables: Mapping[str, str]) -> int | None:
+    """The argument, or else the variable that stands for it."""
     if given is None:
         name = f"STEPWIRE_{name.upper()}"
-        given = os.environ.get(name) or None
+        given = variables.get(name) or None
     if given is not None and not (str(given).isdecimal() and int(given) >= least):
         raise ClientError(f"{name} must be a whole number of at least {least}, not {given!r}.")
     return None if given is None else int(given)
@@ -1044,10 +1044,13 @@ def serve(
     `env` is a function that makes one env, "module:factory", or an id. The defaults of `num_envs`,
     `connect`, `first_slot` and `token` are STEPWIRE_NUM_ENVS and so on, from the environment.
     """
-    count = whole_number(num_envs, "num_envs", 1) or 1
-    first_slot = whole_number(first_slot, "first_slot", 0)
+    told = os.environ.get("STEPWIRE_CONNECT")
+    # A launcher's variables describe a place in its own run, and in no other.
+    variables = {} if told and connect and connect != told else os.environ
+    count = whole_number(num_envs, "num_envs", 1, variables) or 1
+    first_slot = whole_number(first_slot, "first_slot", 0, variables)
     token = token or os.environ.get("STEPWIRE_TOKEN")
-    link = Link(connect or os.environ.get("STEPWIRE_CONNECT") or DEFAULT_ADDRESS, tls_ca)
+    link = Link(connect or told or DEFAULT_ADDRESS, tls_ca)
     factory = partial(find_factory(env) if isinstance(env, str) else env, **(env_kwargs or {}))
     resyncs = 0
     while True:

@@ -14,9 +14,9 @@ from stepwire._errors import (
 from stepwire._version import __version__
 
 if TYPE_CHECKING:
+    from stepwire._client.adapting import adapt
     from stepwire._client.asked_envs import Request
     from stepwire._client.own_loop import Client
-    from stepwire._client.adapting import adapt
     from stepwire._client.run import run_client
     from stepwire.server import BridgeServer
 

@@ -34,7 +34,7 @@ def normalized():
 def newest():
     import gymnasium
 
-    return gymnasium.make("FrozenLake-v1")
+    return gymnasium.make("Blackjack-v1")
 
 
 class Robot(gym.Env):
@@ -112,12 +112,23 @@ class Talker(Robot):
         return {**super()._observe(), "task": "lift it" + " up" * (self.t % 3)}
 
 
+class Forgetful(Talker):
+    """A seed alone decides its episodes, as `stepwire check` demands."""
+
+    def reset(self):
+        self.episodes = 0
+        return super().reset()
+
+
 class Careless(Robot):
     def step(self, action):
         *result, _ = super().step(action)
         loop = {}
         loop["again"] = loop
         return (*result, {"handle": object(), "loop": loop, "kept": 1})
+
+    def close(self):
+        print("closed")
 
 
 def batch():

@@ -245,7 +245,7 @@ def test_its_death_is_noticed_without_waiting_for_it_to_reconnect(spawn, closing
 
 @pytest.mark.parametrize(
     ("python", "env"),
-    [(GYM_23, "CartPole-v1"), (GYM_26, "tests.heavy.old_envs:Talker")],
+    [(GYM_23, "CartPole-v1"), (GYM_26, "tests.heavy.old_envs:Forgetful")],
     ids=named,
 )
 def test_it_passes_every_rule_of_the_check_but_those_of_speed(spawn, python, env):

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 
 import gymnasium
 
-from stepwire._client.launched import making_slot
 from stepwire import _compat
 from stepwire._client.adapting import adapt
+from stepwire._client.launched import making_slot
 from stepwire._errors import BridgeError, printable
 from stepwire._wire.layout import Layout
 
