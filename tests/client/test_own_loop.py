@@ -261,3 +261,35 @@ def test_bad_arguments_are_refused(options, said):
     usual = {"observation_space": Counter.observation_space, "action_space": Counter.action_space}
     with pytest.raises((TypeError, ValueError), match=said):
         stepwire.Client(**usual | options)
+
+
+def test_a_client_that_stays_continues_a_checkpoint_in_the_next_run(closing):
+    where, actions = address(LINKS[0]), np.full((2, 2), 0.5, np.float32)
+    first = closing(BridgeServer(2, listen=where, checkpoints=True, timeout=30))
+    (where,) = first.addresses
+    client = Looping([faults.Walk] * 2, where, stay=True, connect_timeout=2)
+    first.reset(4)
+    for _ in range(20):
+        first.step(actions)
+    state = first.state_dict()
+    expected = [first.step(actions).observations for _ in range(20)]
+    first.close()
+    with BridgeServer(2, listen=where, checkpoints=True, timeout=30) as second:
+        second.load_state_dict(state)
+        assert_same([second.step(actions).observations for _ in range(20)], expected)
+    assert "No stepwire server answered" in str(client.outcome())
+
+
+def test_a_loop_that_never_waits_serves_large_messages(link, serving):
+    server, space = serving(1, link, verify=True), spaces.Box(-1, 1, (1 << 19,), np.float32)
+    envs = [Counter()]
+    envs[0].observation_space = envs[0].action_space = space
+    envs[0].reset = lambda **_: (np.zeros(space.shape, np.float32), {})
+    envs[0].step = lambda action: (-action, 0, False, False, {})
+    actions = np.random.default_rng(0).random((1, *space.shape), np.float32)
+    with own_loop.client_of(envs, server.addresses[0]) as client, ThreadPoolExecutor(1) as trainer:
+        done = trainer.submit(lambda: server.reset() and server.step(actions))
+        for _ in range(2):
+            client.reply(own_loop.results_of(envs, until(client.poll)))
+        until(lambda: client.poll() or done.done())
+        assert_same(done.result().observations, -actions)
