@@ -1,7 +1,6 @@
 """stepwire as a new user gets it."""
 
 import os
-import re
 import shlex
 import subprocess
 import sys
@@ -9,9 +8,12 @@ import sys
 import pytest
 
 from stepwire import BridgeServer
+from tests.helpers.manual import blocks
 from tests.helpers.support import ROOT, address, log_rows
 
 pytestmark = pytest.mark.timeout(900)
+
+README = ROOT / "README.md"
 
 
 def run(*command, cwd=None, **variables):
@@ -19,10 +21,6 @@ def run(*command, cwd=None, **variables):
     done = subprocess.run(words, cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "README.md").read_text(), re.S | re.M)
 
 
 def test_an_empty_environment_runs_the_client_and_with_one_extra_the_demo(tmp_path, spawn):
@@ -54,11 +52,11 @@ def test_an_empty_environment_runs_the_client_and_with_one_extra_the_demo(tmp_pa
 
 def test_the_readme_s_code_runs(tmp_path, spawn):
     """Its `make` and `pip` commands are what CI and the test above run."""
-    commands = [line for block in blocks("sh") for line in block.splitlines()]
+    commands = [line for block in blocks(README, "sh") for line in block.splitlines()]
     ours = [shlex.split(line, comments=True) for line in commands if line.startswith("stepwire ")]
     assert all(line.startswith(("make ", "pip install ", "stepwire ")) for line in commands)
-    launched, listening = blocks("python")
-    client, plot = ours
+    launched, listening = blocks(README, "python")
+    plot, client = ours
     program = os.path.join(os.path.dirname(sys.executable), "stepwire")
 
     run(sys.executable, "-c", launched, cwd=tmp_path)

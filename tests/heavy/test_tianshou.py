@@ -16,6 +16,7 @@ from tianshou.utils.torch_utils import policy_within_training_step
 
 from stepwire.launch import Local
 from stepwire.tianshou import BridgeVectorEnv
+from tests.helpers.manual import example
 from tests.helpers.support import assert_same
 
 cartpole = partial(gymnasium.make, "CartPole-v1")
@@ -77,3 +78,9 @@ def test_attributes_and_dict_observations_are_as_tianshou_s(closing):
         return [[part.tolist() for part in each] for each in steps], envs.get_env_attr("gravity")
 
     assert_same(run(BridgeVectorEnv([make] * 2)), run(DummyVectorEnv([make] * 2)))
+
+
+def test_the_manual_s_example_collects_episodes():
+    exec(example("trainers/tianshou.md"), names := {})
+    assert names["result"].n_collected_steps == 200
+    assert len(names["result"].returns) > 0

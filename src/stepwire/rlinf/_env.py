@@ -34,7 +34,7 @@ ChunkResult = tuple[list[Any], torch.Tensor, torch.Tensor, torch.Tensor, list[In
 class RLinfEnv:
     """Takes RLinf's `env.train` or `env.eval`, and blocks until all slots are filled.
 
-    docs/trainers/rlinf.md lists the keys. With `server`, those that are server options are not
+    docs/reference.md lists the keys. With `server`, those that are server options are not
     used.
     """
 

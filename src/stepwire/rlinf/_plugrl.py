@@ -23,7 +23,7 @@ class _PlugRLConfig(Config):
 class PlugRLEnv(RLinfEnv, gymnasium.Env[Any, Any]):
     """`env_type: plugrl`. It listens and returns, and its first `reset` waits for the clients.
 
-    It never clips an action. docs/trainers/rlinf.md lists what else differs from `RLinfEnv`.
+    It never clips an action. docs/envs/plugrl-bridges.md lists what else differs from `RLinfEnv`.
     """
 
     _config_type = _PlugRLConfig

@@ -1,0 +1,226 @@
+"""The tutorial and the pages' examples, run as a reader would. Loopback is the second machine.
+
+Examples that need other packages are run by those packages' suites.
+"""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.helpers.manual import blocks, example, sections
+from tests.helpers.support import ROOT, log_rows, until
+
+pytestmark = pytest.mark.timeout(400)
+
+MAKE_TOKEN = blocks("running/security.md", "sh")[0]
+PLUGRL_CLIENT = ROOT / "tests/helpers/plugrl_client.py"
+
+
+class Desk:
+    """A reader's folder and terminals. Hosts become loopback, and port 8800 a free one."""
+
+    def __init__(self, folder):
+        self.folder, self._processes = folder, []
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self._port = str(probe.getsockname()[1])
+
+    def _here(self, code):
+        return re.sub(r"0\.0\.0\.0|trainer\.example", "127.0.0.1", code).replace("8800", self._port)
+
+    def save(self, name, code):
+        (self.folder / name).write_text(self._here(code))
+
+    def start(self, command):
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        process = subprocess.Popen(
+            ["bash", "-ec", self._here(command)],
+            cwd=self.folder,
+            env={**os.environ, "PATH": path},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        )
+        self._processes.append(process)
+        return process
+
+    def run(self, command):
+        return finish(self.start(command))
+
+    def close(self):
+        for process in self._processes:
+            kill(process)
+            process.stdout.close()
+
+
+def finish(process):
+    output = process.stdout.read()
+    assert process.wait() == 0, output
+    return output
+
+
+def kill(process):
+    if process.poll() is None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+@pytest.fixture
+def desk(tmp_path, closing):
+    return closing(Desk(tmp_path))
+
+
+def opening(page, language):
+    return blocks(page, language, sections(page)[0][0])
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        "trainers/sb3.md",
+        "trainers/gymnasium.md",
+        "trainers/first-ready.md",
+        "trainers/single-env.md",
+        "trainers/own-adapter.md",
+        "trainers/grpo-in-sandbox.md",
+        "envs/values.md",
+        "envs/batched.md",
+        "envs/check.md",
+        "running/launchers.md",
+        "running/local.md",
+        "running/faults.md",
+        "running/replay.md",
+        "running/verify.md",
+        "running/episode-log.md",
+    ],
+)
+def test_a_page_s_opening_example_prints_what_the_page_says(desk, page):
+    """Each of its blocks gets a terminal."""
+    commands = opening(page, "sh")
+    for code in opening(page, "python"):
+        desk.save("example.py", code)
+        commands.insert(0, "python example.py")
+    assert commands
+    output = "".join(map(finish, [desk.start(command) for command in commands]))
+    for shown in opening(page, "text"):
+        assert shown in output
+
+
+@pytest.mark.parametrize(
+    ("page", "heading"),
+    [
+        ("trainers/gymnasium.md", "Wrappers"),
+        ("trainers/single-env.md", "The old gym API"),
+        ("trainers/own-adapter.md", "Learn the port before the clients start"),
+        ("running/checkpoints.md", "With any other trainer"),
+    ],
+)
+def test_a_later_example_runs(desk, page, heading):
+    desk.save("example.py", example(page, heading))
+    desk.run("python example.py")
+
+
+@pytest.mark.parametrize("page", ["envs/plugrl.md", "envs/plugrl-bridges.md"])
+def test_an_example_trains_on_a_plugrl_client(desk, page):
+    desk.save("example.py", example(page))
+    client = desk.start(f"python {PLUGRL_CLIENT} ws://127.0.0.1:8800 --env Pendulum-v1")
+    desk.run("python example.py")
+    finish(client)
+
+
+def test_clients_started_by_hand_serve_the_trainer(desk):
+    page = "running/machines.md"
+    desk.run(MAKE_TOKEN)
+    desk.save("train.py", example(page).replace("4096", "1"))
+    for process in [desk.start(command) for command in opening(page, "sh")]:
+        finish(process)
+
+
+def test_a_client_with_the_token_joins(desk):
+    page = "running/security.md"
+    desk.run(MAKE_TOKEN)
+    desk.save("example.py", example(page))
+    client = desk.start(opening(page, "sh")[1])
+    desk.run("python example.py")
+    finish(client)
+
+
+def test_status_shows_the_example_s_run(desk):
+    desk.save("example.py", example("running/status.md"))
+    desk.start("python example.py")
+    (command,) = opening("running/status.md", "sh")
+    until(lambda: "12 of 12 slots filled" in desk.start(command).stdout.read(), 120)
+
+
+def test_the_example_s_log_is_plotted(desk):
+    desk.save("example.py", example("running/episode-log.md"))
+    desk.run("python example.py")
+    desk.run(*blocks("running/episode-log.md", "sh", "Plotting"))
+    assert (desk.folder / "runs/a/episodes.png").exists()
+    assert (desk.folder / "compare.png").exists()
+
+
+def edited(script, heading):
+    """The script after the diff in that section of the tutorial."""
+    for hunk in blocks("tutorial.md", "diff", heading)[0].split("@@\n"):
+        lines = hunk.splitlines(keepends=True)
+        old, new = ("".join(line[1:] for line in lines if line[0] != other) for other in "+-")
+        assert script.count(old) == 1, old
+        script = script.replace(old, new)
+    return script
+
+
+def test_every_run_of_the_tutorial_has_the_same_fingerprint(desk):
+    """Its runs are cut short: a reader needs more time in which to kill them than a test does."""
+    log = desk.folder / "episodes.csv"
+
+    def save(script):
+        assert "30_720" in script
+        desk.save("train.py", script.replace("30_720", "3_072"))
+        log.unlink(missing_ok=True)
+
+    def fingerprint(output):
+        return re.search(r"Fingerprint: (\d+)", output)[1]
+
+    def in_mid_run(command):
+        """That is after the second checkpoint."""
+        trainer = desk.start(command)
+        until(lambda: log.exists() and "\n600," in log.read_text(), 200)
+        return trainer
+
+    script = example("tutorial.md")
+    save(script)
+    expected = fingerprint(desk.run("python train.py"))
+
+    save(script := edited(script, "Swap in the bridge"))
+    assert fingerprint(desk.run("python train.py")) == expected
+
+    remote = "Move the envs to a second machine"
+    save(script := edited(script, remote))
+    make_token, train, serve = blocks("tutorial.md", "sh", remote)
+    desk.run(make_token)
+    client = desk.start(serve)
+    assert fingerprint(desk.run(train)) == expected
+    episodes = log_rows(log)
+
+    save(script := edited(script, "Kill the client"))
+    trainer = in_mid_run(train)
+    kill(client)
+    desk.start(serve)
+    output = finish(trainer)
+    (shown,) = blocks("tutorial.md", "text", "Kill the client")
+    assert re.sub(r"\d+", "N", shown) in re.sub(r"\d+", "N", output)
+    assert (fingerprint(output), log_rows(log)) == (expected, episodes)
+
+    save(edited(script, "Kill the trainer"))
+    kill(in_mid_run(train))
+    assert (fingerprint(desk.run(train)), log_rows(log)) == (expected, episodes)
+    assert log.with_suffix(".csv.undone").exists()
