@@ -18,13 +18,17 @@ NEWER_PYTHON ?= $(shell for python in python3.13 $${PYENV_ROOT:-$$HOME/.pyenv}/v
 .PHONY: test-pythons
 test-pythons: $(VENV)/.dev $(NEWER)/.installed $(CONDA)/.installed
 	$(BIN)/pytest -q tests/heavy/test_pythons.py
+	@# What rests on Python's own workings, which change with its version.
+	$(CONDA)/bin/python -m pytest -q tests/launch/test_module_state.py tests/launch/test_children.py
+	$(CONDA)/bin/python -m pytest -q tests/server/test_security.py tests/server/test_platforms.py \
+		-k "certificate or strict"
 
 $(NEWER)/.installed: pyproject.toml mk/pythons.mk | $(VENV)/.dev
 	$(if $(NEWER_PYTHON),$(NEWER_PYTHON) -m venv --clear --without-pip $(NEWER),$(call conda_create,$(NEWER),python=3.13))
 	$(BIN)/python -m pip --python $(NEWER)/bin/python install -q --no-compile -e .
 	touch $@
 
-$(CONDA)/.installed: pyproject.toml mk/pythons.mk
+$(CONDA)/.installed: pyproject.toml tests/portable-requirements.txt mk/pythons.mk
 	$(call conda_create,$(CONDA),python=3.14 pip)
-	$(CONDA)/bin/python -m pip install -q --no-compile -e .
+	$(CONDA)/bin/python -m pip install -q --no-compile -e . -r tests/portable-requirements.txt
 	touch $@

@@ -10,6 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
+from stepwire import _lookup
+
 if sys.platform == "win32":
     from stepwire._windows_subreaper import outlive as outlive
 else:
@@ -68,24 +70,12 @@ def _restore_in_forks(previous: Any, ours: tuple[Any, ...]) -> None:
 @cache
 def machine() -> str:
     """Equal in two processes only if each can look the other up by its id. Empty if unknown."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        # /proc may show another namespace than ours, or hide other users' processes.
-        if os.readlink("/proc/self") == str(os.getpid()):
-            return f"{boot} {os.readlink('/proc/self/ns/pid')} {os.geteuid()}"
-    except OSError:
-        pass
-    return ""
+    return _lookup.machine()
 
 
 def has_ended(its_machine: str, pid: int) -> bool:
     """True only if the process is known to be gone."""
-    if not its_machine or its_machine != machine():
-        return False
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] in (b"Z", b"X")
-    except OSError as error:
-        return isinstance(error, (FileNotFoundError, ProcessLookupError))
+    return bool(its_machine) and its_machine == machine() and _lookup.is_gone(pid)
 
 
 def usable_cores() -> int:

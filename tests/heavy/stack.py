@@ -141,7 +141,7 @@ def masks(python):
 def replaced(python):
     """A client is killed in mid-episode, and another replays its episodes."""
     for link in LINKS:
-        # Only on Linux is a client's death told from a dropped link, so the wait is short.
+        # Under Wine the trainer or the client is on another system, and cannot watch the other.
         options = {"on_client_lost": "replay", "reconnect_timeout": 2}
         with BridgeServer(2, listen=address(link), **options) as server:
             with client_of(server, python, "Walk"):

@@ -6,13 +6,16 @@ import random
 import select
 import socket
 import struct
+import sys
 import threading
 from collections import Counter
 from dataclasses import replace
 
-from stepwire._links import shm
 from stepwire._links.address import Address
 from tests.helpers.support import address
+
+if sys.platform == "linux":
+    from stepwire._links import shm
 
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 

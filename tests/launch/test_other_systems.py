@@ -1,4 +1,4 @@
-"""Launched clients leave nothing behind on Windows and macOS. Other tests show that for Linux."""
+"""How clients end, and leave nothing, on Windows and macOS. Other tests show that for Linux."""
 
 import os
 import subprocess
@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from stepwire import BridgeError, BridgeServer
+from stepwire import BridgeError, BridgeServer, ClientLost, _process
 from stepwire.launch import Command, Local
 from tests.helpers.launching import Holder, gone
-from tests.helpers.support import ROOT, STEPWIRE, client_environment, until
+from tests.helpers.support import ROOT, STEPWIRE, address, client_environment, until
 
 pytestmark = pytest.mark.skipif(sys.platform == "linux", reason="it is for other systems")
 
@@ -89,3 +89,14 @@ def test_ctrl_c_reaches_only_the_trainer():
     started, still_there = train("Local(Simulated)", "interrupt")
     assert still_there == started[:1]
     until(lambda: gone(started))
+
+
+def test_a_client_that_was_started_by_hand_is_missed_without_a_wait(client, link):
+    with BridgeServer(1, listen=address(link), reconnect_timeout=3600) as server:
+        process = client(f"{__name__}:Simulated", server.addresses[0])
+        server.reset()
+        (pid,) = server.call("get", "pid")
+        assert not _process.has_ended(_process.machine(), pid)
+        process.kill()
+        with pytest.raises(ClientLost, match="its process has ended"):
+            server.step([[0.0]])

@@ -181,11 +181,15 @@ def test_a_client_with_another_key_or_none_does_not_join(scheme, complaint, keys
     assert server.status()["filled"] == 0
 
 
-def test_a_client_may_trust_a_signed_certificate_or_its_ca(keys, closing, tmp_path):
-    ca, (cert, key) = keys[0] / "cert.pem", (tmp_path / "cert.pem", tmp_path / "key.pem")
-    command = ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=signed"]
-    command += ["-addext", "subjectAltName=DNS:localhost", "-out", cert, "-keyout", key]
-    subprocess.run([*command, "-CA", ca, "-CAkey", keys[0] / "key.pem"], check=True)
+def test_a_client_may_trust_a_signed_certificate_or_its_ca(closing, tmp_path):
+    ca, cert = tmp_path / "ca.pem", tmp_path / "cert.pem"
+    for flags in (
+        "-subj /CN=ca -out ca.pem -keyout ca.key -addext keyUsage=critical,keyCertSign",
+        "-subj /CN=signed -out cert.pem -keyout key.pem -CA ca.pem -CAkey ca.key "
+        "-addext subjectAltName=DNS:localhost -addext basicConstraints=CA:FALSE",
+    ):
+        command = f"openssl req -x509 -newkey ed25519 -nodes {flags}".split()
+        subprocess.run(command, cwd=tmp_path, check=True)
     server = closing(BridgeServer(2, timeout=30, **protection("wss", tmp_path)[0]))
     for trusted in (ca, cert):
         Client(Counter, server.addresses[0], tls_ca=str(trusted))

@@ -88,6 +88,7 @@ def members_of(owner: Any) -> dict[Any, Any]:
         }
     names = dict(getattr(owner, "__dict__", {}))
     if isinstance(owner, type):
+        names.pop("__annotate_func__", None)  # Python 3.14's, whose closure is the class's own dict
         return {k: v for k, v in names.items() if not k.startswith("__") or function_in(v)}
     return names
 

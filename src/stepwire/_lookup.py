@@ -1,0 +1,74 @@
+"""How each system lets one process look up another by its id.
+
+`machine` names the processes that can see each other's ids, and is empty if that is unknown.
+`is_gone` is true only of a process that is known to have ended.
+"""
+
+import ctypes
+import os
+import sys
+
+if sys.platform == "win32":
+    import _winapi
+
+    _TIME_OF_DAY = 3  # a record that begins with the time of the boot, to 100 ns
+    _NO_SUCH_PROCESS = 87
+
+    def machine() -> str:
+        record = (ctypes.c_int64 * 6)()
+        query = ctypes.WinDLL("ntdll").NtQuerySystemInformation
+        if query(_TIME_OF_DAY, record, ctypes.sizeof(record), None):
+            return ""
+        return f"{record[0]} {os.environ.get('COMPUTERNAME')}"  # a container has its own name
+
+    def is_gone(pid: int) -> bool:
+        if not 0 < pid < 1 << 32:
+            return False
+        try:
+            handle = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, pid)
+        except OSError as error:
+            return error.winerror == _NO_SUCH_PROCESS
+        try:
+            return _winapi.WaitForSingleObject(handle, 0) == _winapi.WAIT_OBJECT_0
+        finally:
+            _winapi.CloseHandle(handle)
+
+elif sys.platform == "darwin":
+    import contextlib
+    import select
+
+    def machine() -> str:
+        boot, size = ctypes.create_string_buffer(64), ctypes.c_size_t(64)
+        ctypes.CDLL(None).sysctlbyname(
+            b"kern.bootsessionuuid", boot, ctypes.byref(size), None, ctypes.c_size_t(0)
+        )
+        return boot.value.decode()
+
+    def is_gone(pid: int) -> bool:
+        # Unlike a signal, this also fails for a process that its parent has not yet waited for.
+        try:
+            event = select.kevent(pid, select.KQ_FILTER_PROC, fflags=select.KQ_NOTE_EXIT)
+            with contextlib.closing(select.kqueue()) as queue:
+                queue.control([event], 0)
+        except (OSError, OverflowError, ValueError) as error:
+            return isinstance(error, ProcessLookupError)
+        return False
+
+else:
+    from pathlib import Path
+
+    def machine() -> str:
+        try:
+            boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+            # /proc may show another namespace than ours, or hide other users' processes.
+            if os.readlink("/proc/self") == str(os.getpid()):
+                return f"{boot} {os.readlink('/proc/self/ns/pid')} {os.geteuid()}"
+        except OSError:
+            pass
+        return ""
+
+    def is_gone(pid: int) -> bool:
+        try:
+            return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] in (b"Z", b"X")
+        except OSError as error:
+            return isinstance(error, (FileNotFoundError, ProcessLookupError))
