@@ -6,7 +6,7 @@ RUN_BENCH := PYTHONPATH=$(BENCH)/$(PUFFERLIB) $(BENCH)/bin/python -m benchmarks
 .PHONY: bench bench-breakdown bench-real bench-scale bench-compression test-bench
 bench: $(BENCH)/.installed
 	$(RUN_BENCH).steps $(ARGS)
-	$(MAKE) bench-pool ARGS=
+	$(MAKE) bench-pool bench-agents ARGS=
 
 bench-breakdown bench-real bench-scale bench-compression: bench-%: $(BENCH)/.installed
 	$(RUN_BENCH).$* $(ARGS)

@@ -94,29 +94,38 @@ class Adapter:
         return getattr(self.env, name)
 
 
-def _forwards_reads(layer: Any) -> bool:
-    """Whether it is a wrapper that shows the attributes of what it wraps as its own."""
-    if isinstance(layer, (gymnasium.Wrapper, VectorWrapper)):
-        return OLD
-    old_wrapper = getattr(sys.modules.get("gym"), "Wrapper", ())
-    return isinstance(layer, (Adapter, old_wrapper))
+def has_agents(env: Any) -> bool:
+    """Whether it is one of PettingZoo's envs, whose spaces are methods that take an agent."""
+    space = getattr(env, "observation_space", None)
+    return callable(space) and not isinstance(space, gymnasium.Space)
 
 
 def wrappers_of(env: Any) -> list[Any]:
     """The env and each layer beneath it, outermost first."""
     layers = [env]
-    while isinstance(layers[-1], (gymnasium.Wrapper, VectorWrapper)) or _forwards_reads(layers[-1]):
-        layers.append(layers[-1].env)
+    while (inner := _beneath(layers[-1])) is not None:
+        layers.append(inner)
     return layers
+
+
+def _beneath(layer: Any) -> Any:
+    old_wrapper = getattr(sys.modules.get("gym"), "Wrapper", ())
+    if isinstance(layer, (gymnasium.Wrapper, VectorWrapper, Adapter, old_wrapper)):
+        return layer.env
+    if has_agents(layer) and getattr(layer, "unwrapped", layer) is not layer:
+        return vars(layer).get("aec_env", vars(layer).get("env"))
+    return None
 
 
 def owner_of(env: Any, name: str) -> Any:
     """The outermost layer that has the attribute itself, else None.
 
-    In 0.29 wrappers forward reads with a warning, and there is no `set_wrapper_attr`.
+    All wrappers but those of Gymnasium 1.0 and later show what they wrap as their own.
     """
-    for layer in wrappers_of(env):
-        if (name in dir(layer)) if _forwards_reads(layer) else hasattr(layer, name):
+    layers = wrappers_of(env)
+    for layer in layers:
+        keeps_apart = not OLD and isinstance(layer, (gymnasium.Wrapper, VectorWrapper))
+        if hasattr(layer, name) if keeps_apart or layer is layers[-1] else name in dir(layer):
             return layer
     return None
 

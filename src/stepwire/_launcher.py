@@ -50,6 +50,7 @@ class LaunchSpec:
     # The tokens that `environ` has given out, by which the server knows a client that does not
     # name its slots. None if the user chose the run's token.
     own_tokens: dict[str, Share] | None = field(default=None, repr=False)
+    slots_per_env: int = 1  # one for each agent, once a client has told how many there are
 
     @property
     def address(self) -> str:
@@ -57,10 +58,11 @@ class LaunchSpec:
         return str(self.addresses[0].reachable())
 
     def shares(self, clients: int) -> list[Share]:
-        """Divide the slots in order, and as evenly as they can be, among that many clients."""
-        if clients > self.num_envs:
-            raise ValueError(f"{clients} clients cannot share {self.num_envs} envs; lower clients")
-        edges = [-(-self.num_envs * index // clients) for index in range(clients + 1)]
+        """Divide the envs in order, and as evenly as they can be, among that many clients."""
+        envs = self.num_envs // self.slots_per_env
+        if clients > envs:
+            raise ValueError(f"{clients} clients cannot share {envs} envs; lower clients")
+        edges = [-(-envs * index // clients) * self.slots_per_env for index in range(clients + 1)]
         return [Share(index, a, b - a) for index, (a, b) in enumerate(pairwise(edges))]
 
     def environ(self, share: Share) -> dict[str, str]:

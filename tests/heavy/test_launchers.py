@@ -495,6 +495,6 @@ def test_a_node_is_killed_under_replay(cluster, in_process, caplog):
     launcher = Ray("Pendulum-v1", 4, resources={"CPU": 0.5})
     env = BridgeVecEnv(4, launcher=launcher, on_client_lost="replay")
     assert train(env, kill_the_node) == in_process
-    assert "has replayed its episodes, and they match" in caplog.text
+    assert "has taken the lost client's place" in caplog.text
     # The run can be over before Ray's health checks have given the node up.
     until(lambda: sum(node["Alive"] for node in ray.nodes()) == 1, PATIENCE)

@@ -39,7 +39,7 @@ def columns(context: CheckContext) -> str:
 def reset_mask(context: CheckContext) -> str:
     rollout = context.run(context.rollout(), _FEW)
     rollout.reset((), seeds=rollout.seeds())
-    rollout.reset({rollout.size - 1}, seeds=rollout.seeds())
+    rollout.reset(rollout.envs[-rollout.width :], seeds=rollout.seeds())
     return context.compare(context.run(rollout, _FEW), "after a reset of only the last env")
 
 
@@ -76,7 +76,8 @@ def mask(context: CheckContext) -> str:
 
 
 def _masked_step(context: CheckContext, rollout: Rollout, turn: int) -> None:
-    rollout.go_on(context.passed("reset_mask"), [env for env in rollout.envs if (env + turn) % 3])
+    chosen = [env for env in rollout.envs if (env // rollout.width + turn) % 3]
+    rollout.go_on(context.passed("reset_mask"), chosen)
 
 
 def chunk(context: CheckContext) -> str:
@@ -120,6 +121,7 @@ def summed_chunk(context: CheckContext) -> None:
 def call(context: CheckContext) -> str:
     rollout = context.rollout()
     envs = list(rollout.envs)
+    numbers = [env // rollout.width for env in envs]  # one env's agents share its attributes
 
     def ask(op: m.CallOp, name: str, *args: Any) -> Any:
         return rollout.peer.ask(m.Call(op, name, envs, list(args)))
@@ -142,10 +144,10 @@ def call(context: CheckContext) -> str:
         expect(has, [False] * rollout.size, "`has` for an attribute that does not exist")
         if not missing.missing_attribute:
             raise Fault("`get` failed without `missing_attribute` for one that does not exist")
-        if isinstance(reply := ask("set", _NO_SUCH, *envs), m.Failure):
+        if isinstance(reply := ask("set", _NO_SUCH, *numbers), m.Failure):
             declined = f"but it declines to `set` a new attribute: {printable(reply.message, 200)}"
         else:
-            expect(ask("get", _NO_SUCH), envs, "`get` after `set`")
+            expect(ask("get", _NO_SUCH), numbers, "`get` after `set`")
     return context.compare(context.run(rollout, _FEW), "after calls") or declined
 
 

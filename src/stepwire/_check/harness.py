@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 
 from stepwire import _links
 from stepwire._check.command import Command
-from stepwire._check.peer import Peer, RunSettings
+from stepwire._check.peer import ALWAYS_GRANTED, Peer, RunSettings
 from stepwire._check.verdicts import Fault
 from stepwire._errors import BridgeError
 from stepwire._links.address import Address
@@ -14,7 +14,6 @@ from stepwire._links.base import Link, LinkSettings, Listener
 from stepwire._links.poller import Poller
 from stepwire._links.stream import Stream
 from stepwire._wire import messages as m
-from stepwire._wire.features import Feature
 from stepwire.server._options import Options
 
 _TICK = 0.01
@@ -96,7 +95,7 @@ class Harness:
 
     def session(self, *wanted: str) -> Peer:
         """A seated connection that uses just these of the features that a `welcome` turns on."""
-        if self.peer and self.peer.granted - {Feature.RESUME} == set(wanted):
+        if self.peer and self.peer.granted - ALWAYS_GRANTED == set(wanted):
             return self.peer
         return self.seat(self.new_connection(), wanted)
 

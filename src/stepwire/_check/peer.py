@@ -24,6 +24,7 @@ from stepwire.server._options import Options
 
 _RANDOM_BYTES = 16
 _MOST_UNREAD = 8
+ALWAYS_GRANTED = {Feature.RESUME, Feature.AGENTS}
 HORIZON = 3  # of the chunks that a PlugRL client gets
 
 
@@ -119,7 +120,7 @@ class Peer:
     def seat(self, wanted: Collection[str] = (), token: str | None = None) -> None:
         """Read its spaces and welcome it, with the proof that `token` gives."""
         settings = self._settings
-        options, self.granted = settings.options, self.features & {Feature.RESUME, *wanted}
+        options, self.granted = settings.options, self.features & {*ALWAYS_GRANTED, *wanted}
         if self.native:
             client = read_join(self.join, "", options, settings.spaces, self.granted)
             self.link.send(welcome(settings.run, self.granted, options, self.exchange.proof(token)))

@@ -48,6 +48,9 @@ class Rollout:
         self.peer, self.mode = peer, mode
         self.size = peer.dialect.size
         self.envs = range(self.size)
+        agents = peer.client.agents
+        self.width = len(agents or (None,))  # the slots of one env, which go together
+        self.firsts = self.envs[:: self.width]
         self.events: list[list[Event]] = [[] for _ in self.envs]
         self.infos: list[Any] = []  # of each request, with its final ones, as msgpack
         self.taken = [0] * self.size
@@ -55,8 +58,10 @@ class Rollout:
         self.retype: dict[np.dtype[Any], str] = {}  # other dtypes to send actions in
         self.request: m.Advance
         self.result: Columns
-        self._space = copy.deepcopy(peer.actions.space)
-        self._space.seed(0)
+        own = [each.actions for each in agents.spaces] if agents else [peer.actions]
+        self._spaces = [copy.deepcopy(layout.space) for layout in own]
+        for seed, space in enumerate(self._spaces):
+            space.seed(seed)
         self._samples: list[list[Any]] = []
 
     def seeds(self, offset: int = 0) -> list[Any] | None:
@@ -115,9 +120,11 @@ class Rollout:
         return columns
 
     def _action(self, env: int, ahead: int) -> list[Any]:
-        index = ((self.taken[env] + ahead) * self.size + env) % _DISTINCT_ACTIONS
+        index = (self.taken[env] + ahead) * self.size + env
+        index %= _DISTINCT_ACTIONS * self.width
         while len(self._samples) <= index:
-            self._samples.append(self.peer.actions.split(self._space.sample()))
+            space = self._spaces[len(self._samples) % self.width]
+            self._samples.append(self.peer.actions.split(space.sample()))
         return self._samples[index]
 
     def _pack(self, columns: Sequence[Any]) -> list[Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-from stepwire._check import features, lifecycle, steps
+from stepwire._check import agents, features, lifecycle, steps
 from stepwire._check.context import CheckContext
 from stepwire._check.verdicts import (
     FAULTS,
@@ -53,6 +53,8 @@ def run_rules(context: CheckContext) -> Iterator[Verdict]:
             str(name): rule if name in context.features else _unlisted
             for name, rule in _FEATURES.items()
         }
+        if Feature.AGENTS in context.features:
+            rules["agents"] = agents.agents
         if Feature.RESUME not in context.features:
             rules["lost link"] = lifecycle.lost_link
         rules["refusal"] = lifecycle.refusal

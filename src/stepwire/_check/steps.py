@@ -11,6 +11,7 @@ from stepwire._check.context import CheckContext
 from stepwire._check.rollout import Event, Rollout
 from stepwire._check.verdicts import Fault, NotChecked, NotSupported
 from stepwire._errors import printable
+from stepwire._wire.agents import ALIVE
 from stepwire._wire.layout import Leaf
 from stepwire.server._batch import Batch
 
@@ -51,11 +52,14 @@ def _inspect(rollout: Rollout, batch: Batch) -> None:
         raise Fault(f"a reward reads as {reward}, as an integer's bytes would", "dtypes")
     layout = rollout.peer.observations
     rows = layout.rows(layout.split(batch.observations), rollout.size)
-    for env, seen in [*enumerate(rows), *((env, f[0]) for env, f in batch.finals.items())]:
+    shown = [(env, (seen, batch.infos.get(env, {}))) for env, seen in enumerate(rows)]
+    for env, (seen, info) in [*shown, *batch.finals.items()]:
+        if rollout.peer.client.agents and not info.get(ALIVE, True):
+            continue  # it shows zeros, which its space need not hold
         for leaf, part in zip(layout.leaves, layout.split(seen), strict=True):
             if leaf.fixed and not _holds(leaf, leaf.conform(part)):
-                shown = printable(f"{leaf.name} is {part}, outside {leaf.space}", 300)
-                raise Fault(f"env {env}'s {shown}", "bounds")
+                what = printable(f"{leaf.name} is {part}, outside {leaf.space}", 300)
+                raise Fault(f"env {env}'s {what}", "bounds")
 
 
 def _holds(leaf: Leaf, array: Any) -> bool:
@@ -129,7 +133,7 @@ def seeding(context: CheckContext) -> str:
         return f"though {_RESETS} different seeds all gave the same first observation"
     # Only where starts are varied enough for these not to be chance.
     if len(seeded) > _RESETS // 2:
-        if rollout.size > 1 and all(len(set(row)) == 1 for row in seeded):
+        if len(rollout.firsts) > 1 and all(len(set(row)) == 1 for row in seeded):
             raise Fault("its envs got different seeds, yet they always started alike")
         if len({starts(None) for _ in range(_RESETS)}) == 1:
             raise Fault("every reset without a seed gave the same first observations")

@@ -65,6 +65,9 @@ NATIVE_FIXES = {
     "columns": "Read a request that begins with four zero bytes as a frame. Answer with the fixed "
     "part, then the extras, the rows and the observations, and announce each shape before or with "
     "its first row.",
+    "agents": "Seed an env from its first slot. Give every slot's info `alive`, show zeros and no "
+    "reward for an absent agent, and list an agent that misses any of its env's steps in "
+    "`agent_ends` when it ends.",
     "reset_mask": "In a `reset`, leave an env whose byte of `ops` is 0 as it is, and send its "
     "last observation again.",
     "disabled": "When `autoreset` is false, reset nothing and send no `finals`.",

@@ -205,8 +205,8 @@ class AskedEnvs(EnvList):
     def _save(self, index: int) -> Any:
         return self.envs[index].state
 
-    def _reached(self, request: m.Call) -> Iterator[Any]:
-        return (env.target for env in super()._reached(request))
+    def reached(self, request: m.Call) -> Iterator[Any]:
+        return (env.target for env in super().reached(request))
 
     def call(self, request: m.Call, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
         try:

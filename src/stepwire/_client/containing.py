@@ -2,14 +2,15 @@
 
 import copy
 import traceback
+from collections.abc import Sequence
 from typing import Any
 
 
 class ContainingEnv:
     """Stands in for an env's `step` and `reset`. It owns the last observation that was real."""
 
-    def __init__(self, env: Any) -> None:
-        self._env = env
+    def __init__(self, env: Any, fault_info: Sequence[tuple[str, Any]]) -> None:
+        self._env, self._fault_info = env, fault_info
         self._last: Any = None
         self._ended = False
         self._info: dict[str, Any] | None = None  # once it has raised, until it is reset
@@ -32,4 +33,4 @@ class ContainingEnv:
                 self._last = copy.deepcopy(result[0])
                 self._ended = self._ended or any(result[2:4])
                 return result
-        return self._last, 0.0, False, True, dict(self._info)
+        return self._last, 0.0, False, True, self._info | dict(self._fault_info)

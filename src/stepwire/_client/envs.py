@@ -19,6 +19,7 @@ from stepwire._errors import BridgeError, Unsupported
 from stepwire._wire import messages as m
 from stepwire._wire import values
 from stepwire._wire.actions import unpack_actions
+from stepwire._wire.agents import Agents
 from stepwire._wire.features import MODES, Feature
 from stepwire._wire.layout import Layout, WrongShape
 
@@ -41,6 +42,7 @@ class Envs(ABC):
     features: frozenset[str]
     notices_of_loss: Sequence[str] = ()  # what replacing this client would cost
     varied: Sequence[str] = ()  # "observation" and "action", if the envs differ in those bounds
+    agents: Agents | None = None  # if each env has several, and takes a slot for each
 
     def __init__(self, size: int, observation_space: Any, action_space: Any, sample: Any) -> None:
         self.size = size
@@ -109,6 +111,8 @@ class EnvList(Envs):
         }
     )
 
+    fault_info: Sequence[tuple[str, Any]] = ()  # added to the info of an env that has raised
+
     def __init__(self, envs: list[Any]) -> None:
         self.envs = envs
         super().__init__(len(envs), envs[0].observation_space, envs[0].action_space, envs[0])
@@ -131,10 +135,9 @@ class EnvList(Envs):
         super().prepare(features, depth, trusted)
         layouts = self.observations, self.actions
         self._replayable = Feature.REPLAY in features
-        self._saved = [SavedState(env) for env in self.envs]
-        self._containing = [
-            ContainingEnv(e) for e in self.envs if Feature.CONTAIN_ERRORS in features
-        ]
+        self._saved = [self.saved_state(env) for env in self.envs]
+        contained = self.envs if Feature.CONTAIN_ERRORS in features else []
+        self._containing = [ContainingEnv(env, self.fault_info) for env in contained]
         inner: list[Any] = self._containing or self.envs
         self._digesting = [
             DigestingEnv(env, *layouts, partial(self._save, index))
@@ -143,6 +146,9 @@ class EnvList(Envs):
         ]
         self._runners = self._digesting or inner
         self._last = [_NEVER_RESET] * self.size
+
+    def saved_state(self, env: Any) -> SavedState:
+        return SavedState(env)
 
     def step(self, request: m.Step) -> None:
         reply, last = self.reply, self._last
@@ -289,9 +295,9 @@ class EnvList(Envs):
         return [(index, env.generator) for index, env in enumerate(envs) if env.generator] or None
 
     def call(self, request: m.Call, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
-        return calls.apply_each(self._reached(request), request, args, kwargs, self.notes)
+        return calls.apply_each(self.reached(request), request, args, kwargs, self.notes)
 
-    def _reached(self, request: m.Call) -> Iterator[Any]:
+    def reached(self, request: m.Call) -> Iterator[Any]:
         """Each env of a call in turn. A method may draw on the generator, so that is saved too."""
         generators, notes = self.per_env(request.generators), self.notes
         for notes.carried_out, index in enumerate(request.envs):

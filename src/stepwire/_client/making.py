@@ -14,6 +14,7 @@ import gymnasium
 from stepwire import _compat
 from stepwire._client.adapting import adapt
 from stepwire._client.launched import making_slot
+from stepwire._client.parallel import agents_of
 from stepwire._errors import BridgeError, printable
 from stepwire._wire.layout import Layout
 
@@ -38,27 +39,54 @@ def make_envs(
         source = find_factory(source)
     check_source(source)
     factories = [source] * (count or 1) if callable(source) else source
-    if count not in (None, len(factories)):
-        raise ValueError(f"env has {len(factories)} factories, but num_envs is {count}")
+    if (count or 0) % len(factories):  # it may be a multiple, if each env has several agents
+        raise _wrong_count(len(factories), count)
     envs: list[Any] = []
     cores: set[int] = set()
+    slots = 1  # of each env
     try:
         for factory in factories:
-            with making_slot(first_slot, len(envs)):
+            with making_slot(first_slot, len(envs) * slots):
                 envs.append(factory(**kwargs))
             _refuse_foreign_vector_env(envs[-1])
             core = _compat.wrappers_of(envs[-1])[-1]
             cores.add(id(getattr(core, "unwrapped", core)))
-            envs[-1] = adapt(envs[-1])
+            if len(cores) < len(envs):
+                raise BridgeError(
+                    "The factory returned the same env twice. It must make a new one each time."
+                )
+            if not _compat.has_agents(envs[-1]):
+                envs[-1] = adapt(envs[-1])
             if isinstance(envs[-1], gymnasium.vector.VectorEnv):
                 alone = len(envs) == 1 and (callable(source) or len(factories) == 1)
                 _check_size(envs[-1], count, alone)
                 return envs[0]
-            _check(envs, cores)
+            if any(map(_compat.has_agents, (envs[0], envs[-1]))):
+                slots = _check_agents(envs)
+                if callable(source) and len(envs) == _whole_envs(count, slots):
+                    break
+            else:
+                _check_spaces(envs)
+            if not callable(source) and count not in (None, len(source), len(source) * slots):
+                raise _wrong_count(len(source), count)
     except BaseException:
         close_envs(envs)
         raise
     return envs
+
+
+def _wrong_count(factories: int, count: int | None) -> ValueError:
+    return ValueError(f"env has {factories} factories, but num_envs is {count}")
+
+
+def _whole_envs(slots: int | None, agents: int) -> int:
+    """A launcher cannot know the number of agents, so the server puts its mistake right."""
+    if slots and slots % agents and slots > 1 and "STEPWIRE_CLIENT_INDEX" not in os.environ:
+        raise BridgeError(
+            f"This client is to serve {slots} slots, but each env takes a slot for each of its "
+            f"{agents} agents. Make num_envs a multiple of {agents}."
+        )
+    return -(-(slots or 1) // agents)
 
 
 def close_envs(envs: Sequence[Any]) -> None:
@@ -129,12 +157,19 @@ def _check_size(env: Any, count: int | None, alone: bool) -> None:
         )
 
 
-def _check(envs: list[Any], cores: set[int]) -> None:
-    first, env = envs[0], envs[-1]
-    if len(cores) < len(envs):
+def _check_agents(envs: list[Any]) -> int:
+    """Returns how many agents each has."""
+    both = [agents_of(env) for env in (envs[0], envs[-1]) if _compat.has_agents(env)]
+    if len(both) < 2 or not both[0].equals(both[1]):
         raise BridgeError(
-            "The factory returned the same env twice. It must make a new one each time."
+            f"Env {len(envs) - 1} and env 0 differ in their possible_agents, or in those agents' "
+            "spaces. All envs must agree in both."
         )
+    return len(both[0])
+
+
+def _check_spaces(envs: list[Any]) -> None:
+    first, env = envs[0], envs[-1]
     for name in ("observation_space", "action_space"):
         if not Layout(getattr(env, name), name).fits(Layout(getattr(first, name), name)):
             raise BridgeError(

@@ -67,6 +67,8 @@ class ReplyBuilder:
         self._memory: Any = None
         self._shared: dict[tuple[int, ...], list[Any]] = {}
         self.announces = False  # whether a finished reply may hold what is said only once
+        self.agent_ends: list[m.AgentEnd] = []
+        self._others: list[tuple[int, Any]] = []
         self._resize(1)
         self.begin(1, None, None)
 
@@ -168,6 +170,9 @@ class ReplyBuilder:
             m.Final(env, packed, self.codec.pack_info(info or {}, self._dropped.add))
         )
 
+    def put_others(self, env: int, others: dict[str, Any]) -> None:
+        self._others.append((env, self.codec.pack_info(others, self._dropped.add)))
+
     def outcome(self) -> dict[str, Any]:
         """The rewards and flags, as fields of a message."""
         rewards = self.rewards.cast("B")
@@ -191,7 +196,8 @@ class ReplyBuilder:
             if self._described and not request.quiet:
                 entries, buffers = self._observation_entries(request)
         shapes = self._shapes.unannounced
-        if shapes or entries or self._info_values or final_values or generators or self.errors:
+        loose = self._info_values or final_values or generators or self.errors
+        if shapes or entries or loose or self.agent_ends or self._others:
             named = self._values(final_values, generators)
             extras = m.to_msgpack(frames.Extras(shapes, entries, **named))
         _pack_head(fixed, 0, len(extras), request.seq, seconds, placed)
@@ -218,11 +224,14 @@ class ReplyBuilder:
 
     def _values(self, finals: list[m.Final], generators: Any) -> dict[str, Any]:
         self.announces = True
+        agent_ends, others, self.agent_ends, self._others = self.agent_ends, self._others, [], []
         return {
             "infos": self._info_values,
             "finals": finals or None,
             "generators": generators,
             "errors": self.errors,
+            "agent_ends": agent_ends or None,
+            "others": others or None,
             "dropped": self._dropped.unsent or None,
             "notices": self.notices.unsent or None,
         }

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
+from stepwire import _compat
+from stepwire._client.agents import AgentEnvs
 from stepwire._client.batched import BatchedEnvs
 from stepwire._client.connection import Connection
 from stepwire._client.envs import EnvList, Envs
@@ -49,7 +51,9 @@ def run_client(
 
     def make() -> Envs:
         made = make_envs(env, num_envs, env_kwargs or {}, first_slot)
-        return EnvList(made) if isinstance(made, list) else BatchedEnvs(made)
+        if not isinstance(made, list):
+            return BatchedEnvs(made)
+        return AgentEnvs(made) if _compat.has_agents(made[0]) else EnvList(made)
 
     with contextlib.closing(connection), contextlib.ExitStack() as open_envs:
 

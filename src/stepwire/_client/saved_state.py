@@ -40,11 +40,11 @@ class SavedState:
             names = class_names(layer)
             attributes = [each for name in names for each in _ATTRIBUTES.get(name, ())]
             own = all(hasattr(type(layer), each) for each in ("state_dict", "load_state_dict"))
-            if attributes or own or _ALE in names:
+            if attributes or own or _ALE in names or _compat.has_agents(layer):
                 self._layers.append((layer, attributes, own, _ALE in names))
 
     def generator(self) -> Any:
-        generator = self._core.np_random
+        generator = getattr(self._core, "np_random", None)  # an env with agents need have none
         return generator.get_state() if isinstance(generator, np.random.RandomState) else generator
 
     def save(self) -> Any:
@@ -62,7 +62,9 @@ class SavedState:
         for layer, state in states:
             _restore(layer, state)
         # In place where possible, since an env may have handed its generator to its parts.
-        ours: Any = self._core.np_random
+        ours: Any = getattr(self._core, "np_random", None)
+        if generator is None:
+            return
         if isinstance(generator, tuple):
             if not isinstance(ours, np.random.RandomState):  # the env makes one when it is seeded
                 ours = self._core.np_random = np.random.RandomState()
@@ -80,6 +82,9 @@ def _save(layer: Any, attributes: list[str], own: bool, is_ale: bool) -> dict[st
         for name in attributes
         if name in present
     }
+    if _compat.has_agents(layer):  # PettingZoo has no rule for the name of a generator
+        named = present.keys() - {"np_random"}
+        state |= {n: present[n] for n in sorted(named) if type(present[n]) is np.random.Generator}
     if is_ale:
         state["emulator"] = layer.clone_state(include_rng=True).serialize()
     if own:

@@ -49,6 +49,7 @@ def introduction(envs: Envs, first_slot: int | None, trusted: bool = False) -> m
         described = [
             raw(codec.describe_space(layout.space, values.ANY_DEPTH)) for layout in layouts
         ]
+        agents = envs.agents.declare(codec) if envs.agents else m.NO_AGENTS
     except TypeError as error:
         raise BridgeError(f"The env cannot be served: {error}.") from None
     return m.Join(
@@ -65,6 +66,7 @@ def introduction(envs: Envs, first_slot: int | None, trusted: bool = False) -> m
         render_mode=envs.render_mode and str(envs.render_mode),
         metadata=raw(codec.pack_info(envs.metadata, lambda key: None)),
         notices_of_loss=list(envs.notices_of_loss),
+        agents=agents,
         varied=list(envs.varied),
         notices=list(dict.fromkeys(notices)),
     )

@@ -56,6 +56,8 @@ class Columns(msgspec.Struct):
     stand_ins: Sequence[int] = ()  # envs whose rows the server wrote itself
     cut: Sequence[int] = ()  # envs whose episode a fault has ended
     errors: Sequence[tuple[int, str]] = ()  # envs that were cut for raising, with the traceback
+    agent_ends: Sequence[m.AgentEnd] = ()
+    others: Sequence[tuple[int, Any]] = ()  # what an env's dicts held for no agent that was there
 
     def outcomes(self, size: int) -> list[Array]:
         """Copies of the rewards and both flags, as [env, sub-step]."""

@@ -22,6 +22,7 @@ class Feature(str, Enum):
     DIGEST = "digest"
     REPLAY = "replay"
     CONTAIN_ERRORS = "contain_errors"
+    AGENTS = "agents"
     # Not on the wire: the client runs a chunk until its episode ends, and sums the rewards.
     SUMMED_CHUNK = "summed_chunk"
 

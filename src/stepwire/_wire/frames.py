@@ -35,6 +35,8 @@ class Extras(msgspec.Struct, omit_defaults=True):
     finals: list[m.Final] | None = None
     generators: list[tuple[int, Any]] | None = None
     errors: list[tuple[int, str]] | None = None
+    agent_ends: list[m.AgentEnd] | None = None
+    others: list[tuple[int, Any]] | None = None
     dropped: list[str] | None = None
     notices: list[str] | None = None
 

@@ -115,6 +115,15 @@ class Layout:
             return columns[0]
         return [self.join([column[row] for column in columns]) for row in range(count)]
 
+    def row(self, batch: Any, index: int) -> Any:
+        """One env's value in a batch. A Box of shape () holds arrays, and a Discrete scalars."""
+        return self.join(
+            [
+                column[index, ...] if isinstance(leaf.space, spaces.Box) else column[index]
+                for leaf, column in zip(self.leaves, self.split(batch), strict=True)
+            ]
+        )
+
     def batch(self, values: Sequence[Any]) -> Any:
         """Several envs' values as Gymnasium batches them, each leaf in its own dtype."""
         parts = [self.split(value) for value in values]

@@ -23,6 +23,7 @@ StopCode: TypeAlias = Literal["done", "full", "refused", "resync", "wait"]
 CallOp: TypeAlias = Literal["get", "has", "set", "set_outer", "call", "get_or_call", "wrapped"]
 CALL_OPS = get_args(CallOp)
 SETS = ("set", "set_outer")
+NO_AGENTS = msgspec.Raw(msgspec.msgpack.encode({"ids": []}))
 
 
 class Message(msgspec.Struct, tag_field="type", tag=str.lower, omit_defaults=True):
@@ -58,6 +59,7 @@ class Join(Message):
     notices: list[str] = []
     notices_of_loss: list[str] = []  # for a trainer that would replace it
     child_proof: bytes = b""
+    agents: msgspec.Raw = NO_AGENTS
     runs_on: dict[str, str] = {}  # its platform, and its versions of numpy and Gymnasium
 
 
@@ -142,6 +144,15 @@ class Final(msgspec.Struct):
     info: Any = {}
 
 
+class AgentEnd(msgspec.Struct):
+    """The end of an agent that was not there for the whole of its env's episode."""
+
+    env: int  # its slot, counted from the client's first
+    terminated: bool
+    truncated: bool
+    steps: int
+
+
 class Compressed(msgspec.Struct):
     lz4: int
 
@@ -163,6 +174,8 @@ class Result(Outcome, kw_only=True):
     digests: bytes = b""
     generators: list[tuple[int, Any]] | None = None
     errors: list[tuple[int, str]] | None = None
+    agent_ends: list[AgentEnd] | None = None
+    others: list[tuple[int, Any]] | None = None
     dropped: list[str] | None = None
     notices: list[str] | None = None
 

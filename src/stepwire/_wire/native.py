@@ -1,6 +1,7 @@
 """The server's side of the native dialect, for clients that send their results as msgpack."""
 
 from collections.abc import Sequence
+from operator import or_
 from typing import Any
 
 from stepwire._errors import ProtocolError, Topic
@@ -32,11 +33,13 @@ class NativeDialect(Dialect):
         digested: bool = False,
         verified: bool = False,
         vector_mode: object = None,
+        slots_per_env: int = 1,
     ) -> None:
         """`vector_mode` is the autoreset mode of the VectorEnv that the client serves, if any."""
         self.size, self.layout, self.codec, self.features = size, layout, codec, features
         self.casts_actions = Feature.ANY_DTYPE not in features
         self._digested, self._verified, self._vector_mode = digested, verified, vector_mode
+        self._slots_per_env = slots_per_env
 
     @staticmethod
     def stop_message(code: Dismissal, reason: str) -> tuple[bytes, str]:
@@ -46,6 +49,8 @@ class NativeDialect(Dialect):
         return offered.fits(wanted)
 
     def explain_lack(self, feature: str) -> str:
+        if self._slots_per_env > 1:
+            return "Its envs have several agents."
         if not self._vector_mode:
             return f"It does not list the feature '{feature}'."
         advice = "Have its factory make single envs, or a VectorEnv with another mode."
@@ -143,6 +148,20 @@ class NativeDialect(Dialect):
         for env, _ in sent.errors or ():
             self._check_env(env)
         columns.cut, columns.errors = [env for env, _ in sent.errors or ()], sent.errors or ()
+        if Feature.AGENTS in self.features:
+            self._read_agents(sent, columns)
+
+    def _read_agents(self, sent: Any, columns: Columns) -> None:
+        columns.agent_ends = sent.agent_ends or ()
+        for end in columns.agent_ends:
+            self._check_env(end.env)
+            if not 0 <= end.steps < 1 << 62:
+                raise ProtocolError("an agent's `steps` must be a count")
+        columns.others = [(env, self._info(others)) for env, others in sent.others or ()]
+        for env, others in columns.others:
+            self._check_env(env)
+            if not all(isinstance(each, dict) for each in others.values()):
+                raise ProtocolError("an env's `others` must be a map of maps")
 
     def _check_outcome(self, outcome: m.Outcome, request: m.Request) -> None:
         count = self.size * m.length_of(request)
@@ -163,6 +182,10 @@ class NativeDialect(Dialect):
             raise ProtocolError(f"env {final.env}'s final {error}", Topic.FINALS) from None
 
     def _check_finals(self, columns: Columns, request: m.Advance) -> None:
+        if (count := self._slots_per_env) > 1:
+            ends = bytes(map(or_, columns.terminated, columns.truncated))
+            if any(ends[agent::count] != ends[::count] for agent in range(1, count)):
+                raise ProtocolError("all the slots of an env's agents must end in the same step")
         if self._verified:  # verification names the slot and field instead
             return
         due = m.due_for_reset(request, columns.terminated, columns.truncated)

@@ -66,6 +66,8 @@ class Describer:
             raise TypeError(f"{type(space).__name__} is not one of Gymnasium's spaces")
         if depth <= 0:
             raise TypeError("the space is nested deeper than max_depth")
+        if type(space) is OpaqueSpace:
+            return {"type": "opaque", "name": space.name}
         name = type(space).__name__
         base: Any = next((kind for kind in KINDS if isinstance(space, kind)), None)
         overrides = _overrides(space, base) if base else []

@@ -13,7 +13,6 @@ from stepwire.server._adapters import (
     is_verifying,
     open_server,
 )
-from stepwire.server._batch import Batch
 from stepwire.server._bridge import BridgeServer
 
 if TYPE_CHECKING:
@@ -44,27 +43,17 @@ class BridgeEnv(gymnasium.Env[Any, Any]):
     ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)  # wrappers draw on this side's np_random
         batch = self.server.reset(seed, options)
-        return self._observation(batch), batch.infos.get(0, {})
+        return self._observations.row(batch.observations, 0), batch.infos.get(0, {})
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self._actions.check(action, cast=False)  # so that an error speaks of one env's shapes
         batch = self.server.step(self._actions.batch([action]), autoreset="disabled")
-        observation = self._observation(batch)
+        observation = self._observations.row(batch.observations, 0)
         outcome = batch.rewards.item(), batch.terminated.item(), batch.truncated.item()
         if is_verifying(self.server):
             columns: Any = tuple(np.array([value]) for value in outcome)
             check_handed(self.server, self._observations.batch([observation]), {}, columns)
         return observation, *outcome, batch.infos.get(0, {})
-
-    def _observation(self, batch: Batch) -> Any:
-        layout = self._observations
-        parts = []
-        for leaf, column in zip(layout.leaves, layout.split(batch.observations), strict=True):
-            # A Box of shape () holds arrays, where a Discrete holds scalars.
-            parts.append(
-                column[0, ...] if isinstance(leaf.space, gymnasium.spaces.Box) else column[0]
-            )
-        return layout.join(parts)
 
     def render(self) -> Any:
         return self.server.call("call", "render")[0] if self.render_mode else None

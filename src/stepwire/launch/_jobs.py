@@ -13,7 +13,7 @@ from stepwire._client.making import EnvSource, check_source
 from stepwire._client.run import launcher_secret, run_client
 from stepwire._client.terms import ServerGone
 from stepwire._errors import BridgeError, check_number
-from stepwire._launcher import Launcher, LaunchSpec
+from stepwire._launcher import Launcher, LaunchSpec, Share
 from stepwire._links.address import Address
 from stepwire.launch._environ import Environ, Variables
 from stepwire.launch._parcel import PYTHON, Packer, Unpacker
@@ -164,7 +164,8 @@ class EnvLauncher(Launcher):
 
     def _jobs(self, spec: LaunchSpec, address: Address, default_clients: int) -> list[Job]:
         """Jobs in slot order that dial `address`."""
-        total = spec.num_envs
+        width = spec.slots_per_env
+        total = spec.num_envs // width
         shares = spec.shares(self._clients or min(default_clients, total))
         if self.num_envs not in (None, total):
             raise ValueError(f"the launcher has {self.num_envs} factories, but num_envs is {total}")
@@ -178,13 +179,17 @@ class EnvLauncher(Launcher):
             "tls_ca": spec.tls_cert if address.scheme == "wss" else None,
             "curve_key": spec.curve_key if address.scheme == "tcp" else None,
         }
-        env: Any = self._env
         return [
             Job(
-                env[share.slots.start : share.slots.stop] if self.num_envs else env,
+                self._env_of(share, width),
                 share.slots,
                 dict(options),
                 environ=self._variables.of(share, str(address)) | share.environ,
             )
             for share in shares
         ]
+
+    def _env_of(self, share: Share, slots_per_env: int) -> EnvSource:
+        if isinstance(self._env, str) or callable(self._env):
+            return self._env
+        return self._env[share.slots.start // slots_per_env : share.slots.stop // slots_per_env]

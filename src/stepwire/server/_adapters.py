@@ -4,12 +4,14 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from stepwire._errors import BridgeError
 from stepwire._launcher import Launcher
+from stepwire._wire.agents import Agents
 from stepwire._wire.features import Feature
 from stepwire.launch import Local
 from stepwire.server._batch import InfoColumns, raw_infos
 from stepwire.server._bridge import BridgeServer
-from stepwire.server._options import AdapterOptions
+from stepwire.server._options import AdapterOptions, EnvCount
 from stepwire.server._stepping.arguments import check_mask, check_slots
 from stepwire.server._stepping.features import require_of
 from stepwire.server._stepping.verify import Outcomes
@@ -26,10 +28,12 @@ __all__ = [
     "finish_episodes",
     "has_factories",
     "is_verifying",
+    "open_one_env",
     "open_server",
     "raw_infos",
     "require_chunks",
     "send_reset",
+    "unpadded",
     "varied_spaces",
 ]
 
@@ -49,6 +53,47 @@ def open_server(
     server: BridgeServer | int | Factories | None, options: Mapping[str, Any], mode: str
 ) -> BridgeServer:
     """An adapter's server, given or made, once its clients are there and can serve `mode`."""
+    opened = _open(server, options, mode)
+    agents = opened._seats()[0].client.agents
+    if agents and not agents.alike:
+        with closed_on_failure(opened, server):
+            raise BridgeError(
+                f"The agents ({agents}) differ in their spaces, and a vector env has one for all "
+                "slots. Make them alike with SuperSuit's pad_observations_v0 and "
+                "pad_action_space_v0, or use stepwire.pettingzoo.BridgeParallelEnv."
+            )
+    return opened
+
+
+def open_one_env(
+    server: BridgeServer | None, options: Mapping[str, Any]
+) -> tuple[BridgeServer, Agents]:
+    """The same for one env with agents, which takes as many slots as it turns out to need."""
+    sized = options if isinstance(server, BridgeServer) else {"num_envs": EnvCount(1), **options}
+    opened = _open(server, sized, "disabled")
+    agents = opened._seats()[0].client.agents
+    with closed_on_failure(opened, server):
+        if not agents:
+            raise BridgeError("The client's env has no agents. For that, use gym.BridgeEnv.")
+        if len(agents) != opened.num_envs:
+            raise ValueError("BridgeParallelEnv is one env; for several, use BridgeVectorEnv")
+    return opened, agents
+
+
+def unpadded(server: BridgeServer) -> tuple[dict[int, tuple[bool, bool]], dict[str, Any]]:
+    """What the last batch of one env's agents does not show.
+
+    That is the flags of those that ended in it, by slot, and its dicts' entries for anyone else.
+    """
+    reply = server._seats()[0].last
+    assert reply
+    flags = {end.env: (end.terminated, end.truncated) for end in reply.agent_ends}
+    return flags, dict(reply.others).get(0, {})
+
+
+def _open(
+    server: BridgeServer | int | Factories | None, options: Mapping[str, Any], mode: str
+) -> BridgeServer:
     if isinstance(server, BridgeServer):
         if options:
             raise TypeError(f"Give a BridgeServer or its options, not both: {', '.join(options)}.")

@@ -170,6 +170,8 @@ class BridgeServer:
             if not self._core.started:
                 self._guard(self._loop.wait_for_clients)
                 if self._spaces is None:
+                    self.num_envs = self._core.num_envs
+                    self._episodes.resize(self.num_envs)
                     fixed = self._loop.admission.run_spaces
                     assert fixed.observations and fixed.actions
                     self._spaces = fixed.observations, fixed.actions
@@ -419,6 +421,8 @@ class BridgeServer:
         """What a run must have in common with the one whose checkpoint it loads."""
         observations, actions = map(_checkpoint.signature, self._layouts())
         spaces = {"observation_space": observations, "action_space": actions}
+        agents = self._seats()[0].client.agents
+        spaces["possible_agents"] = _checkpoint.agents_signature(agents) if agents else "none"
         return {"num_envs": self.num_envs, **spaces, "replay_from": self._options.replay_from}
 
     def _restore(self, saved: _checkpoint.Saved, record: Record) -> Batch:

@@ -13,6 +13,7 @@ from xxhash import xxh3_64_hexdigest
 from stepwire._errors import BridgeError, printable
 from stepwire._log.writer import LogPosition
 from stepwire._wire import messages as m
+from stepwire._wire.agents import Agents
 from stepwire._wire.layout import Layout
 from stepwire.server._recovery.entries import Entry, moved
 from stepwire.server._recovery.journal import Journal
@@ -40,6 +41,7 @@ class Saved(msgspec.Struct):
     num_envs: int
     observation_space: str
     action_space: str
+    possible_agents: str
     replay_from: str
     seats: list[SavedSeat]
     episodes: EpisodeCounts
@@ -57,6 +59,11 @@ def signature(layout: Layout) -> str:
         f"{leaf.name} {leaf.dtype} {leaf.shape} with bounds {bounds(leaf.space)[:8]}"
         for leaf in layout.leaves
     )
+
+
+def agents_signature(agents: Agents) -> str:
+    each = "".join(signature(layout) for spaces in agents.spaces for layout in spaces)
+    return f"{agents} with spaces {xxh3_64_hexdigest(each.encode())[:8]}"
 
 
 def save_seats(seats: list[Seat], policy: Policy, record: Record) -> list[SavedSeat]:

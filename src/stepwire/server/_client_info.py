@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stepwire._wire import messages as m
+from stepwire._wire.agents import Agents
 from stepwire._wire.dialect import Dialect
 from stepwire._wire.layout import Layout
 from stepwire._wire.values import PLAIN, Codec
@@ -20,6 +21,7 @@ class ClientInfo:
     join: m.Join | None = None  # if it sent one
     metadata: dict[str, Any] = field(default_factory=dict)
     codec: Codec = PLAIN  # for the values that it is sent
+    agents: Agents | None = None  # of each of its envs, if they have several
 
     @property
     def features(self) -> frozenset[str]:

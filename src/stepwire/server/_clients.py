@@ -118,6 +118,14 @@ class Clients:
                 connection.awaits_account = False
                 self._find_replacement(seat)
 
+    def dismiss_fleet(self) -> None:
+        """Before the run: end all launched clients, and free their slots."""
+        for seat in list(self.connections):
+            self.lose(seat, "the clients are being started again", "done")
+        fleet, self.fleet, self._early_restarts = self.fleet, None, {}
+        if fleet:
+            fleet.stop()
+
     def _find_replacement(self, seat: Seat) -> None:
         if self.fleet:
             self.fleet.restart(seat.start)

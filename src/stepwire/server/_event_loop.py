@@ -60,6 +60,10 @@ class EventLoop:
             self._listeners.append(self._listen(address))
             self.addresses.append(self._listeners[-1].address)
         self._background = BackgroundPoller(self.lock, self._serve_in_background, TICK)
+        self._launch()
+
+    def _launch(self) -> None:
+        options = self._options
         if options.launcher:
             timing = options.keepalive, options.reconnect_timeout
             keys = options.link_settings.tls_cert, options.link_settings.curve_key
@@ -71,8 +75,16 @@ class EventLoop:
                 *keys,
                 self.admission.secret,
                 self.admission.own_tokens if options.token_is_made else None,
+                self.admission.grouping.slots_per_env,
             )
             self.clients.fleet = options.launcher.start(spec)
+
+    def _launch_again(self) -> None:
+        self.clients.dismiss_fleet()
+        self._read_all_answers()  # and so turn away those of its clients that were still joining
+        self.admission.own_tokens.clear()
+        self.admission.grouping.relaunched()
+        self._launch()
 
     def _listen(self, address: Address, first_try: bool = True) -> Listener:
         accept = partial(self._pending.accept, address.scheme)
@@ -110,7 +122,8 @@ class EventLoop:
         now = monotonic()
         self._poller.check_timers(now)
         self._pending.check_timers(now)
-        self.clients.check_timers(now)
+        if not self.admission.grouping.must_relaunch:  # then its clients are meant to exit
+            self.clients.check_timers(now)
         self._check_step_timeout()
         self._status.check_timers(self.clients.connections, now)
         # Each look at hundreds of clients takes longer, so it is taken less often.
@@ -161,6 +174,8 @@ class EventLoop:
 
         def all_seated() -> bool:
             core.check_health()
+            if self.admission.grouping.must_relaunch:
+                self._launch_again()
             if core.filled == core.num_envs and not self.admission.settled:
                 self.admission.settle()
             prompt.show(core.filled, lambda: self.clients.output(self._free_slots()[0]))

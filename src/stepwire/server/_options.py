@@ -70,6 +70,10 @@ class AdapterOptions(ServerOptions, total=False):
     num_envs: int
 
 
+class EnvCount(int):
+    """A `num_envs` that counts envs, so that there are more slots if they have several agents."""
+
+
 @dataclass
 class Options:
     """The same with their defaults, once they have been checked."""
@@ -118,6 +122,7 @@ class Options:
     join_timeout: float = 60.0
 
     addresses: list[Address] = field(init=False)
+    counts_envs: bool = field(init=False)
 
     @classmethod
     def names(cls) -> list[str]:
@@ -135,6 +140,7 @@ class Options:
 
     def __post_init__(self) -> None:
         self._check_kinds()
+        self.counts_envs = self.num_envs is None or isinstance(self.num_envs, EnvCount)
         if self.num_envs is None and self.launcher:
             self.num_envs = self.launcher.num_envs
         self._check_numbers()

@@ -183,9 +183,9 @@ class LossPolicy(Protocol):
 class NoRoom(Exception):
     """A client cannot be seated. With `soon`, a seat that would fit it may come free."""
 
-    def __init__(self, reason: str, soon: bool = False) -> None:
+    def __init__(self, reason: str, soon: bool = False, code: m.StopCode = "full") -> None:
         super().__init__(reason)
-        self.soon = soon
+        self.soon, self.code = soon, code
 
 
 class Core:
@@ -298,6 +298,11 @@ class Core:
         return pending
 
     # Who holds which slots.
+
+    def resize(self, num_envs: int) -> None:
+        """Before anyone is seated: the envs have turned out to take more slots."""
+        assert not self.seats
+        self.num_envs = num_envs
 
     def join(self, client: ClientInfo, size: int, first_slot: int | None) -> Seat:
         if self.started:

@@ -14,6 +14,7 @@ from stepwire._wire.features import Feature
 from stepwire._wire.values import Codec
 from stepwire.server._client_info import ClientInfo
 from stepwire.server._clients import Clients
+from stepwire.server._joining.grouping import Grouping
 from stepwire.server._joining.introductions import (
     TokenExchange,
     platform_notices,
@@ -39,6 +40,7 @@ class Admission:
         self._options, self._core, self._clients = options, core, clients
         self._run = auth.nonce()
         self.run_spaces = RunSpaces(options)
+        self.grouping = Grouping(options, core)
         self.settled = False
         trusting = options.launcher and options.launcher.trusts_clients
         self.secret = secrets.token_urlsafe(32) if trusting else None
@@ -53,6 +55,7 @@ class Admission:
         wanted = {
             Feature.RESUME: True,
             Feature.COLUMNS: True,
+            Feature.AGENTS: True,
             Feature.LZ4: options.compression == "lz4",
             Feature.REPLAY: options.records_steps,
             Feature.DIGEST: options.records_steps or options.verify,
@@ -140,7 +143,8 @@ class Admission:
         self._clients.attach(self._seat(client, None, token), link, scheme)
 
     def _check_share(self, share: Share, size: int, first_slot: int | None) -> None:
-        if size == share.num_envs and first_slot in (None, share.first_slot):
+        whole_envs = share.num_envs + -share.num_envs % self.grouping.slots_per_env
+        if size == whole_envs and first_slot in (None, share.first_slot):
             return
         place = "" if first_slot is None else f" from slot {first_slot}"
         fault = (
@@ -156,7 +160,9 @@ class Admission:
         core, size = self._core, client.dialect.size
         if core.ending:
             raise NoRoom("the run is over")
-        if share := self.own_tokens.get(token or ""):
+        share = self.own_tokens.get(token or "")
+        self.grouping.check(client, share.first_slot if share else first_slot)
+        if share:
             self._check_share(share, size, first_slot)
             first_slot = share.first_slot
         self.run_spaces.check(client, self._seated)

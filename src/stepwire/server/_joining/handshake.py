@@ -131,7 +131,7 @@ class Handshake:
                 self.must_wait = str(error)
                 self._pending.handshakes[self] = time.monotonic() + _PAUSE
             else:
-                self.turn_away("wait" if error.soon else "full", str(error))
+                self.turn_away("wait" if error.soon else error.code, str(error))
         except IncompatibleClient as error:
             self.turn_away("refused", str(error))
         except ProtocolError as error:

@@ -7,6 +7,7 @@ from stepwire import _compat
 from stepwire._errors import IncompatibleClient, ProtocolError, TooLarge, printable
 from stepwire._wire import auth
 from stepwire._wire import messages as m
+from stepwire._wire.agents import Agents, Spaces
 from stepwire._wire.arrays import Buffer, decode
 from stepwire._wire.columnar import ColumnarDialect
 from stepwire._wire.features import Feature
@@ -67,11 +68,16 @@ def read_join(
         raise IncompatibleClient(
             f"it has {size} envs, and a client may have 1 to {most} (max_envs_per_client)"
         )
+
+    def build(description: bytes, root: str) -> Layout:
+        return run_spaces.declared(description, root, size, codec)
+
     try:
-        observations = run_spaces.declared(
-            bytes(join.observation_space), "observation", size, codec
-        )
-        actions = run_spaces.declared(bytes(join.action_space), "action", size, codec)
+        observations = build(bytes(join.observation_space), "observation")
+        actions = build(bytes(join.action_space), "action")
+        agents = None
+        if Feature.AGENTS in join.features:
+            agents = Agents.read(join.agents, size, Spaces(observations, actions), codec, build)
         packed = decode(m.ANYTHING, join.metadata) if join.metadata else {}
         metadata = codec.unpack(packed)
     except TooLarge:
@@ -89,6 +95,7 @@ def read_join(
         "digested": Feature.DIGEST in granted,
         "verified": options.verify,
         "vector_mode": metadata.pop("vector_autoreset_mode", None),
+        "slots_per_env": len(agents or (None,)),
     }
     dialect = (
         ColumnarDialect(size, observations, actions, **checks)
@@ -97,7 +104,7 @@ def read_join(
     )
     name = printable(join.name, 64) or peer
     name = f"{name}, process {join.pid}" if join.pid else name
-    return ClientInfo(name, dialect, observations, actions, join, metadata, codec)
+    return ClientInfo(name, dialect, observations, actions, join, metadata, codec, agents)
 
 
 def platform_notices(join: m.Join) -> list[str]:

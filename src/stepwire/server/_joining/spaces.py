@@ -8,6 +8,7 @@ from gymnasium.spaces import Box
 
 from stepwire._errors import IncompatibleClient, OptionError, printable
 from stepwire._wire import messages as m
+from stepwire._wire.agents import Agents
 from stepwire._wire.arrays import decode
 from stepwire._wire.layout import Layout
 from stepwire._wire.plugrl_data import Selection
@@ -51,6 +52,8 @@ class RunSpaces:
         return math.prod(leaf.shape) if leaf and sized else None
 
     def check(self, newcomer: ClientInfo, seated: Sequence[ClientInfo]) -> None:
+        if seated:
+            _check_agents(newcomer.agents, seated[0].agents)
         observations, actions = self.so_far([*seated, newcomer])
         assert observations is not None
         # Where nobody has asked for a dtype, a cast would mix images of different scales.
@@ -96,6 +99,14 @@ class RunSpaces:
         """Raises ProtocolError if what the client has already sent does not fit."""
         assert self.observations and self.actions
         client.dialect.bind(self.observations, self.actions)
+
+
+def _check_agents(its: Agents | None, ours: Agents | None) -> None:
+    if not (its.equals(ours) if its and ours else its is ours):
+        raise IncompatibleClient(
+            f"its envs' agents ({its or 'none'}) and the run's ({ours or 'none'}) disagree. All "
+            "envs of a run must have the same possible_agents, with the same spaces"
+        )
 
 
 def _disagreement(what: str, its: Layout, ours: Layout) -> IncompatibleClient:

@@ -39,7 +39,7 @@ class Record:
         return self.journals[seat]
 
     def add(self, seat: Seat, request: m.Request, reply: Reply) -> None:
-        if type(request) is m.Call and self._changes_nothing(request, reply):
+        if type(request) is m.Call and self._changes_nothing(seat, request, reply):
             return
         journal = self.of(seat)
         for entry in entries_of(request, reply, seat.step, seat.size):
@@ -53,7 +53,9 @@ class Record:
                 journal.gap(),
             )
 
-    def _changes_nothing(self, call: m.Call, reply: Reply) -> bool:
+    def _changes_nothing(self, seat: Seat, call: m.Call, reply: Reply) -> bool:
+        if seat.client.agents and (call.op, call.name) == ("call", "state"):  # PettingZoo's
+            return True
         if call.op in ("call", "get_or_call"):
             return call.name in self._read_only or getattr(reply, "only_read", False)
         return call.op not in m.SETS

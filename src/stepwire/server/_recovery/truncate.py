@@ -9,6 +9,7 @@ import msgspec
 from stepwire._errors import ClientLost
 from stepwire._wire import digests
 from stepwire._wire import messages as m
+from stepwire._wire.agents import ALIVE
 from stepwire._wire.columns import Columns, Reply, idle_columns
 from stepwire._wire.features import Feature
 from stepwire.server._recovery.policy import Policy, for_replacement
@@ -131,7 +132,8 @@ def _show_lost_envs(
     reply.cut = [*reply.cut, *cut - real_ends.keys()]
     for env in cut:
         mark = {} if env in real_ends else {"client_lost": True}
-        final = real_ends.get(env) or m.Final(env, last_seen[env], dict(mark))
+        absent = {ALIVE: False} if seat.client.agents else {}
+        final = real_ends.get(env) or m.Final(env, last_seen[env], mark | absent)
         last_seen[env] = final.observation
         if mark:
             outcomes[2][env, -1] = True

@@ -25,6 +25,7 @@ class EpisodeCounts(msgspec.Struct):
     finished: int
     recent: list[float]
     own_steps: list[int]
+    agent_lengths: dict[int, int]
 
 
 class Episodes:
@@ -32,13 +33,18 @@ class Episodes:
 
     def __init__(self, num_envs: int) -> None:
         self.step = 0  # those that all slots took together
-        self._own_steps = np.zeros(num_envs, np.int64)  # those in first-ready batches
         self.finished = 0
         self.recent: deque[float] = deque(maxlen=_RECENT)
-        self.returns = np.zeros(num_envs)
         self.over: set[int] = set()  # slots whose episode has ended, and which await a reset
+        self.agent_lengths: dict[int, int] = {}  # of agents that missed some of their env's steps
         self.log: EpisodeLog | None = None
         self._rows: list[tuple[int, int, float, int]] = []
+        self.resize(num_envs)
+
+    def resize(self, num_envs: int) -> None:
+        """Before the first reset."""
+        self.returns = np.zeros(num_envs)
+        self._own_steps = np.zeros(num_envs, np.int64)  # those in first-ready batches
         self._origin = np.zeros(num_envs, np.int64)  # so that a usual step touches no length
         self._began = np.full(num_envs, time.perf_counter())
         self._final_lengths = np.zeros(num_envs, np.int64)
@@ -100,11 +106,13 @@ class Episodes:
     def finish(self, slots: Sequence[int]) -> dict[int, Episode]:
         finished, now = {}, time.perf_counter()
         for slot in slots:
+            self.end(slot)
             reward, length = self.returns.item(slot), self.step - self._origin.item(slot)
+            if not (length := self.agent_lengths.get(slot, length)):
+                continue  # an agent that never came has had no episode
             finished[slot] = Episode(reward, length, now - self._began.item(slot))
             self._rows.append((self.step_of(slot), slot, reward, length))
             self.recent.append(reward)
-            self.end(slot)
         self.finished += len(finished)
         return finished
 
@@ -117,20 +125,21 @@ class Episodes:
         now = time.perf_counter()
         for slot in slots:
             self.returns[slot], self._origin[slot], self._began[slot] = 0.0, self.step, now
+            self.agent_lengths.pop(slot, None)
         self.over.difference_update(slots)
 
     def counts(self) -> EpisodeCounts:
         final_lengths = {slot: self._final_lengths.item(slot) for slot in sorted(self.over)}
         so_far = self.returns.tolist(), self.elapsed.tolist(), final_lengths
-        return EpisodeCounts(
-            self.step, *so_far, self.finished, list(self.recent), self._own_steps.tolist()
-        )
+        own = self._own_steps.tolist(), dict(self.agent_lengths)
+        return EpisodeCounts(self.step, *so_far, self.finished, list(self.recent), *own)
 
     def restore(self, counts: EpisodeCounts) -> None:
         self.step, self.finished = counts.step, counts.finished
         self.returns[:], self._origin[:] = counts.returns, counts.step - np.array(counts.elapsed)
         self._own_steps[:] = counts.own_steps
         self.recent.extend(counts.recent)
+        self.agent_lengths.update(counts.agent_lengths)
         self.over.update(counts.final_lengths)
         self._final_lengths[list(counts.final_lengths)] = list(counts.final_lengths.values())
 

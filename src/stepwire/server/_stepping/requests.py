@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from stepwire._errors import check_number
+from stepwire._errors import check_number, name_slots
 from stepwire._wire import messages as m
 from stepwire._wire.actions import check_actions, pack_actions
 from stepwire._wire.features import MODES, Feature
@@ -260,10 +260,22 @@ def _share_ops(pending: PendingStep, usual: int, for_masks: Feature) -> None:
         ops = everyone[seat.rows]
         if m.SKIP in ops:
             require_of([seat], for_masks)
+            _check_whole_envs(seat, ops)
         if not any(ops) and pending.slots is None and _can_repeat(seat):
             del pending.requests[seat]
         elif ops.count(usual) != seat.size:
             request.ops = ops
+
+
+def _check_whole_envs(seat: Seat, ops: bytes) -> None:
+    count = len(seat.client.agents or ())
+    for first in range(0, seat.size, count) if count else ():
+        if len(set(ops[first : first + count])) > 1:
+            slots = name_slots(seat.slots[first : first + count])
+            raise ValueError(
+                f"The mask splits an env: {slots} are its agents, which step and are reset "
+                "together. Give all of them the same value in the mask."
+            )
 
 
 def _can_repeat(seat: Seat) -> bool:

@@ -63,7 +63,7 @@ class Stepper:
                 self.abandon(pending, replies)
                 when = "in a reset" if pending.actions is None else "in a step"
                 raise remote_error(seat, reply, when)
-            if reply.notices or reply.cut:
+            if reply.notices or reply.cut or reply.agent_ends:
                 self._take_note(seat, reply)
             if reply.finals and pending.shape[1:] > (1,):
                 self._discount_unrun_steps(seat, reply)
@@ -83,7 +83,7 @@ class Stepper:
         slots: list[int] = []
         for seat, reply in replies.items():
             slots += seat.slots
-            if reply.notices or reply.cut:
+            if reply.notices or reply.cut or reply.agent_ends:
                 self._take_note(seat, reply)
             if requests[seat].into and self._buffers:  # it was sent as part of a whole step
                 reply.observations = self._buffers.copy_out(seat.rows, reply.observations)
@@ -107,8 +107,10 @@ class Stepper:
         return batch
 
     def _take_note(self, seat: Seat, reply: Columns) -> None:
-        """Of its warnings, and of episodes that were cut. They are unfinished, so not logged."""
+        """Of its warnings, its agents' ends, and episodes that were cut and so are not logged."""
         self._notices.warn(f"Client {seat}", reply.notices or ())
+        for end in reply.agent_ends:
+            self._episodes.agent_lengths[seat.start + end.env] = end.steps
         for env in reply.cut:
             self._episodes.end(seat.start + env)
         for env, traceback in reply.errors:

@@ -1,0 +1,161 @@
+"""One remote env with several agents, as a PettingZoo `ParallelEnv`.
+
+See docs/envs/many-agents.md.
+"""
+
+import copy
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from stepwire._errors import BridgeError, RemoteError
+from stepwire._wire.agents import ALIVE
+from stepwire.server._adapters import open_one_env, unpadded
+from stepwire.server._batch import Batch
+from stepwire.server._bridge import BridgeServer
+from stepwire.server._options import ServerOptions
+
+try:
+    from pettingzoo import ParallelEnv
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"{error}. stepwire.pettingzoo needs stepwire's extra 'pettingzoo'. "
+        "Run: pip install pettingzoo"
+    ) from None
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["BridgeParallelEnv"]
+
+ByAgent = dict[Any, Any]
+
+
+class BridgeParallelEnv(ParallelEnv):  # type: ignore[misc]
+    """Takes a `BridgeServer` with the slots of one env, or its options, and waits for the client.
+
+    It owns the list of the agents that are there now.
+    """
+
+    def __init__(self, server: BridgeServer | None = None, **options: "Unpack[ServerOptions]"):
+        self.server, self._declared = open_one_env(server, options)
+        self.possible_agents = list(self._declared.ids)
+        self.agents: list[Any] = []
+        self._slots = {agent: slot for slot, agent in enumerate(self.possible_agents)}
+        own = list(zip(self.possible_agents, self._declared.spaces, strict=True))
+        self.observation_spaces = {a: copy.deepcopy(each.observations.space) for a, each in own}
+        self.action_spaces = {a: copy.deepcopy(each.actions.space) for a, each in own}
+        self.metadata, self.render_mode = self.server.metadata, self.server.render_mode
+
+    def observation_space(self, agent: Any) -> Any:
+        return self.observation_spaces[agent]
+
+    def action_space(self, agent: Any) -> Any:
+        return self.action_spaces[agent]
+
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[ByAgent, ByAgent]:
+        self.agents = []
+        batch = self.server.reset(seed, options)
+        self.agents = self._present(batch)
+        _, others = unpadded(self.server)
+        return self._observations(batch, others), self._infos(batch, others)
+
+    def step(self, actions: Mapping[Any, Any]) -> tuple[ByAgent, ...]:
+        batch = self.server.step(self._padded(actions), autoreset="disabled")
+        self.agents = self._present(batch)
+        early_ends, others = unpadded(self.server)
+        rewards, terminations, truncations = {}, {}, {}
+        for agent in self.agents:
+            slot = self._slots[agent]
+            shown = batch.terminated.item(slot), batch.truncated.item(slot)
+            rewards[agent] = batch.rewards.item(slot)
+            terminations[agent], truncations[agent] = early_ends.get(slot, shown)
+        observations, infos = self._observations(batch, others), self._infos(batch, others)
+        self.agents = [a for a in self.agents if not (terminations[a] or truncations[a])]
+        return (
+            observations,
+            rewards | others.get("rewards", {}),
+            terminations | others.get("terminations", {}),
+            truncations | others.get("truncations", {}),
+            infos,
+        )
+
+    def _padded(self, actions: Mapping[Any, Any]) -> Any:
+        """An action for each slot. That of an agent which is absent is dropped by the client."""
+        if not self.agents:
+            raise BridgeError("The env has no agents now. Reset it first.")
+        if missing := [agent for agent in self.agents if agent not in actions]:
+            raise ValueError(f"every agent in `agents` needs an action, and {missing} have none")
+        given = {agent: actions[agent] for agent in self.agents}
+        if not self._declared.alike:
+            return [given.get(agent) for agent in self.possible_agents]
+        layout, filler = self._declared.of_a_slot.actions, given[self.agents[0]]
+        for action in given.values():
+            layout.check(action, cast=False)  # so that an error speaks of one agent's shapes
+        parts = zip(layout.leaves, *map(layout.split, given.values()), strict=True)
+        for leaf, *each in parts:
+            if leaf.dtype.kind == "f" and len({np.asarray(part).dtype for part in each}) > 1:
+                raise ValueError(
+                    f"the agents' {leaf.name}s travel as one array, which would change some of "
+                    f"them. Give all of them one dtype, such as {leaf.dtype}"
+                )
+        return layout.batch([given.get(agent, filler) for agent in self.possible_agents])
+
+    def _present(self, batch: Batch) -> list[Any]:
+        """The agents that were there, and then those that have just come."""
+        alive = [a for a, slot in self._slots.items() if batch.infos.get(slot, {}).get(ALIVE)]
+        return list(dict.fromkeys([*self.agents, *alive]))
+
+    def _observations(self, batch: Batch, others: Mapping[str, ByAgent]) -> ByAgent:
+        layout = self._declared.of_a_slot.observations
+        own = {agent: layout.row(batch.observations, self._slots[agent]) for agent in self.agents}
+        return own | others.get("observations", {})
+
+    def _infos(self, batch: Batch, others: Mapping[str, ByAgent]) -> ByAgent:
+        own = {
+            agent: {
+                ALIVE if key == f"client_{ALIVE}" else key: value
+                for key, value in batch.infos.get(self._slots[agent], {}).items()
+                if key != ALIVE
+            }
+            for agent in self.agents
+        }
+        return own | others.get("infos", {})
+
+    def _ask(self, op: Any, name: str) -> Any:
+        return self.server.call(op, name, slots=[0])[0]
+
+    @cached_property
+    def state_space(self) -> Any:
+        """The remote env's. As there, it raises AttributeError if there is none."""
+        if not self.server.supports("call"):
+            raise AttributeError("the client answers no calls, so it has no state_space")
+        return self._ask("get", "state_space")
+
+    def state(self) -> Any:
+        try:
+            return self._ask("call", "state")
+        except RemoteError as error:
+            if hasattr(self, "state_space"):
+                raise
+            raise NotImplementedError("The remote env has no state.") from error
+
+    def render(self) -> Any:
+        return self._ask("call", "render") if self.render_mode else None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The env where it is, as plain data. It needs `checkpoints=True`."""
+        return self.server.state_dict() | {"agents": [self._slots[a] for a in self.agents]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> tuple[ByAgent, ByAgent]:
+        """In place of the first `reset`. Returns the observations where the env was saved."""
+        if not isinstance(state, Mapping) or "agents" not in state:
+            raise BridgeError("This is not a checkpoint that a BridgeParallelEnv has made.")
+        batch = self.server.load_state_dict(state)
+        self.agents = [self.possible_agents[slot] for slot in state["agents"]]
+        return self._observations(batch, {}), self._infos(batch, {})
+
+    def close(self) -> None:
+        self.server.close()
