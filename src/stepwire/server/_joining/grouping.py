@@ -30,9 +30,7 @@ class Grouping:
         if count > 1 and self._known is None and not self._core.seats:
             self._learn(count)
         if self._known not in (None, count):
-            raise IncompatibleClient(
-                f"the run's envs have {self._known} agents, unlike its own"
-            )
+            raise IncompatibleClient(f"the run's envs have {self._known} agents, unlike its own")
         if (first_slot or 0) % count and self._known:
             if not self._options.launcher or self._launched_for == count:
                 raise IncompatibleClient(
