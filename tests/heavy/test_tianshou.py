@@ -9,7 +9,7 @@ import torch
 from tianshou.algorithm import DQN
 from tianshou.algorithm.modelfree.dqn import DiscreteQLearningPolicy
 from tianshou.algorithm.optim import AdamOptimizerFactory
-from tianshou.data import AsyncCollector, Collector, VectorReplayBuffer
+from tianshou.data import AsyncCollector, Batch, Collector, VectorReplayBuffer
 from tianshou.env import DummyVectorEnv
 from tianshou.utils.net.common import Net
 from tianshou.utils.torch_utils import policy_within_training_step
@@ -22,18 +22,35 @@ from tests.helpers.support import assert_same
 cartpole = partial(gymnasium.make, "CartPole-v1")
 
 
+class Policy(DiscreteQLearningPolicy):
+    """AsyncCollector fails, with any vector env, on a result with no `policy` or `state`."""
+
+    def forward(self, *arguments, **keywords):
+        result = super().forward(*arguments, **keywords)
+        result.policy, result.state = Batch(chosen=result.act), np.zeros((len(result.act), 1))
+        return result
+
+
+class WholeActions(VectorReplayBuffer):
+    """AsyncCollector keeps actions as floats, and DQN uses them as indices."""
+
+    def add(self, batch, *arguments, **keywords):
+        batch.act = batch.act.astype(int)
+        return super().add(batch, *arguments, **keywords)
+
+
 def training(envs, kind):
     """Yields DQN's network and the latest episodes' returns, after each 16 steps."""
     torch.manual_seed(0), np.random.seed(0), envs.seed(0)
     net = Net(state_shape=(4,), action_shape=2, hidden_sizes=[64, 64])
-    policy = DiscreteQLearningPolicy(model=net, action_space=envs.action_space[0], eps_training=0.1)
+    policy = Policy(model=net, action_space=envs.action_space[0], eps_training=0.1)
     optimiser = AdamOptimizerFactory(lr=1e-3)
     dqn = DQN(
         policy=policy, optim=optimiser, n_step_return_horizon=3, target_update_freq=100, gamma=0.9
     )
-    collector = kind(dqn, envs, VectorReplayBuffer(20_000, len(envs)), exploration_noise=True)
+    collector = kind(dqn, envs, WholeActions(20_000, len(envs)), exploration_noise=True)
     collector.reset()
-    collector.collect(n_step=256, random=True)
+    collector.collect(n_step=256)
     while True:
         with policy_within_training_step(policy):
             returns = collector.collect(n_step=16).returns
