@@ -116,5 +116,5 @@ class Launcher(ABC):
         return "ws://127.0.0.1:0"
 
     @abstractmethod
-    def start(self, spec: LaunchSpec) -> Fleet:
+    def start(self, plan: LaunchSpec) -> Fleet:
         """Start clients for all the slots. If it raises, it leaves nothing behind."""

@@ -30,7 +30,7 @@ trap 'rm -rf "$private"' EXIT
 echo '{}' > "$private/ray_bootstrap_config.yaml"
 
 # On a busy machine Ray's workers, which run at a low priority, starve or register too late.
-export RAY_worker_register_timeout_seconds=300 RAY_worker_niceness=0
+export RAY_raylet_start_wait_time_s=300 RAY_worker_register_timeout_seconds=300 RAY_worker_niceness=0
 # Dozens of processes import Ray, and it aborts if its agent needs more than 15 s to do so.
 unset PYTHONDONTWRITEBYTECODE
 

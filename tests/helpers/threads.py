@@ -16,8 +16,8 @@ class Threads(EnvLauncher):
     def default_listen(self):
         return address(LINKS[0])
 
-    def start(self, spec):
-        return _ThreadFleet(self._jobs(spec, spec.addresses[0].reachable(), 1))
+    def start(self, plan):
+        return _ThreadFleet(self._jobs(plan, plan.addresses[0].reachable(), 1))
 
 
 class _ThreadFleet(Fleet):

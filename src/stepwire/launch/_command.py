@@ -44,15 +44,15 @@ class Command(Launcher):
             self._words[0] = os.path.abspath(self._words[0])
         self._clients, self._variables = clients, Variables(environ)
 
-    def start(self, spec: LaunchSpec) -> Fleet:
-        shares = spec.shares(self._clients)
-        return _Programs(shares, [self._program(spec, share) for share in shares])
+    def start(self, plan: LaunchSpec) -> Fleet:
+        shares = plan.shares(self._clients)
+        return _Programs(shares, [self._program(plan, share) for share in shares])
 
-    def _program(self, spec: LaunchSpec, share: Share) -> "_Program":
+    def _program(self, plan: LaunchSpec, share: Share) -> "_Program":
         # A program in Python hashes as its replacement will, and holds back none of its output.
         inherited = {"PYTHONUNBUFFERED": "1", **flags_and_variables()[1]}
-        variables = inherited | spec.environ(share) | self._variables.of(share, spec.address)
-        words = [fill(word, share, spec.address) for word in self._words]
+        variables = inherited | plan.environ(share) | self._variables.of(share, plan.address)
+        words = [fill(word, share, plan.address) for word in self._words]
         return _Program(_find(words[0], variables), words, variables)
 
 

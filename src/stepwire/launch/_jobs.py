@@ -162,22 +162,22 @@ class EnvLauncher(Launcher):
         self._env, self._clients, self._env_kwargs = env, clients, dict(env_kwargs or {})
         self._variables = Variables(environ)
 
-    def _jobs(self, spec: LaunchSpec, address: Address, default_clients: int) -> list[Job]:
+    def _jobs(self, plan: LaunchSpec, address: Address, default_clients: int) -> list[Job]:
         """Jobs in slot order that dial `address`."""
-        width = spec.slots_per_env
-        total = spec.num_envs // width
-        shares = spec.shares(self._clients or min(default_clients, total))
+        width = plan.slots_per_env
+        total = plan.num_envs // width
+        shares = plan.shares(self._clients or min(default_clients, total))
         if self.num_envs not in (None, total):
             raise ValueError(f"the launcher has {self.num_envs} factories, but num_envs is {total}")
         options = {
             "connect": str(address),
             "env_kwargs": self._env_kwargs,
-            "token": spec.token,
-            "keepalive": spec.keepalive,
-            "connect_timeout": max(spec.reconnect_timeout, 10.0),
-            "reconnect_timeout": spec.reconnect_timeout,
-            "tls_ca": spec.tls_cert if address.scheme == "wss" else None,
-            "curve_key": spec.curve_key if address.scheme == "tcp" else None,
+            "token": plan.token,
+            "keepalive": plan.keepalive,
+            "connect_timeout": max(plan.reconnect_timeout, 10.0),
+            "reconnect_timeout": plan.reconnect_timeout,
+            "tls_ca": plan.tls_cert if address.scheme == "wss" else None,
+            "curve_key": plan.curve_key if address.scheme == "tcp" else None,
         }
         return [
             Job(

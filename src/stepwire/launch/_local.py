@@ -47,13 +47,13 @@ class Local(EnvLauncher):
     def default_listen(self) -> str:
         return f"shm://{secrets.token_hex(8)}" if can_share_memory() else "tcp://127.0.0.1:0"
 
-    def start(self, spec: LaunchSpec) -> Fleet:
+    def start(self, plan: LaunchSpec) -> Fleet:
         cores, listed = _process.usable_cores(), self.num_envs or 0
         default = listed if 0 < listed <= _MOST_WITH_A_PROCESS_EACH else cores
-        address = spec.addresses[0].reachable()
-        jobs = self._jobs(spec, address, default)
+        address = plan.addresses[0].reachable()
+        jobs = self._jobs(plan, address, default)
         if address.is_local:  # where nobody can come between the two
-            jobs = [replace(job, secret=spec.secret) for job in jobs]
+            jobs = [replace(job, secret=plan.secret) for job in jobs]
         if self._clients is None and len(jobs) < listed:
             log.warning(
                 "The %d factories share %d processes, since more than %d might not fit in memory. "

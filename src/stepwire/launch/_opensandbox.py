@@ -105,8 +105,8 @@ class OpenSandbox(RemoteLauncher):
             return str(self._connection.headers.get("OPEN-SANDBOX-CLIENT-IP") or host)
         return host
 
-    def start(self, spec: LaunchSpec) -> Fleet:
-        jobs = self._packed_jobs(spec, 1)
+    def start(self, plan: LaunchSpec) -> Fleet:
+        jobs = self._packed_jobs(plan, 1)
         sources = own_sources()
         uploads = {
             "start.py": sources["stepwire/launch/_sandboxed.py"],

@@ -63,10 +63,10 @@ class Ray(RemoteLauncher):
     def _own_host(self) -> str:
         return str(_connected().util.get_node_ip_address())
 
-    def start(self, spec: LaunchSpec) -> Fleet:
+    def start(self, plan: LaunchSpec) -> Fleet:
         ray = _connected()
-        self._check_reach(ray, spec)
-        jobs = self._packed_jobs(spec, self._clients or self._room(ray))
+        self._check_reach(ray, plan)
+        jobs = self._packed_jobs(plan, self._clients or self._room(ray))
         custom = dict(self._resources)
         options: dict[str, Any] = {
             option: custom.pop(name) for name, option in _BUILT_IN.items() if name in custom
@@ -83,10 +83,10 @@ class Ray(RemoteLauncher):
         sources = ray.put(own_sources())
         return SupervisedFleet(partial(self._supervise, ray, actors, sources, jobs), list(jobs))
 
-    def _check_reach(self, ray: Any, spec: LaunchSpec) -> None:
+    def _check_reach(self, ray: Any, plan: LaunchSpec) -> None:
         if self._trainer_host:
             return
-        address = self._address(spec)
+        address = self._address(plan)
         hosts = {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
         if address.is_local and (others := hosts - {self._own_host()}):
             raise ValueError(

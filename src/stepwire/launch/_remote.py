@@ -95,9 +95,9 @@ class RemoteLauncher(EnvLauncher):
         host = self._own_host() if named is None else "::" if ":" in named else "0.0.0.0"
         return str(Address("tcp", host))
 
-    def _address(self, spec: LaunchSpec) -> Address:
+    def _address(self, plan: LaunchSpec) -> Address:
         """What the clients dial."""
-        networked = [address for address in spec.addresses if address.scheme != "shm"]
+        networked = [address for address in plan.addresses if address.scheme != "shm"]
         if not networked:
             raise ValueError(
                 f"{type(self).__name__}'s clients cannot reach shm://. Leave listen out, or add a "
@@ -108,8 +108,8 @@ class RemoteLauncher(EnvLauncher):
             return replace(address, host=self._trainer_host)
         return address.reachable(self._own_host()) if address.is_wildcard else address
 
-    def _packed_jobs(self, spec: LaunchSpec, default_clients: int) -> dict[range, Shipment]:
-        jobs = self._jobs(spec, self._address(spec), default_clients)
+    def _packed_jobs(self, plan: LaunchSpec, default_clients: int) -> dict[range, Shipment]:
+        jobs = self._jobs(plan, self._address(plan), default_clients)
         return {job.slots: Shipment(_for_elsewhere(job).pack(), dict(job.environ)) for job in jobs}
 
 
