@@ -780,7 +780,10 @@ class Link:
             )
         if tls_ca and parts.scheme != "wss":
             raise ClientError(f"--tls-ca is for wss://, and would not protect {address}.")
-        self._tls = ssl.create_default_context(cafile=tls_ca) if parts.scheme == "wss" else None
+        try:
+            self._tls = ssl.create_default_context(cafile=tls_ca) if parts.scheme == "wss" else None
+        except OSError as error:
+            raise ClientError(f"Cannot load --tls-ca {tls_ca}: {error}.") from None
 
     def open(self) -> None:
         self.close()

@@ -79,7 +79,7 @@ class WithInfo(WithSeed):
 @pytest.mark.parametrize("kind", [HalfPorted, WithSeed, WithInfo])
 def test_one_that_claims_gymnasium_s_api_is_told_the_option(closing, kind):
     with pytest.raises(RemoteError, match=r"stepwire.adapt\(env, api='gym'\)"):
-        rollout(closing(BridgeVectorEnv(2, launcher=Threads(kind))))
+        rollout(closing(BridgeVectorEnv(2, launcher=Threads(kind), verify=True)))
     env = closing(BridgeVectorEnv(2, launcher=Threads(lambda: adapt(kind(), "gym"))))
     assert_same(rollout(env), rollout(SyncVectorEnv([New] * 2, autoreset_mode="SameStep")))
 

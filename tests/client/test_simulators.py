@@ -141,6 +141,26 @@ def test_the_wrong_kind_of_actions_names_the_option(bridge, kind, advice, device
     assert_same(essentials(env), essentials(singles()))
 
 
+class SingleOffCpu(Single):
+    def reset(self, **arguments):
+        seen, info = super().reset(**arguments)
+        return self.moved(seen), info
+
+    def step(self, action):
+        seen, *rest = super().step(action.to("cpu"))
+        return self.moved(seen), *rest
+
+    def moved(self, seen):
+        return {"policy": torch.from_numpy(seen["policy"]).as_subclass(OffCpu)}
+
+
+def test_a_single_env_of_tensors_is_served_once_its_device_is_named(bridge):
+    with pytest.raises(RemoteError, match=r"adapt\(env, action_device="):
+        bridge(partial(SingleOffCpu, 3), 1).reset()
+    env = bridge(lambda: adapt(SingleOffCpu(3), action_device="cpu"), 1, verify=True)
+    assert_same(rollout(env), rollout(singles(1)))
+
+
 @pytest.mark.parametrize("kind", [Isaac, OlderIsaac, ManiSkill])
 def test_without_final_observations_it_fails_unless_the_user_opts_out(bridge, kind):
     with pytest.raises(RemoteError, match=r"at step 3: .*final_observations=False"):

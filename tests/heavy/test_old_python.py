@@ -25,8 +25,9 @@ from stepwire.gym import BridgeVectorEnv
 from stepwire.launch import Command
 from stepwire.sb3 import BridgeVecEnv
 from tests.helpers import manual
+from tests.helpers.launching import certificate
 from tests.helpers.proxy import Proxy
-from tests.helpers.support import ROOT, STEPWIRE, address, assert_same, pids, weights
+from tests.helpers.support import ROOT, STEPWIRE, address, assert_same, pids, until, weights
 from tests.helpers.trainers import rollout, small
 
 pytestmark = pytest.mark.filterwarnings("ignore:numpy.core:DeprecationWarning")
@@ -243,6 +244,46 @@ def test_its_death_is_noticed_without_waiting_for_it_to_reconnect(spawn, closing
         server.reset()
 
 
+def test_on_sigterm_it_closes_its_envs_and_says_that_it_leaves(spawn, closing):
+    server = closing(BridgeServer(1, listen=address("ws")))
+    client = spawn(*command(GYM_26, "Careless"), STEPWIRE_CONNECT=server.addresses[0])
+    server.reset([0])
+    client.terminate()
+    assert client.communicate()[0].endswith("closed\n")
+    with pytest.raises(ClientLost, match="SystemExit"):
+        server.reset()
+
+
+def test_it_leaves_a_silent_link_but_not_a_trainer_that_is_only_busy(spawn, closing):
+    server = closing(BridgeServer(1, listen=address("ws")))
+    proxy, pings = closing(Proxy(server.addresses[0])), []
+    proxy.change = lambda data: pings.append(data[0] == 0x89) or data
+    script = (
+        "import logging, stepwire_client as client; logging.basicConfig(level='INFO')\n"
+        f"client.SILENCE = 1.5; client.serve('tests.heavy.old_envs:Robot', 1, {proxy.address!r})"
+    )
+    client = spawn(GYM_26, "-c", script, cwd=CLIENT.parent)
+    first = server.reset([0]).observations
+    until(lambda: sum(pings) >= 2)
+    proxy.silent = True
+    assert "gone silent" in next(line for line in client.stdout if "is down" in line)
+    proxy.silent = False
+    assert_same(server.reset([0]).observations["joints"], first["joints"])
+
+
+@pytest.mark.parametrize("python", [GYM_26, GYM_23], ids=named)
+def test_over_tls_it_serves_only_a_server_that_it_trusts(spawn, closing, tmp_path, python):
+    both = certificate(tmp_path / "both.pem", "localhost")
+    server = closing(BridgeServer(1, listen=address("wss"), tls_cert=both))
+    words = command(python, "Robot", "--connect", server.addresses[0])
+    words[-1] = words[-1].replace("127.0.0.1", "localhost")
+    assert "is not trusted" in spawn(*words).communicate()[0]
+    client = spawn(*words, "--tls-ca", both)
+    assert server.reset([0]).observations["camera"].shape == (1, 8, 8, 3)
+    server.close()
+    assert client.wait(30) == 0
+
+
 @pytest.mark.parametrize(
     ("python", "env"),
     [(GYM_23, "CartPole-v1"), (GYM_26, "tests.heavy.old_envs:Forgetful")],
@@ -269,6 +310,7 @@ def test_it_passes_every_rule_of_the_check_but_those_of_speed(spawn, python, env
         (["x"], {"STEPWIRE_FIRST_SLOT": "one"}, "STEPWIRE_FIRST_SLOT must be"),
         (["x"], {"STEPWIRE_CONNECT": "shm://run"}, "It takes ws://HOST:PORT"),
         (["x", "--tls-ca", "ca.pem"], {}, "would not protect"),
+        (["x", "--connect", "wss://127.0.0.1:0", "--tls-ca", "absent"], {}, "Cannot load"),
         (["gym:CartPole-v1", "--connect-timeout", "0"], {}, "raise --connect-timeout"),
     ],
 )

@@ -10,17 +10,11 @@ from stepwire._client.deepmind import from_dm_env
 from stepwire._client.inspecting import attribute, class_names, takes
 from stepwire._client.old_gym import GymEnv, to_gymnasium_space
 from stepwire._client.simulators import BatchedSimulator
+from stepwire._client.tensors import TensorEnv
 from stepwire._errors import BridgeError
 from stepwire._wire.layout import Layout
 
 Api = Literal["gym", "dm_env", "batched"]
-
-OLD_GYM_ADVICE = (
-    "If it has the API of the old gym, have the factory return stepwire.adapt(env, api='gym')"
-)
-BATCHED_ADVICE = (
-    "If it steps a batch of envs, have the factory return stepwire.adapt(env, api='batched')"
-)
 
 
 def adapt(
@@ -34,13 +28,13 @@ def adapt(
     """`env` as a Gymnasium env, or as a Gymnasium vector env that takes and gives numpy arrays.
 
     A client does this to whatever its factory returns. Call it in the factory to say what cannot
-    be recognised. The last three arguments are for batched simulators.
+    be recognised.
 
     api: "gym", "dm_env" or "batched".
-    autoreset_mode: when the simulator resets an env whose episode has ended.
+    autoreset_mode: when a batched simulator resets an env whose episode has ended.
     final_observations: False if it reports none. The next episode's first then stands in.
-    action_device: the torch device for actions, or "numpy". By default, a simulator whose
-        observations are tensors gets tensors on its own device.
+    action_device: the torch device for actions, or "numpy". By default, a batched simulator
+        whose observations are tensors gets tensors on its own device.
     """
     if api is not None and api not in get_args(Api):
         raise ValueError(f"api must be 'gym', 'dm_env' or 'batched', not {api!r}")
@@ -51,17 +45,17 @@ def adapt(
     api = api or _recognise(env)
     if api == "batched":
         return BatchedSimulator(env, mode, final_observations, action_device)
-    if has_options:
+    if mode or not final_observations:
         raise ValueError(
-            "autoreset_mode, final_observations and action_device are for batched simulators. "
+            "autoreset_mode and final_observations are for batched simulators. "
             f"If this {type(env).__name__} is one, add api='batched'"
         )
     if api == "dm_env":
-        return from_dm_env(env)
+        env = from_dm_env(env)
     _check_is_env(env)
-    if api == "gym":
-        return GymEnv(env, env.observation_space, env.action_space)
-    return env
+    if api == "gym" or (action_device is not None and not isinstance(env, gymnasium.Env)):
+        env = GymEnv(env, env.observation_space, env.action_space)
+    return env if action_device is None else TensorEnv(env, action_device)
 
 
 def _recognise(env: Any) -> Api | None:

@@ -41,8 +41,9 @@ class DigestingEnv:
         if self._steps:
             self._final = self._observation
         self.generator = self._save()
-        result = observation, _ = self._env.reset(**arguments)
-        self.saw(observation)
+        result = self._env.reset(**arguments)
+        if isinstance(result, (tuple, list)) and len(result) == 2:  # else the caller says so
+            self.saw(result[0])
         return result
 
     def saw(self, observation: Any) -> None:

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepwire import _compat
 from stepwire._client import calls
-from stepwire._client.adapting import BATCHED_ADVICE, OLD_GYM_ADVICE
+from stepwire._client.advice import advice_on_reset, advice_on_step
 from stepwire._client.containing import ContainingEnv
 from stepwire._client.digesting import DigestingEnv
 from stepwire._client.making import close_envs
@@ -21,18 +20,17 @@ from stepwire._wire import values
 from stepwire._wire.actions import unpack_actions
 from stepwire._wire.agents import Agents
 from stepwire._wire.features import MODES, Feature
-from stepwire._wire.layout import Layout, WrongShape
+from stepwire._wire.layout import Layout
 
 _NEVER_RESET: Any = object()
 
 
 def _wrong_result(error: Exception, result: Any) -> BridgeError:
-    four = isinstance(result, (tuple, list)) and len(result) == 4
     return BridgeError(
         "the env's step must return (observation, reward, terminated, truncated, info), with one "
         f"number for the reward and for each flag ({error}). A reward that is a vector is not "
         "served: have a wrapper make one number of it, and put the vector in the info. "
-        + (OLD_GYM_ADVICE if four else BATCHED_ADVICE)
+        + advice_on_step(result)
     )
 
 
@@ -254,20 +252,13 @@ class EnvList(Envs):
             given = {} if options[index] is None else {"options": options[index]}
             try:
                 result = self._runners[index].reset(seed=seeds[index], **given)
-            except TypeError as error:
-                if "unexpected keyword argument 'seed'" not in str(error):
-                    raise
-                raise TypeError(f"{error}. {OLD_GYM_ADVICE}") from error
-            if not isinstance(result, (tuple, list)) or len(result) != 2:
-                raise TypeError(
-                    f"the env's reset must return (observation, info). {OLD_GYM_ADVICE}"
-                )
-            try:
+                if not isinstance(result, (tuple, list)) or len(result) != 2:
+                    raise TypeError("the env's reset must return (observation, info)")
                 self._show(index, *result)
-            except WrongShape as error:
-                if _compat.owner_of(self.envs[index], "num_envs") is None:
-                    raise
-                raise WrongShape(f"{error}. {BATCHED_ADVICE}") from None
+            except (TypeError, ValueError, RuntimeError) as error:
+                if advice := advice_on_reset(error, self.envs[index]):
+                    raise TypeError(f"{str(error).rstrip('.')}. {advice}") from error
+                raise
 
     def _chosen(self, request: m.Advance) -> Iterator[int]:
         for index, op in enumerate(request.ops or self._step_all):

@@ -77,11 +77,11 @@ class BatchedSimulator(_compat.Adapter, _VectorEnv):  # type: ignore[misc]
         return seen, rewards, terminated, truncated, infos
 
     def _step(self, actions: Any) -> Any:
-        device = self._action_device
-        as_arrays = device is None or (isinstance(device, str) and device == "numpy")
+        given = tensors.to_tensors(actions, self._action_device)
         try:
-            return self.env.step(actions if as_arrays else tensors.to_tensors(actions, device))
+            return self.env.step(given)
         except (TypeError, AttributeError) as error:
+            as_arrays = given is actions
             if ("ndarray" if as_arrays else "Tensor") not in str(error):
                 raise
             other, option = ("tensors", "cuda") if as_arrays else ("numpy arrays", "numpy")

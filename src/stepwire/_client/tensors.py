@@ -3,12 +3,14 @@
 import importlib
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 
-def _replace(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+def _replace(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     """`value` with each part of that kind changed. What has no such part stays the same object."""
     of_objects = isinstance(value, np.ndarray) and value.dtype == object
     if isinstance(value, kind) and not of_objects:
@@ -43,9 +45,11 @@ def to_arrays(value: Any) -> Any:
 
 
 def to_tensors(value: Any, device: Any) -> Any:
-    """Every array in it as a tensor of the same dtype."""
+    """Every array in it as a tensor of the same dtype, unless the device is "numpy"."""
+    if device is None or device == "numpy":
+        return value
     torch = importlib.import_module("torch")
-    return _replace(value, np.ndarray, lambda array: torch.as_tensor(array, device=device))
+    return _replace(value, (np.ndarray, np.generic), partial(torch.as_tensor, device=device))
 
 
 def device_of(value: Any, declared: Any) -> Any:
@@ -58,3 +62,20 @@ def device_of(value: Any, declared: Any) -> Any:
     if not found:
         return None
     return declared if isinstance(declared, (str, torch.device)) else found[0].device
+
+
+class TensorEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """One env that works with tensors on some device, as one that takes and gives arrays."""
+
+    def __init__(self, env: Any, action_device: Any) -> None:
+        super().__init__(env)
+        self._action_device = action_device
+
+    def reset(self, **arguments: Any) -> Any:
+        return to_arrays(self.env.reset(**arguments))
+
+    def step(self, action: Any) -> Any:
+        return to_arrays(self.env.step(to_tensors(action, self._action_device)))
+
+    def render(self) -> Any:
+        return to_arrays(self.env.render())
