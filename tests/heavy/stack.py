@@ -16,8 +16,9 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
 
-from stepwire import BridgeServer
+from stepwire import BridgeServer, adapt
 from stepwire.gym import BridgeEnv, BridgeVectorEnv, NormalizeObservation
 from stepwire.launch import Local
 from tests.helpers.envs import Counter
@@ -214,6 +215,68 @@ def batched(python):
         ours, theirs = (rollout(BridgeVectorEnv(s, autoreset_mode=mode)) for s in (one, other))
         assert_same([each[:4] for each in ours[1:]], [each[:4] for each in theirs[1:]])
         assert [sorted(each[-1]) for each in ours] == [sorted(each[-1]) for each in theirs]
+
+
+class OldWalk:
+    """A Walk with the old gym's API."""
+
+    def __init__(self):
+        self.walk, self.seeded = Walk(), None
+        self.observation_space = self.walk.observation_space
+        self.action_space = self.walk.action_space
+
+    def seed(self, seed):
+        self.seeded = seed
+
+    def reset(self):
+        seed, self.seeded = self.seeded, None
+        return self.walk.reset(seed=seed)[0]
+
+    def step(self, action):
+        seen, reward, terminated, truncated, _ = self.walk.step(action)
+        return seen, reward, terminated or truncated, {"TimeLimit.truncated": not terminated}
+
+
+class WalkBatch(gymnasium.Env):
+    """Two Walks in Isaac Lab's shape, with no final observations."""
+
+    num_envs, is_vector_env = 2, True
+
+    def __init__(self):
+        self.walks = [Walk(), Walk()]
+        self.single_observation_space = self.walks[0].observation_space
+        self.single_action_space = self.walks[0].action_space
+        self.observation_space = batch_space(self.single_observation_space, 2)
+        self.action_space = batch_space(self.single_action_space, 2)
+
+    def _stacked(self, rows):
+        space = self.single_observation_space
+        return concatenate(space, rows, create_empty_array(space, 2))
+
+    def reset(self, *, seed=None, options=None):
+        return self._stacked([w.reset(seed=seed + i)[0] for i, w in enumerate(self.walks)]), {}
+
+    def step(self, actions):
+        steps = [list(w.step(action)) for w, action in zip(self.walks, actions, strict=True)]
+        for walk, step in zip(self.walks, steps, strict=True):
+            if step[2] or step[3]:
+                step[0] = walk.reset()[0]
+        seen, *rest, _ = zip(*steps, strict=True)
+        return self._stacked(seen), *map(np.array, rest), {}
+
+
+def walk_batch():
+    return adapt(gymnasium.Wrapper(WalkBatch()), final_observations=False)
+
+
+def other_apis(python):
+    def run(factory):
+        with served(python, factory, 2, verify=True) as server:
+            return [each[:-1] for each in rollout(BridgeVectorEnv(server))]
+
+    expected = run("Walk")
+    assert_same(run("OldWalk"), expected)
+    assert_same(run("walk_batch"), expected)
 
 
 def statistics(python):

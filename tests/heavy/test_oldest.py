@@ -32,7 +32,7 @@ def test_the_versions_are_the_lower_bounds(stack):
 @pytest.mark.parametrize(
     ("trainer", "client", "checks"),
     [
-        ("oldest", "oldest", "no_torch,vector,modes,calls,batched,old_wrappers"),
+        ("oldest", "oldest", "no_torch,vector,modes,calls,batched,other_apis,old_wrappers"),
         ("oldest", "newest", "vector,single,calls,batched"),
         ("newest", "oldest", "vector,single,calls,batched,sb3"),
         ("oldest-sb3", "newest", "sb3"),
