@@ -33,6 +33,7 @@ from stepwire.sb3 import BridgeVecEnv
 from tests.heavy.opensandbox_server import API_KEY, Refusal, StandIn
 from tests.heavy.pythons import make_python
 from tests.helpers.launching import Holder, certificate, gone, started_by
+from tests.helpers.manual import example
 from tests.helpers.support import ROOT, until, weights
 
 assert os.environ.get("STEPWIRE_ISOLATED"), "Ray must be started through tests/heavy/isolated.sh"
@@ -98,6 +99,15 @@ def test_bare_sandboxes_give_the_weights_of_a_run_in_process(sandboxes, in_proce
     assert len(sandboxes.sandboxes) == 2
     for sandbox in sandboxes.sandboxes.values():
         assert list(sandbox.folder.glob(f"python/lib/*/*/gymnasium-{gymnasium.__version__}.*"))
+
+
+def test_the_manual_s_sandbox_example_trains(sandboxes, tmp_path, monkeypatch):
+    """The stand-in has no index, so the requirement is one that it has a wheel for."""
+    monkeypatch.chdir(tmp_path)
+    Path("my_env.py").write_text("import gymnasium\nmake = lambda: gymnasium.make('Pendulum-v1')")
+    code = example("running/opensandbox.md").replace("pillow", "xxhash").replace("4096", "1")
+    exec(code, names := {})
+    assert names["env"].server.episode_lengths.tolist() == [56] * 8  # after 256 steps
 
 
 def test_a_lost_sandbox_is_replaced_under_replay(sandboxes, in_process):
@@ -407,6 +417,11 @@ def cluster(two_nodes):
 
 def test_ray_gives_the_weights_of_a_run_in_process(cluster, in_process):
     assert train(BridgeVecEnv(4, launcher=Ray("Pendulum-v1", 2))) == in_process
+
+
+def test_the_manual_s_ray_example_trains(cluster):
+    exec(example("running/ray.md").replace("4096", "1"), names := {})
+    assert names["env"].server.episode_lengths.tolist() == [56] * 8  # after 256 steps
 
 
 def test_resources_and_runtime_env_reach_a_node_without_stepwire(cluster, tmp_path):
