@@ -8,6 +8,7 @@ import gymnasium
 from stepwire import _compat
 from stepwire._client.deepmind import from_dm_env
 from stepwire._client.inspecting import attribute, class_names, takes
+from stepwire._client.layers import owner_of
 from stepwire._client.old_gym import GymEnv, to_gymnasium_space
 from stepwire._client.simulators import BatchedSimulator
 from stepwire._client.tensors import TensorEnv
@@ -78,7 +79,7 @@ def _is_batched(env: Any) -> bool:
     singles = [attribute(env, f"single_{name}") for name in names]
     if not isinstance(count, Integral) or any(single is None for single in singles):
         return False
-    if _compat.owner_of(env, "is_vector_env") is env and env.is_vector_env:
+    if owner_of(env, "is_vector_env") is env and env.is_vector_env:
         return True
     # The outermost spaces decide, since a wrapper may make one plain env of a batch of one.
     return any(

@@ -8,6 +8,7 @@ from typing import Any
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from stepwire import _compat
+from stepwire._client.layers import Adapter, owner_of, wrappers_of
 from stepwire._errors import Unsupported
 from stepwire._wire.messages import SETS, Call, CallOp, class_name
 
@@ -37,20 +38,20 @@ def apply(
 ) -> Any:
     if op == "wrapped":
         # Classes are compared by name, so nothing is imported on the server's word.
-        wrappers = _compat.wrappers_of(env)[:-1]
+        wrappers = wrappers_of(env)[:-1]
         kinds = {kind for wrapper in wrappers for kind in type(wrapper).__mro__}
         return name in map(class_name, kinds)
-    owner = None if op == "set_outer" else _compat.owner_of(env, name)
+    owner = None if op == "set_outer" else owner_of(env, name)
     if op in SETS:
         target = env if owner is None else owner
-        if isinstance(target, _compat.Adapter) and name not in dir(target):
+        if isinstance(target, Adapter) and name not in dir(target):
             target = target.env  # the outermost of the factory's own
         hooked = any("__setattr__" in vars(kind) for kind in type(target).__mro__[:-1])
         notes.ran_code |= hooked or inspect.isdatadescriptor(getattr(type(target), name, None))
         return setattr(target, name, *args)
     if op == "has":
         return owner is not None
-    value = getattr(_compat.wrappers_of(env)[-1] if owner is None else owner, name)
+    value = getattr(wrappers_of(env)[-1] if owner is None else owner, name)
     if op == "call" or (op == "get_or_call" and callable(value)):
         notes.ran_code = True
         return value(*args, **kwargs)

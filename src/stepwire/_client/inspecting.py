@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from stepwire import _compat
+from stepwire._client.layers import owner_of, wrappers_of
 from stepwire._wire.messages import class_name
 
 
@@ -14,7 +14,7 @@ def class_names(value: Any) -> list[str]:
 
 def attribute(env: Any, name: str) -> Any:
     """That of the outermost wrapper which has it, else None."""
-    return getattr(_compat.owner_of(env, name), name, None)
+    return getattr(owner_of(env, name), name, None)
 
 
 def takes(env: Any, method: str, argument: str) -> bool | None:
@@ -22,7 +22,7 @@ def takes(env: Any, method: str, argument: str) -> bool | None:
 
     None if it takes any keyword, and so may or may not heed this one.
     """
-    for layer in _compat.wrappers_of(env):
+    for layer in wrappers_of(env):
         try:
             parameters = inspect.signature(getattr(layer, method)).parameters
         except (AttributeError, TypeError, ValueError):  # as for a method written in C

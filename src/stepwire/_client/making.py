@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 
 import gymnasium
 
-from stepwire import _compat
 from stepwire._client.adapting import adapt
 from stepwire._client.launched import making_slot
+from stepwire._client.layers import has_agents, wrappers_of
 from stepwire._client.parallel import agents_of
 from stepwire._errors import BridgeError, printable
 from stepwire._wire.layout import Layout
@@ -49,19 +49,19 @@ def make_envs(
             with making_slot(first_slot, len(envs) * slots):
                 envs.append(factory(**kwargs))
             _refuse_foreign_vector_env(envs[-1])
-            core = _compat.wrappers_of(envs[-1])[-1]
+            core = wrappers_of(envs[-1])[-1]
             cores.add(id(getattr(core, "unwrapped", core)))
             if len(cores) < len(envs):
                 raise BridgeError(
                     "The factory returned the same env twice. It must make a new one each time."
                 )
-            if not _compat.has_agents(envs[-1]):
+            if not has_agents(envs[-1]):
                 envs[-1] = adapt(envs[-1])
             if isinstance(envs[-1], gymnasium.vector.VectorEnv):
                 alone = len(envs) == 1 and (callable(source) or len(factories) == 1)
                 _check_size(envs[-1], count, alone)
                 return envs[0]
-            if any(map(_compat.has_agents, (envs[0], envs[-1]))):
+            if any(map(has_agents, (envs[0], envs[-1]))):
                 slots = _check_agents(envs)
                 if callable(source) and len(envs) == _whole_envs(count, slots):
                     break
@@ -159,7 +159,7 @@ def _check_size(env: Any, count: int | None, alone: bool) -> None:
 
 def _check_agents(envs: list[Any]) -> int:
     """Returns how many agents each has."""
-    both = [agents_of(env) for env in (envs[0], envs[-1]) if _compat.has_agents(env)]
+    both = [agents_of(env) for env in (envs[0], envs[-1]) if has_agents(env)]
     if len(both) < 2 or not both[0].equals(both[1]):
         raise BridgeError(
             f"Env {len(envs) - 1} and env 0 differ in their possible_agents, or in those agents' "

@@ -12,8 +12,8 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
 
-from stepwire import _compat
 from stepwire._client.inspecting import attribute, class_names, takes
+from stepwire._client.layers import Adapter
 from stepwire._errors import BridgeError
 
 
@@ -47,7 +47,7 @@ def to_gymnasium_space(space: Any) -> Any:
     return space
 
 
-class GymEnv(_compat.Adapter, gymnasium.Env[Any, Any]):
+class GymEnv(Adapter, gymnasium.Env[Any, Any]):
     """Owns the way in which its env is seeded and drawn, which differs between gym's versions."""
 
     def __init__(self, env: Any, observation_space: Any, action_space: Any) -> None:

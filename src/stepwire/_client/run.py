@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
-from stepwire import _compat
 from stepwire._client.agents import AgentEnvs
 from stepwire._client.batched import BatchedEnvs
 from stepwire._client.connection import Connection
 from stepwire._client.envs import EnvList, Envs
 from stepwire._client.launched import LEFT_OUT, with_defaults
+from stepwire._client.layers import has_agents
 from stepwire._client.making import EnvSource, make_envs
 from stepwire._client.session import Session
 from stepwire._client.terms import ServerGone, Terms, gave_up_slots, pause_after
@@ -53,7 +53,7 @@ def run_client(
         made = make_envs(env, num_envs, env_kwargs or {}, first_slot)
         if not isinstance(made, list):
             return BatchedEnvs(made)
-        return AgentEnvs(made) if _compat.has_agents(made[0]) else EnvList(made)
+        return AgentEnvs(made) if has_agents(made[0]) else EnvList(made)
 
     with contextlib.closing(connection), contextlib.ExitStack() as open_envs:
 

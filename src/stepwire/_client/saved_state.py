@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from stepwire import _compat
 from stepwire._client.inspecting import class_names
+from stepwire._client.layers import has_agents, wrappers_of
 
 # The attributes that outlive a reset, in wrappers that have no `state_dict`. Some matter only
 # beneath EpisodicLifeEnv, whose reset after a lost life does not reach them.
@@ -36,11 +36,11 @@ class SavedState:
     def __init__(self, env: Any) -> None:
         self._core = getattr(env, "unwrapped", env)
         self._layers = []
-        for layer in _compat.wrappers_of(env):
+        for layer in wrappers_of(env):
             names = class_names(layer)
             attributes = [each for name in names for each in _ATTRIBUTES.get(name, ())]
             own = all(hasattr(type(layer), each) for each in ("state_dict", "load_state_dict"))
-            if attributes or own or _ALE in names or _compat.has_agents(layer):
+            if attributes or own or _ALE in names or has_agents(layer):
                 self._layers.append((layer, attributes, own, _ALE in names))
 
     def generator(self) -> Any:
@@ -82,7 +82,7 @@ def _save(layer: Any, attributes: list[str], own: bool, is_ale: bool) -> dict[st
         for name in attributes
         if name in present
     }
-    if _compat.has_agents(layer):  # PettingZoo has no rule for the name of a generator
+    if has_agents(layer):  # PettingZoo has no rule for the name of a generator
         named = present.keys() - {"np_random"}
         state |= {n: present[n] for n in sorted(named) if type(present[n]) is np.random.Generator}
     if is_ale:
@@ -109,5 +109,5 @@ def overwritten_files(env: Any) -> bool:
     return any(
         "stable_baselines3.Monitor" in class_names(layer)
         and getattr(getattr(layer.results_writer, "file_handler", None), "mode", "").startswith("w")
-        for layer in _compat.wrappers_of(env)
+        for layer in wrappers_of(env)
     )

@@ -11,6 +11,7 @@ from gymnasium.vector.utils import batch_space
 from stepwire import _compat
 from stepwire._client import tensors
 from stepwire._client.inspecting import attribute
+from stepwire._client.layers import Adapter
 from stepwire._client.old_gym import to_gymnasium_space
 from stepwire._errors import BridgeError
 
@@ -22,7 +23,7 @@ def final_observations(infos: Any) -> Any:
     return next((infos[key] for key in FINAL_OBS if key in infos), None)
 
 
-class BatchedSimulator(_compat.Adapter, _VectorEnv):  # type: ignore[misc]
+class BatchedSimulator(Adapter, _VectorEnv):  # type: ignore[misc]
     """Owns what is known of a simulator: its autoreset mode, and the device of its actions."""
 
     def __init__(self, env: Any, mode: str | None, has_finals: bool, action_device: Any) -> None:

@@ -21,6 +21,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from stepwire._errors import BridgeError
 from stepwire.launch._parcel import Packer, Unpacker
+from stepwire.launch._pettingzoo_registry import PackedPettingZoo
 
 
 @dataclass(frozen=True)
@@ -37,14 +38,17 @@ class PackedRegistry:
 
     entries: dict[str, int | _Unsent]
     imported: frozenset[str]  # the trainer's modules, whose registrations are in `entries`
+    pettingzoo: PackedPettingZoo
 
     @classmethod
     def pack(cls, packer: Packer) -> "PackedRegistry":
         entries = {key: _pack(spec, packer) for key, spec in list(gymnasium.registry.items())}
-        return cls(entries, frozenset(sys.modules.copy()) - {"__main__", "__mp_main__"})
+        imported = frozenset(sys.modules.copy()) - {"__main__", "__mp_main__"}
+        return cls(entries, imported, PackedPettingZoo.pack(packer))
 
     def install(self, unpacker: Unpacker) -> None:
         """Make it this process's registry."""
+        self.pettingzoo.install(unpacker)
         specs = {key: _LazySpec(key, entry, unpacker) for key, entry in self.entries.items()}
         gymnasium.registry.clear()
         gymnasium.registry.update(specs)
