@@ -7,7 +7,7 @@ import numpy as np
 from stepwire._client.inspecting import class_names
 from stepwire._client.layers import has_agents, wrappers_of
 
-# The attributes that outlive a reset, in wrappers that have no `state_dict`. Some matter only
+# The attributes that outlive a reset, in layers that have no `state_dict`. Some matter only
 # beneath EpisodicLifeEnv, whose reset after a lost life does not reach them.
 _ATTRIBUTES = {
     "gymnasium.NormalizeObservation": ("obs_rms", "_update_running_mean"),
@@ -25,8 +25,10 @@ _ATTRIBUTES = {
     "stable_baselines3.MaxAndSkipEnv": ("_obs_buffer",),
     "stable_baselines3.StickyActionEnv": ("_sticky_action",),
     "stable_baselines3.Monitor": ("rewards", "needs_reset", "total_steps"),
+    "pettingzoo.raw_env": ("zombie_spawn_interval",),  # of knights_archers_zombies
 }
-_STATISTICS = ("obs_rms", "return_rms")  # objects, of which only the attributes are saved
+# Of these, only their own attributes are saved.
+_OBJECTS = ("obs_rms", "return_rms", "zombie_spawn_interval")
 _ALE = "ale_py.AtariEnv"
 
 
@@ -78,7 +80,7 @@ class SavedState:
 def _save(layer: Any, attributes: list[str], own: bool, is_ale: bool) -> dict[str, Any]:
     present = vars(layer)
     state = {
-        name: vars(present[name]) if name in _STATISTICS else present[name]
+        name: vars(present[name]) if name in _OBJECTS else present[name]
         for name in attributes
         if name in present
     }
@@ -98,7 +100,7 @@ def _restore(layer: Any, state: dict[str, Any]) -> None:
             layer.load_state_dict(value)
         elif name == "emulator":
             layer.restore_state(type(layer.clone_state())(value))
-        elif name in _STATISTICS:
+        elif name in _OBJECTS:
             vars(getattr(layer, name)).update(value)
         else:
             setattr(layer, name, value)
