@@ -11,8 +11,9 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-heavy lint format demo clean network-tools
+# Three workers keep two cores busy, since many tests wait for another process.
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 3 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -52,7 +52,7 @@ def test_it_gives_what_the_local_env_gives_and_never_resets_itself(remote, both)
 def test_verify_covers_what_the_adapter_hands_over(remote, monkeypatch):
     env = remote(Counter, verify=True)
     env.reset()
-    monkeypatch.setattr(env, "_observation", lambda batch: batch.observations[0] + 1)
+    monkeypatch.setattr(env._observations, "row", lambda batch, index: batch[index] + 1)
     with pytest.raises(Diverged, match="step 1: the observation"):
         env.step(np.zeros(1))
 

@@ -415,7 +415,8 @@ def test_a_wrong_option_says_what_to_do(options, error, complaint):
 
 
 def test_editors_see_every_option_with_its_type():
-    checked = {name: kind for name, kind in get_type_hints(Options).items() if name != "addresses"}
+    derived = {"addresses", "counts_envs"}
+    checked = {name: kind for name, kind in get_type_hints(Options).items() if name not in derived}
     assert get_type_hints(AdapterOptions) == checked
 
 
