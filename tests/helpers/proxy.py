@@ -120,8 +120,10 @@ class Proxy:
                 each.shutdown(socket.SHUT_RDWR)
 
     def close(self):
-        with contextlib.suppress(OSError):
+        try:
             self._listener.shutdown(socket.SHUT_RDWR)
+        except OSError:  # outside Linux, only closing it ends the wait in `accept`
+            self._listener.close()
         self._threads[0].join()
         self.hang_up()
         for thread in self._threads:

@@ -21,6 +21,7 @@ import zmq.auth
 from stepwire import BridgeError, BridgeServer, ClientLost, _process
 from stepwire.launch import Local, OpenSandbox, Ray, _jobs, _opensandbox, _remote
 from tests.helpers.envs import Counter
+from tests.helpers.faults import kill
 from tests.helpers.launching import Holder, certificate, gone, started_by
 from tests.helpers.support import ROOT, pids, until
 
@@ -149,7 +150,7 @@ def test_a_process_that_cannot_start_ends_the_clients_before_it(monkeypatch):
         (lambda: Ray(Counter, trainer_host="a:8800"), ValueError, "no scheme or port"),
         (lambda: OpenSandbox(Counter, requirements=["-r x"]), ValueError, "not a requirement"),
         (lambda: OpenSandbox(Counter, requirements="stepwire"), ValueError, "trainer's copy"),
-        (lambda: OpenSandbox(Counter, files=["no/such"]), FileNotFoundError, "no/such"),
+        (lambda: OpenSandbox(Counter, files=["no/such"]), FileNotFoundError, "no.such"),
     ],
 )
 def test_bad_arguments_are_refused(make, error, said):
@@ -233,7 +234,7 @@ def test_a_replacement_starts_in_the_folder_of_the_first(tmp_path, monkeypatch):
         server.reset(1)
         folder, (pid,) = os.getcwd(), pids(server)
         monkeypatch.chdir(tmp_path)
-        os.kill(pid, signal.SIGKILL)
+        kill(pid)
         assert server.step([[0.0]]).observations.tolist() == [[1.0]]
         assert pids(server) != [pid]
         assert psutil.Process(*pids(server)).cwd() == folder

@@ -23,6 +23,7 @@ from stepwire import BridgeError, BridgeServer, BridgeTimeout, ClientLost, Remot
 from stepwire.launch import Local
 from stepwire.server._options import AdapterOptions, Options
 from tests.helpers.envs import Counter, Sampler, Troubled
+from tests.helpers.faults import kill
 from tests.helpers.raw import BOX, RawClient, frame
 from tests.helpers.support import LINKS, address, assert_same, log_rows, pids, until
 from tests.helpers.threads import Threads
@@ -187,8 +188,8 @@ def test_a_client_that_dies_in_a_step_is_named_and_no_episode_is_lost(
 def test_a_client_killed_between_steps_is_an_error_at_the_next(closing):
     server = closing(BridgeServer(2, launcher=Local(Counter, 2)))
     server.reset()
-    os.kill(pids(server)[1], signal.SIGKILL)
-    with pytest.raises(ClientLost, match=r"\(slot 1\) was lost at step 1: .*signal 9"):
+    kill(pids(server)[1])
+    with pytest.raises(ClientLost, match=r"\(slot 1\) was lost at step 1: .*(signal|status) 9"):
         server.step(zeros(server))
 
 
@@ -499,6 +500,6 @@ def test_a_loss_after_an_env_s_error_is_not_replayed(closing):
     server.call("set", "trouble", ["raise"])
     with pytest.raises(RemoteError):
         server.step(zeros(server))
-    os.kill(pids(server)[0], signal.SIGKILL)
+    kill(pids(server)[0])
     with pytest.raises(ClientLost, match="an env raised cannot be replayed"):
         server.reset()
