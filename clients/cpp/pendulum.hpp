@@ -6,6 +6,9 @@
 #include <cmath>
 #include <cstdint>
 #include <random>
+#include <sstream>
+#include <stdexcept>
+#include <string>
 
 class Pendulum {
 public:
@@ -13,6 +16,18 @@ public:
     static constexpr double max_speed = 8, max_torque = 2;
 
     void seed(std::uint64_t value) { generator.seed(value); }
+
+    // The generator is all that outlives a reset.
+    std::string generator_state() const {
+        std::ostringstream text;
+        text << generator;
+        return text.str();
+    }
+
+    void set_generator_state(const std::string& state) {
+        std::istringstream text(state);
+        if (!(text >> generator)) throw std::invalid_argument("the saved state is not a Pendulum's");
+    }
 
     void reset() {
         angle = uniform(pi);

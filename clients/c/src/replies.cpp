@@ -1,0 +1,159 @@
+#include "replies.hpp"
+
+#include "calls.hpp"
+
+namespace stepwire {
+
+void ReplyWriter::write(Bytes& reply, double seconds, Link* link) {
+    const Request& request = scheduler_.request();
+    const bool is_call = request.type == Request::Type::Call;
+    if (scheduler_.failure()) {
+        reply = write_message(failure(*scheduler_.failure()));
+        return;
+    }
+    if (is_call) reply = write_message(answer_call(request, settings_, envs_));
+    else if (welcome_.columns) write_frame(reply, seconds, place_observations(link));
+    else reply = write_message(result(seconds, place_observations(link)));
+
+    if (reply.size() > welcome_.max_message_bytes) {
+        reply = write_message(failure(
+            {"its reply has " + std::to_string(reply.size()) + " bytes, past the limit of " +
+             std::to_string(welcome_.max_message_bytes) +
+             ". Raise the server's max_message_bytes, or give each client fewer envs"}));
+    } else if (!is_call) {
+        shapes_.unannounced = nullptr;
+    }
+}
+
+bool ReplyWriter::place_observations(Link* link) const {
+    const std::vector<std::uint64_t>& into = scheduler_.request().into;
+    if (!link || into.empty()) return false;
+    for (std::size_t leaf = 0; leaf < into.size(); ++leaf) {
+        const std::size_t size = envs_[0].observation[leaf].size();
+        std::uint8_t* column = link->shared_memory(into[leaf], size * envs_.size());
+        if (!column) return false;
+        for (const Env& env : envs_)
+            if (env.was_reset)
+                std::memcpy(column + env.index * size, env.observation[leaf].data(), size);
+    }
+    return true;
+}
+
+void ReplyWriter::write_frame(Bytes& reply, double seconds, bool placed) {
+    const std::size_t size = envs_.size();
+    Bytes shapes(3 * size);
+    for (const Env& env : envs_) {
+        shapes[env.index] = env.info.shape_in(shapes_);
+        if (!env.has_final) continue;
+        const auto final = shapes_.number("", [&] { return settings_.observations.shape(); });
+        const auto final_info = final ? env.final_info.shape_in(shapes_) : std::uint8_t(0);
+        if (!final_info && !env.final_info.empty()) continue;  // both travel as values
+        shapes[size + env.index] = final;
+        shapes[2 * size + env.index] = final_info;
+    }
+    Json extras;
+    Bytes packed_extras;
+    if (!shapes_.unannounced.is_null()) extras["shapes"] = shapes_.unannounced;
+    add_values(extras, shapes);
+    if (!extras.is_null()) append_msgpack(packed_extras, extras);
+
+    reply.assign(4, 0);
+    append_number(reply, std::uint32_t(packed_extras.size()));
+    append_number(reply, scheduler_.request().seq);
+    append_number(reply, seconds);
+    append_number(reply, std::uint64_t(placed));
+    append_outcomes<double>(reply, &Outcome::reward);
+    append_outcomes<std::uint8_t>(reply, &Outcome::terminated);
+    append_outcomes<std::uint8_t>(reply, &Outcome::truncated);
+    append(reply, shapes);
+    if (welcome_.digest) append_digests(reply);
+    append(reply, packed_extras);
+    for (const Env& env : envs_)
+        if (shapes[env.index]) env.info.append_row(reply);
+    for (const Env& env : envs_) {
+        if (shapes[size + env.index]) append(reply, env.final_observation);
+        if (shapes[2 * size + env.index]) env.final_info.append_row(reply);
+    }
+    if (placed || scheduler_.request().quiet) return;
+    for (std::size_t leaf = 0; leaf < envs_[0].observation.size(); ++leaf)
+        append_column(reply, leaf);
+}
+
+Json ReplyWriter::result(double seconds, bool placed) const {
+    const Request& request = scheduler_.request();
+    Json columns = Json::array();
+    for (std::size_t leaf = 0; !request.quiet && leaf < envs_[0].observation.size(); ++leaf) {
+        columns.push_back(placed ? Json() : Json::binary({}));
+        if (!placed) append_column(columns.back().get_binary(), leaf);
+    }
+    Json message = {{"type", "result"}, {"seq", request.seq}, {"seconds", seconds}};
+    message["observations"] = std::move(columns);
+    add_outcomes(message);
+    if (welcome_.digest) append_digests((message["digests"] = Json::binary({})).get_binary());
+    add_values(message, Bytes(3 * envs_.size()));
+    return message;
+}
+
+Json ReplyWriter::failure(const Failure& what) const {
+    const Request& request = scheduler_.request();
+    Json message = {{"type", "failure"},
+                    {"seq", request.seq},
+                    {"message", valid_utf8(what.message)},
+                    {"env", what.env ? Json(*what.env) : Json()},
+                    {"missing_attribute", what.missing_attribute}};
+    // Envs before the one that failed may have finished episodes.
+    if (what.env && !request.actions.empty()) add_outcomes(message);
+    return message;
+}
+
+void ReplyWriter::add_values(Json& message, const Bytes& shapes) const {
+    for (const Env& env : envs_) {
+        if (!env.info.empty() && !shapes[env.index]) {
+            if (!message.contains("infos")) message["infos"] = Json::array_t(envs_.size());
+            message["infos"][env.index] = env.info.value();
+        }
+        if (env.has_final && !shapes[envs_.size() + env.index])
+            message["finals"].push_back(
+                {{"env", env.index},
+                 {"observation", settings_.observations.value(env.final_observation.data())},
+                 {"info", env.final_info.value()}});
+        if (env.has_saved)
+            message["generators"].push_back(Json::array({env.index, Json::binary(env.state)}));
+        if (env.cut_by)
+            message["errors"].push_back(Json::array({env.index, valid_utf8(*env.cut_by)}));
+    }
+}
+
+void ReplyWriter::add_outcomes(Json& message) const {
+    const auto bin = [&](const char* key) -> Bytes& {
+        return (message[key] = Json::binary({})).get_binary();
+    };
+    append_outcomes<double>(bin("rewards"), &Outcome::reward);
+    append_outcomes<std::uint8_t>(bin("terminated"), &Outcome::terminated);
+    append_outcomes<std::uint8_t>(bin("truncated"), &Outcome::truncated);
+}
+
+template <class Number, class Member>
+void ReplyWriter::append_outcomes(Bytes& to, Member Outcome::* member) const {
+    for (const Env& env : envs_)
+        for (const Outcome& outcome : env.outcomes) append_number(to, Number(outcome.*member));
+}
+
+void ReplyWriter::append_digests(Bytes& to) const {
+    for (const Env& env : envs_) {
+        append_number(to, env.action_digest);
+        append_number(to, env.was_reset ? env.digest_observation() : std::uint64_t(0));
+        append_number(to, env.final_digest);
+        for (const Outcome& outcome : env.outcomes) {
+            append_number(to, outcome.reward);
+            append_number(to, std::uint8_t(outcome.terminated));
+            append_number(to, std::uint8_t(outcome.truncated));
+        }
+    }
+}
+
+void ReplyWriter::append_column(Bytes& to, std::size_t leaf) const {
+    for (const Env& env : envs_) append(to, env.observation[leaf]);
+}
+
+}  // namespace stepwire

@@ -1,0 +1,39 @@
+// Writes what the envs gave during a request as its reply.
+#pragma once
+
+#include "link.hpp"
+#include "scheduler.hpp"
+
+namespace stepwire {
+
+// It lasts for one run, and owns the shapes that were announced in it.
+class ReplyWriter {
+public:
+    ReplyWriter(const Settings& settings, const Welcome& welcome, const Scheduler& scheduler)
+        : settings_(settings), welcome_(welcome), scheduler_(scheduler), envs_(scheduler.envs()) {}
+
+    // The observations go to the link's shared memory, if there is a link and the request asks.
+    void write(Bytes& reply, double seconds, Link* link);
+
+private:
+    bool place_observations(Link* link) const;
+    void write_frame(Bytes& reply, double seconds, bool placed);
+    Json result(double seconds, bool placed) const;
+    Json failure(const Failure& what) const;
+
+    // `shapes` has the frame's three numbers for each env. What has a 0 is added as a value.
+    void add_values(Json& message, const Bytes& shapes) const;
+    void add_outcomes(Json& message) const;
+    template <class Number, class Member>
+    void append_outcomes(Bytes& to, Member Outcome::* member) const;
+    void append_digests(Bytes& to) const;
+    void append_column(Bytes& to, std::size_t leaf) const;
+
+    const Settings& settings_;
+    const Welcome welcome_;
+    const Scheduler& scheduler_;
+    const std::vector<Env>& envs_;
+    ShapeTable shapes_;
+};
+
+}  // namespace stepwire
