@@ -29,7 +29,7 @@ demo: $(VENV)/.demo
 	$(BIN)/stepwire demo
 
 clean:
-	rm -rf .venv .venv-* build dist clients/js/node_modules
+	rm -rf .venv .venv-* build dist clients/*/build clients/js/node_modules
 
 # $(call install_torch,VENV): a local wheel, else the CPU index, else PyPI.
 define install_torch

@@ -25,7 +25,7 @@ Make = Callable[[], Any]
 _fork = multiprocessing.get_context("fork")
 
 
-def _stepping(env: Any, action_space: Any) -> Contender:
+def stepping(env: Any, action_space: Any) -> Contender:
     action_space.seed(0)
     actions = np.array([action_space.sample() for _ in range(env.num_envs)])
     env.reset()
@@ -34,35 +34,35 @@ def _stepping(env: Any, action_space: Any) -> Contender:
 
 def gymnasium_env(kind: Any, make: Make) -> Contender:
     env = kind([make] * NUM_ENVS, autoreset_mode=gymnasium.vector.AutoresetMode.SAME_STEP)
-    return _stepping(env, env.single_action_space)
+    return stepping(env, env.single_action_space)
 
 
 def subproc(make: Make) -> Contender:
     from stable_baselines3.common.vec_env import SubprocVecEnv
 
     env = SubprocVecEnv([make] * NUM_ENVS, "fork")
-    return _stepping(env, env.action_space)
+    return stepping(env, env.action_space)
 
 
 def dummy(make: Make) -> Contender:
     from stable_baselines3.common.vec_env import DummyVecEnv
 
     env = DummyVecEnv([make] * NUM_ENVS)
-    return _stepping(env, env.action_space)
+    return stepping(env, env.action_space)
 
 
 def bridge(make: Make, link: str, clients: int, count: int = NUM_ENVS, **options: Any) -> Contender:
     if link != "shm":
         options["listen"] = f"{link}://127.0.0.1:0"
     env = BridgeVectorEnv(count, launcher=Local(make, clients), **options)
-    return _stepping(env, env.single_action_space)
+    return stepping(env, env.single_action_space)
 
 
 def bridge_sb3(make: Make, clients: int) -> Contender:
     from stepwire.sb3 import BridgeVecEnv
 
     env = BridgeVecEnv(NUM_ENVS, launcher=Local(make, clients))
-    return _stepping(env, env.action_space)
+    return stepping(env, env.action_space)
 
 
 def plugrl(make: Make, clients: int) -> Contender:
@@ -74,7 +74,7 @@ def plugrl(make: Make, clients: int) -> Contender:
         _fork.Process(target=plugrl_client.serve, args=arguments, daemon=True).start()
     with contextlib.redirect_stderr(None), contextlib.redirect_stdout(None):
         env = BridgeVectorEnv(server)
-    return _stepping(env, sample.action_space)
+    return stepping(env, sample.action_space)
 
 
 def _bare_envs(make: Make, count: int) -> Callable[[Any], Any]:
@@ -184,7 +184,7 @@ def puffer(pufferlib: Any, make: Make, workers: int) -> Contender:
 
     options = {"num_envs": NUM_ENVS, "num_workers": workers, "overwork": True}
     env = pufferlib.vector.make(create, backend=pufferlib.vector.Multiprocessing, **options)
-    overwriting = _stepping(env, env.single_action_space).step
+    overwriting = stepping(env, env.single_action_space).step
 
     def send(number: int) -> None:
         for process in env.processes:

@@ -68,8 +68,8 @@ int main(int argc, char** argv) {
 
     const int three = 3, one = 1;
     const double low[] = {-1, -1, -Pendulum::max_speed}, high[] = {1, 1, Pendulum::max_speed};
-    stepwire_box_with_bounds(client, STEPWIRE_OBSERVATION, nullptr, STEPWIRE_FLOAT32, 1, &three, low,
-                             high);
+    stepwire_box_with_bounds(client, STEPWIRE_OBSERVATION, nullptr, STEPWIRE_FLOAT32, 1, &three,
+                             low, high);
     stepwire_box(client, STEPWIRE_ACTION, nullptr, STEPWIRE_FLOAT32, 1, &one, -Pendulum::max_torque,
                  Pendulum::max_torque);
 

@@ -26,7 +26,7 @@ public:
 
     void set_generator_state(const std::string& state) {
         std::istringstream text(state);
-        if (!(text >> generator)) throw std::invalid_argument("the saved state is not a Pendulum's");
+        if (!(text >> generator)) throw std::invalid_argument("that is not a Pendulum's state");
     }
 
     void reset() {

@@ -15,19 +15,20 @@ from stepwire import BridgeServer, ClientLost
 from stepwire._presets import PENDULUM_PPO
 from stepwire.gym import BridgeVectorEnv
 from stepwire.sb3 import BridgeVecEnv
+from tests.helpers.c_programs import PENDULUM as CPP
 from tests.helpers.support import ROOT, STEPWIRE, address, log_rows
 
-CPP = [str(ROOT / "clients/cpp/build/pendulum")]
 JS = ["node", str(ROOT / "clients/js/client.js")]
 TOKEN = "a token that is not ASCII: \N{KEY}"
 CORE = {"join", "messages", "shapes", "dtypes", "bounds", "terminal observations", "seeding"}
 CORE |= {"resync", "stop", "retry", "refusal", "token"}
+CORE |= {"reset_mask", "disabled", "next_step", "mask", "resume"}
 both = pytest.mark.parametrize("command", [CPP, JS], ids=["cpp", "js"])
 
 
 @pytest.mark.parametrize(
     ("command", "more"),
-    [(CPP, {"lost link"}), (JS, {"reset_mask", "disabled", "next_step", "mask", "resume"})],
+    [(CPP, {"columns", "no_autoreset", "chunk", "any_dtype", "digest", "replay"}), (JS, set())],
     ids=["cpp", "js"],
 )
 def test_it_passes_the_check(command, more):

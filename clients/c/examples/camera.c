@@ -4,7 +4,9 @@
 
 #include "catch.h"
 
-static Catch* game_of(stepwire_task* task, void* games) { return (Catch*)games + stepwire_env(task); }
+static Catch* game_of(stepwire_task* task, void* games) {
+    return (Catch*)games + stepwire_env(task);
+}
 
 static void observe(stepwire_task* task, const Catch* game) {
     catch_draw(game, stepwire_observation(task, "camera"));

@@ -2,7 +2,7 @@
  *
  * Make a client, declare its spaces, and call stepwire_serve, or call stepwire_poll from a loop of
  * your own. Use a client and its tasks from one thread at a time. Text is UTF-8, and is copied.
- * No function throws, and none changes how the process handles signals.
+ * No function throws, and a dropped link raises no SIGPIPE.
  *
  * A client keeps its first error, logs it, and returns STEPWIRE_ERROR from then on. So it is enough
  * to check the result of stepwire_serve or stepwire_poll. */
@@ -56,7 +56,8 @@ typedef enum stepwire_kind {
 
 /* NULL if there is no memory, which every other function takes as an error. */
 stepwire_client* stepwire_create(void);
-/* If the run is not over, this tells the trainer that the client has left. */
+/* If the run is not over, this tells the trainer that the client has left. It waits for an attempt
+ * to connect that is under way, which a silent peer can draw out to 20 s. */
 void stepwire_destroy(stepwire_client* client);
 /* The client's first error, or "". It lives as long as the client. */
 const char* stepwire_error(const stepwire_client* client);

@@ -13,7 +13,7 @@ struct Outcome {
     bool terminated = false, truncated = false;
 };
 
-// It owns the buffers that the user reads and writes, and what the env has given in the open request.
+// It owns the buffers that the user reads and writes, and what the env gave in the open request.
 struct Env {
     enum class Status { Idle, Offered, Taken };
 

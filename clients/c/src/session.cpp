@@ -36,7 +36,8 @@ Session::Event Session::wait(double deadline, Request& request) {
 Session::Event Session::receive(double deadline, Request& request) {
     Bytes message;
     if (!link_->receive(message, deadline, may_spin_)) return Event::Nothing;
-    request = Request::read(std::move(message), num_envs_, settings_.observations, settings_.actions);
+    request =
+        Request::read(std::move(message), num_envs_, settings_.observations, settings_.actions);
     if (request.type == Request::Type::Stop) {
         on_stop(request.header);
         return Event::Nothing;
@@ -102,7 +103,8 @@ void Session::on_stop(const Json& stop) {
     if (code == "resync") resyncs_ = served_ <= 1 ? resyncs_ + 1 : 0;
     is_over_ = code == "done" || code == "full";
     if (!is_over_ && (code != "resync" || resyncs_ > kMostResyncs))
-        throw std::runtime_error("the server at " + address_.text + " refused this client: " + reason);
+        throw std::runtime_error("the server at " + address_.text + " refused this client: " +
+                                 reason);
     settings_.log(code + ": " + reason);
     if (is_over_) return;
     join_ = introduction(settings_);
@@ -116,8 +118,8 @@ void Session::on_link_down(const std::string& why) {
     link_.reset();
     if (patience_ >= 0 && now() >= down_since_ + patience_) {
         std::ostringstream message;
-        message << "no stepwire server took this client at " << address_.text << " for " << patience_
-                << " s (" << why << "). To wait longer, call stepwire_set_timeouts";
+        message << "no stepwire server took this client at " << address_.text << " for "
+                << patience_ << " s (" << why << "). To wait longer, call stepwire_set_timeouts";
         throw std::runtime_error(message.str());
     }
     if (why != why_down_) settings_.log("waiting for " + address_.text + ": " + why);

@@ -67,7 +67,7 @@ void Space::add(const char* key, Leaf leaf) {
         throw refuse(" must have a key of at most 256 bytes of UTF-8");
 
     Json* node = &tree_;
-    for (std::size_t start = 0, end; !leaf.key.empty() && start <= leaf.key.size(); start = end + 1) {
+    for (std::size_t start = 0, end = 0; end < leaf.key.size(); start = end + 1) {
         end = std::min(leaf.key.find('/', start), leaf.key.size());
         if (end == start) throw refuse(" has an empty part in its key");
         if (node->is_string()) break;
