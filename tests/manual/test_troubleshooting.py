@@ -9,6 +9,8 @@ from tests.helpers.support import ROOT
 
 def messages():
     """The source's strings other than docstrings, with `...` for each part that is filled in."""
+    for path in (ROOT / "clients/c/src").glob("*.cpp"):
+        yield from re.findall(r'"(.*?)"', path.read_text())
     for path in (ROOT / "src").rglob("*.py"):
         nodes = list(ast.walk(ast.parse(path.read_text())))
         docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
