@@ -7,6 +7,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import psutil
 import pytest
@@ -151,3 +152,22 @@ def test_an_idle_client_goes_to_sleep(link, closing):
         server.step(ACTIONS)
     process = psutil.Process(pids(server)[0])
     until(lambda: all(process.status() == psutil.STATUS_SLEEPING for _ in range(200)))
+
+
+def test_a_client_that_moves_to_its_own_core_stays_free_to_use_all():
+    class Telling(gymnasium.Wrapper):
+        def step(self, action):
+            return *super().step(action)[:4], {"cores": sorted(os.sched_getaffinity(0))}
+
+    allowed = os.sched_getaffinity(0)
+    few = sorted(allowed)[:2]
+    os.sched_setaffinity(0, few)
+    try:
+        launcher = Local(lambda: Telling(gymnasium.make("Pendulum-v1")), 2)
+        with BridgeServer(2, launcher=launcher) as server:
+            server.reset()
+            for _ in range(20):
+                infos = server.step(np.zeros((2, 1))).infos
+                assert infos == {0: {"cores": few}, 1: {"cores": few}}
+    finally:
+        os.sched_setaffinity(0, allowed)

@@ -4,8 +4,9 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
+from stepwire import _process
 from stepwire._links.readiness import READ, Readiness
 
 TICK = 0.05
@@ -30,6 +31,10 @@ class Poller:
     Not thread-safe: its owner holds a lock around every use, of it and of its links.
     """
 
+    # For a client that shares all cores with others: the core that it spins on. The system often
+    # wakes two on one core, and sees no reason to part them while the trainer spins on the other.
+    home_core: ClassVar[int | None] = None
+
     def __init__(self) -> None:
         self._ready = Readiness()
         self._look = self._ready.poll
@@ -41,6 +46,7 @@ class Poller:
         self._streak = 0
         self.mailboxes: list[tuple[memoryview, Callable[[], None]]] = []
         self._rest = self._next_rest = 0  # in waits
+        self._has_slept = True  # since it last spun
 
     def add(self, fd: int, callback: Callable[[int], object]) -> None:
         self._ready.register(fd, READ)
@@ -69,7 +75,7 @@ class Poller:
             return True
         if not timeout or not self.mailboxes:
             return self.serve_descriptors(timeout)
-        mailboxes = list(self.mailboxes)
+        mailboxes, self._has_slept = list(self.mailboxes), True
         for header, _ in mailboxes:
             header[ASLEEP] = 1
         try:
@@ -110,6 +116,10 @@ class Poller:
         if self._rest:
             self._rest -= 1
             return self.poll(timeout)
+        if self._has_slept:
+            self._has_slept = False
+            if self.home_core is not None:
+                _process.move_to_core(self.home_core)
         until = _clock() + _SPIN
         while True:
             for _ in _LOOKS_AT_MAIL:

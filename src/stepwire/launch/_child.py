@@ -12,6 +12,7 @@ from functools import partial
 from typing import NoReturn
 
 from stepwire import _process
+from stepwire._links.poller import Poller
 from stepwire.launch import _board
 from stepwire.launch._edits import ImportRecord
 from stepwire.launch._jobs import GRACE, PackedJob, trouble_of
@@ -85,4 +86,5 @@ def _serve(
     job = packed.unpack(unpacker)
     if len(job.slots) > 1:
         job = replace(job, env=SeedingWatch(partial(setattr, report, "seeded")).watching(job.env))
+    Poller.home_core = job.home_core
     job.run()

@@ -54,6 +54,8 @@ class Local(EnvLauncher):
         jobs = self._jobs(plan, address, default)
         if address.is_local:  # where nobody can come between the two
             jobs = [replace(job, secret=plan.secret) for job in jobs]
+        if len(jobs) >= cores:
+            jobs = [replace(job, home_core=index) for index, job in enumerate(jobs)]
         if self._clients is None and len(jobs) < listed:
             log.warning(
                 "The %d factories share %d processes, since more than %d might not fit in memory. "
