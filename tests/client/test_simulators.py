@@ -141,6 +141,31 @@ def test_the_wrong_kind_of_actions_names_the_option(bridge, kind, advice, device
     assert_same(essentials(env), essentials(singles()))
 
 
+class ArraysInTensorsOut(gymnasium.vector.VectorWrapper):
+    """Its step has begun its work when it finds that it has not been given an array."""
+
+    def reset(self, **arguments):
+        seen, infos = self.env.reset(**arguments)
+        return torch.from_numpy(seen), infos
+
+    def step(self, actions):
+        seen, *rest = self.env.step(np.asarray(actions))
+        torch.from_numpy(actions)
+        return torch.from_numpy(seen), *rest
+
+
+def test_a_vector_env_that_gives_tensors_and_wants_arrays_still_gets_arrays(bridge):
+    def pendulums():
+        return SyncVectorEnv([partial(gymnasium.make, "Pendulum-v1")] * 2, autoreset_mode=SAME)
+
+    env = bridge(lambda: ArraysInTensorsOut(pendulums()))
+    assert_same(rollout(env), rollout(pendulums()))
+    env = bridge(lambda: ArraysInTensorsOut(pendulums()))
+    env.reset()  # which cannot be repeated
+    with pytest.raises(RemoteError, match="action_device='numpy'"):
+        env.step(env.action_space.sample())
+
+
 class SingleOffCpu(Single):
     def reset(self, **arguments):
         seen, info = super().reset(**arguments)

@@ -1,5 +1,6 @@
 """A simulator that steps a whole batch, perhaps as tensors, as a Gymnasium vector env of arrays."""
 
+import copy
 from functools import cached_property
 from numbers import Integral
 from typing import Any
@@ -14,6 +15,8 @@ from stepwire._client.inspecting import attribute
 from stepwire._client.layers import Adapter
 from stepwire._client.old_gym import to_gymnasium_space
 from stepwire._errors import BridgeError
+from stepwire._wire.digests import digest_rows
+from stepwire._wire.layout import Layout
 
 FINAL_OBS = ("final_obs", "final_observation")  # simulators use either, on any Gymnasium
 _VectorEnv: Any = gymnasium.vector.VectorEnv
@@ -43,6 +46,9 @@ class BatchedSimulator(Adapter, _VectorEnv):  # type: ignore[misc]
         if self.named_mode:
             self.metadata["autoreset_mode"] = _compat.mode_value(self.named_mode)
         self._has_finals, self._action_device = has_finals, action_device
+        # Until its first step: a VectorEnv that gives tensors may still be written to take arrays.
+        self._may_want_arrays = action_device is None and isinstance(env, _VectorEnv)
+        self._resets: list[tuple[dict[str, Any], int]] = []  # so far, with what they gave
 
     # Made only on demand, since the bounds of a batch of images are large.
 
@@ -60,12 +66,18 @@ class BatchedSimulator(Adapter, _VectorEnv):  # type: ignore[misc]
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         # Some versions of ManiSkill do not take None for options.
-        result = self.env.reset(seed=seed, **({} if options is None else {"options": options}))
+        arguments = {"seed": seed} | ({} if options is None else {"options": options})
+        kept = copy.deepcopy(arguments) if self._may_want_arrays else {}
+        result = self.env.reset(**arguments)
         _check_result(result, "reset", "observations", "infos")
         if self._action_device is None:
             device = tensors.device_of(result[0], attribute(self.env, "device"))
             self._action_device = device or "numpy"
-        return tensors.to_arrays(result)
+            self._may_want_arrays &= device is not None
+        result = tensors.to_arrays(result)
+        if self._may_want_arrays:
+            self._resets.append((kept, self._digest(result[0])))
+        return result
 
     def step(self, actions: Any) -> Any:
         result = self._step(actions)
@@ -79,17 +91,29 @@ class BatchedSimulator(Adapter, _VectorEnv):  # type: ignore[misc]
 
     def _step(self, actions: Any) -> Any:
         given = tensors.to_tensors(actions, self._action_device)
+        resets, self._resets, self._may_want_arrays = self._resets, [], False
         try:
             return self.env.step(given)
         except (TypeError, AttributeError) as error:
             as_arrays = given is actions
             if ("ndarray" if as_arrays else "Tensor") not in str(error):
                 raise
+            if resets and all(map(self._repeats, resets)):  # so the failed step has left no trace
+                self._action_device = "numpy"
+                return self.env.step(actions)
             other, option = ("tensors", "cuda") if as_arrays else ("numpy arrays", "numpy")
             raise TypeError(
                 f"{error}. If the simulator wants its actions as {other}, have the factory "
                 f"return stepwire.adapt(env, action_device='{option}')"
             ) from error
+
+    def _repeats(self, reset: tuple[dict[str, Any], int]) -> bool:
+        again = tensors.to_arrays(self.env.reset(**reset[0])[0])
+        return self._digest(again) == reset[1]
+
+    def _digest(self, observations: Any) -> int:
+        layout = Layout(self.single_observation_space, "observation")
+        return hash(tuple(digest_rows(layout, layout.split(observations), [0] * self.num_envs)))
 
     def render(self) -> Any:
         frames = tensors.to_arrays(self.env.render())
