@@ -14,10 +14,10 @@ from stepwire._errors import (
 from stepwire._version import __version__
 
 if TYPE_CHECKING:
-    from stepwire._client.adapting import adapt
-    from stepwire._client.asked_envs import Request
+    from stepwire._client.apis.adapting import adapt
     from stepwire._client.own_loop import Client
     from stepwire._client.run import run_client
+    from stepwire._client.serving.asked_envs import Request
     from stepwire.server import BridgeServer
 
 __all__ = [
@@ -38,9 +38,9 @@ __all__ = [
 # Imported on first use, so that a client does not load the server, nor `--help` numpy.
 _LAZY = {
     "Client": "stepwire._client.own_loop",
-    "Request": "stepwire._client.asked_envs",
+    "Request": "stepwire._client.serving.asked_envs",
     "BridgeServer": "stepwire.server",
-    "adapt": "stepwire._client.adapting",
+    "adapt": "stepwire._client.apis.adapting",
     "run_client": "stepwire._client.run",
 }
 

@@ -2,8 +2,8 @@
 
 from contextlib import ExitStack
 
-from stepwire._client import worker
-from stepwire._client.envs import EnvList
+from stepwire._client.serving import worker
+from stepwire._client.serving.envs import EnvList
 from stepwire._client.session import introduction
 from stepwire._wire import messages as m
 from stepwire._wire.frames import MARK, RequestFrames

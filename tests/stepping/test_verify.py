@@ -8,8 +8,8 @@ import pytest
 from gymnasium import spaces
 
 from stepwire import BridgeServer, ClientLost, Diverged
-from stepwire._client import worker
-from stepwire._client.replies import ReplyBuilder
+from stepwire._client.serving import worker
+from stepwire._client.serving.replies import ReplyBuilder
 from stepwire.gym import BridgeVectorEnv
 from stepwire.sb3 import BridgeVecEnv
 from tests.helpers.envs import Sampler

@@ -7,11 +7,11 @@ import msgspec
 import numpy as np
 from gymnasium import spaces
 
-from stepwire._client import calls
-from stepwire._client.envs import EnvList
 from stepwire._client.making import close_envs
 from stepwire._client.parallel import PaddedEnv, Row, agents_of
-from stepwire._client.saved_state import SavedState
+from stepwire._client.serving import calls
+from stepwire._client.serving.envs import EnvList
+from stepwire._client.serving.saved_state import SavedState
 from stepwire._errors import BridgeError, Unsupported
 from stepwire._wire import messages as m
 from stepwire._wire.actions import unpack_actions

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 
 import gymnasium
 
-from stepwire._client.adapting import adapt
+from stepwire._client.apis.adapting import adapt
+from stepwire._client.apis.layers import has_agents, wrappers_of
 from stepwire._client.launched import making_slot
-from stepwire._client.layers import has_agents, wrappers_of
 from stepwire._client.parallel import agents_of
 from stepwire._errors import BridgeError, printable
 from stepwire._wire.layout import Layout

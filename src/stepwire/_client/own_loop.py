@@ -8,10 +8,10 @@ from typing import Any
 
 from gymnasium.spaces import Space
 
-from stepwire._client.asked_envs import AskedEnvs, Request, Rounds, snapshot
 from stepwire._client.connection import Connection
 from stepwire._client.launched import LEFT_OUT, with_defaults
 from stepwire._client.polled_session import PolledSession
+from stepwire._client.serving.asked_envs import AskedEnvs, Request, Rounds, snapshot
 from stepwire._client.terms import ServerGone, Terms, gave_up_slots, pause_after
 from stepwire._errors import BridgeError, check_number, printable
 from stepwire._links.base import KEEPALIVE, RECONNECT_TIMEOUT

@@ -3,9 +3,9 @@
 import time
 from typing import Any
 
-from stepwire._client import worker
 from stepwire._client.connection import Connection
-from stepwire._client.envs import Envs
+from stepwire._client.serving import worker
+from stepwire._client.serving.envs import Envs
 from stepwire._client.session import Session
 from stepwire._client.terms import Terms
 from stepwire._links.poller import TICK, BackgroundPoller

@@ -7,12 +7,12 @@ from contextvars import ContextVar
 from typing import Any
 
 from stepwire._client.agents import AgentEnvs
-from stepwire._client.batched import BatchedEnvs
+from stepwire._client.apis.layers import has_agents
 from stepwire._client.connection import Connection
-from stepwire._client.envs import EnvList, Envs
 from stepwire._client.launched import LEFT_OUT, with_defaults
-from stepwire._client.layers import has_agents
 from stepwire._client.making import EnvSource, make_envs
+from stepwire._client.serving.batched import BatchedEnvs
+from stepwire._client.serving.envs import EnvList, Envs
 from stepwire._client.session import Session
 from stepwire._client.terms import ServerGone, Terms, gave_up_slots, pause_after
 from stepwire._errors import check_number

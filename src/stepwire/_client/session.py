@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 
 from stepwire import _compat, _process
-from stepwire._client import worker
 from stepwire._client.connection import Connection
-from stepwire._client.envs import Envs
-from stepwire._client.replies import Framed
+from stepwire._client.serving import worker
+from stepwire._client.serving.envs import Envs
+from stepwire._client.serving.replies import Framed
 from stepwire._client.terms import ServerGone, Terms
 from stepwire._errors import BridgeError, printable
 from stepwire._links.poller import BackgroundPoller

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepwire._client import calls
-from stepwire._client.advice import advice_on_reset, advice_on_step
-from stepwire._client.containing import ContainingEnv
-from stepwire._client.digesting import DigestingEnv
+from stepwire._client.apis.advice import advice_on_reset, advice_on_step
 from stepwire._client.making import close_envs
-from stepwire._client.replies import ReplyBuilder
-from stepwire._client.saved_state import SavedState, overwritten_files
+from stepwire._client.serving import calls
+from stepwire._client.serving.containing import ContainingEnv
+from stepwire._client.serving.digesting import DigestingEnv
+from stepwire._client.serving.replies import ReplyBuilder
+from stepwire._client.serving.saved_state import SavedState, overwritten_files
 from stepwire._errors import BridgeError, Unsupported
 from stepwire._wire import messages as m
 from stepwire._wire import values

@@ -6,9 +6,9 @@ import gymnasium
 import numpy as np
 
 from stepwire import _compat
-from stepwire._client import calls
-from stepwire._client.envs import Envs
-from stepwire._client.simulators import FINAL_OBS, BatchedSimulator, final_observations
+from stepwire._client.apis.simulators import FINAL_OBS, BatchedSimulator, final_observations
+from stepwire._client.serving import calls
+from stepwire._client.serving.envs import Envs
 from stepwire._errors import BridgeError, Unsupported
 from stepwire._wire import digests
 from stepwire._wire import messages as m

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from stepwire._client.layers import owner_of, wrappers_of
+from stepwire._client.apis.layers import owner_of, wrappers_of
 from stepwire._wire.messages import class_name
 
 

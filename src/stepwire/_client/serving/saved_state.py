@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from stepwire._client.inspecting import class_names
-from stepwire._client.layers import has_agents, wrappers_of
+from stepwire._client.apis.inspecting import class_names
+from stepwire._client.apis.layers import has_agents, wrappers_of
 
 # The attributes that outlive a reset, in layers that have no `state_dict`. Some matter only
 # beneath EpisodicLifeEnv, whose reset after a lost life does not reach them.

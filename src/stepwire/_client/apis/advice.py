@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stepwire._client.inspecting import attribute
+from stepwire._client.apis.inspecting import attribute
 from stepwire._wire.layout import WrongShape
 
 _RETURN = "have the factory return stepwire.adapt"

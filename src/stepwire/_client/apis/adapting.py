@@ -6,12 +6,12 @@ from typing import Any, Literal, get_args
 import gymnasium
 
 from stepwire import _compat
-from stepwire._client.deepmind import from_dm_env
-from stepwire._client.inspecting import attribute, class_names, takes
-from stepwire._client.layers import owner_of
-from stepwire._client.old_gym import GymEnv, to_gymnasium_space
-from stepwire._client.simulators import BatchedSimulator
-from stepwire._client.tensors import TensorEnv
+from stepwire._client.apis.deepmind import from_dm_env
+from stepwire._client.apis.inspecting import attribute, class_names, takes
+from stepwire._client.apis.layers import owner_of
+from stepwire._client.apis.old_gym import GymEnv, to_gymnasium_space
+from stepwire._client.apis.simulators import BatchedSimulator
+from stepwire._client.apis.tensors import TensorEnv
 from stepwire._errors import BridgeError
 from stepwire._wire.layout import Layout
 

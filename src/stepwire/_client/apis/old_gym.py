@@ -12,8 +12,8 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
 
-from stepwire._client.inspecting import attribute, class_names, takes
-from stepwire._client.layers import Adapter
+from stepwire._client.apis.inspecting import attribute, class_names, takes
+from stepwire._client.apis.layers import Adapter
 from stepwire._errors import BridgeError
 
 

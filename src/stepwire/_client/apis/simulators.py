@@ -10,10 +10,10 @@ import numpy as np
 from gymnasium.vector.utils import batch_space
 
 from stepwire import _compat
-from stepwire._client import tensors
-from stepwire._client.inspecting import attribute
-from stepwire._client.layers import Adapter
-from stepwire._client.old_gym import to_gymnasium_space
+from stepwire._client.apis import tensors
+from stepwire._client.apis.inspecting import attribute
+from stepwire._client.apis.layers import Adapter
+from stepwire._client.apis.old_gym import to_gymnasium_space
 from stepwire._errors import BridgeError
 from stepwire._wire.digests import digest_rows
 from stepwire._wire.layout import Layout

@@ -6,9 +6,9 @@ import traceback
 from functools import partial
 from typing import Any
 
-from stepwire._client.calls import Notes
-from stepwire._client.envs import Envs
-from stepwire._client.replies import Framed
+from stepwire._client.serving.calls import Notes
+from stepwire._client.serving.envs import Envs
+from stepwire._client.serving.replies import Framed
 from stepwire._errors import BridgeError
 from stepwire._wire import messages as m
 

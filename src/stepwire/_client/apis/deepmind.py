@@ -6,8 +6,8 @@ from typing import Any
 
 from gymnasium import spaces
 
-from stepwire._client.inspecting import class_names
-from stepwire._client.old_gym import GymEnv
+from stepwire._client.apis.inspecting import class_names
+from stepwire._client.apis.old_gym import GymEnv
 from stepwire._errors import BridgeError
 
 

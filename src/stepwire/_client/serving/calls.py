@@ -8,7 +8,7 @@ from typing import Any
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from stepwire import _compat
-from stepwire._client.layers import Adapter, owner_of, wrappers_of
+from stepwire._client.apis.layers import Adapter, owner_of, wrappers_of
 from stepwire._errors import Unsupported
 from stepwire._wire.messages import SETS, Call, CallOp, class_name
 

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import msgspec
 import numpy as np
 
-from stepwire._client.envs import EnvList
+from stepwire._client.serving.envs import EnvList
 from stepwire._wire import messages as m
 from stepwire._wire.actions import unpack_actions
 from stepwire._wire.features import Feature

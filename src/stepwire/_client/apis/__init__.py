@@ -1,0 +1,1 @@
+"""Tells which library's API an env has, and gives it Gymnasium's."""
