@@ -9,8 +9,8 @@ import pytest
 
 from stepwire import BridgeServer
 from stepwire.launch import Local
-from stepwire.launch._parcel import Packer
-from stepwire.launch._snapshot import pack_own_modules
+from stepwire.launch._trainer_state.packing import Packer
+from stepwire.launch._trainer_state.snapshot import pack_own_modules
 from tests.helpers.support import pids
 
 CONFIG = """

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from stepwire._errors import BridgeError, check_number, name_slots
 from stepwire._launcher import Fleet, Launcher, LaunchSpec, Share, show_output
 from stepwire._subreaper import OUTPUT_BYTES, PID_BYTES
-from stepwire.launch._children import Child, Children
+from stepwire.launch._command_lines import subreaper
 from stepwire.launch._environ import Environ, Variables, as_text, fill
-from stepwire.launch._inheritance import flags_and_variables
 from stepwire.launch._jobs import GRACE
-from stepwire.launch._subprocess import subreaper
+from stepwire.launch._processes.children import Child, Children
+from stepwire.launch._processes.inheritance import flags_and_variables
 
 log = logging.getLogger("stepwire")
 

@@ -16,8 +16,8 @@ from stepwire._errors import BridgeError, check_number
 from stepwire._launcher import Launcher, LaunchSpec, Share
 from stepwire._links.address import Address
 from stepwire.launch._environ import Environ, Variables
-from stepwire.launch._parcel import PYTHON, Packer, Unpacker
-from stepwire.launch._registry import PackedRegistry
+from stepwire.launch._trainer_state.gymnasium_registry import PackedRegistry
+from stepwire.launch._trainer_state.packing import PYTHON, Packer, Unpacker
 
 log = logging.getLogger("stepwire")
 

@@ -13,7 +13,7 @@ from stepwire._launcher import Fleet, LaunchSpec
 from stepwire._links.region import can_share_memory
 from stepwire.launch._environ import Environ
 from stepwire.launch._jobs import EnvLauncher
-from stepwire.launch._processes import Processes
+from stepwire.launch._processes.local_fleet import Processes
 
 log = logging.getLogger("stepwire")
 

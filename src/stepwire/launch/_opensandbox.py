@@ -26,8 +26,6 @@ from stepwire._errors import BridgeError, printable
 from stepwire._launcher import Fleet, LaunchSpec
 from stepwire._links.address import Address
 from stepwire.launch._environ import Environ
-from stepwire.launch._lease import ENDED, Lease, in_background, reason
-from stepwire.launch._reaper import Reaper, is_gone
 from stepwire.launch._remote import (
     DEPENDENCIES,
     RemoteLauncher,
@@ -36,6 +34,8 @@ from stepwire.launch._remote import (
     import_extra,
     own_sources,
 )
+from stepwire.launch._sandboxes.lease import ENDED, Lease, in_background, reason
+from stepwire.launch._sandboxes.reaper import Reaper, is_gone
 
 log = logging.getLogger("stepwire")
 
@@ -109,7 +109,7 @@ class OpenSandbox(RemoteLauncher):
         jobs = self._packed_jobs(plan, 1)
         sources = own_sources()
         uploads = {
-            "start.py": sources["stepwire/launch/_sandboxed.py"],
+            "start.py": sources["stepwire/launch/_sandboxes/client_main.py"],
             "requirements.json": json.dumps(self._requirements).encode(),
             "files.tar": _archive(sources, self._files),
         }

@@ -6,19 +6,19 @@ import multiprocessing
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from stepwire.launch import _board
-from stepwire.launch._children import Child, Children
-from stepwire.launch._inheritance import Descriptors, Settings, flags_and_variables
+from stepwire.launch._command_lines import command, under_subreaper
 from stepwire.launch._jobs import GRACE, Job, pack_jobs
-from stepwire.launch._module_state import ModuleState
-from stepwire.launch._parcel import Packer
-from stepwire.launch._subprocess import command, under_subreaper
+from stepwire.launch._processes import shared_file
+from stepwire.launch._processes.children import Child, Children
+from stepwire.launch._processes.inheritance import Descriptors, Settings, flags_and_variables
+from stepwire.launch._trainer_state.module_state import ModuleState
+from stepwire.launch._trainer_state.packing import Packer
 
 log = logging.getLogger("stepwire")
 
 
 class _ReportingChild(Child):
-    def __init__(self, process: "subprocess.Popen[bytes]", report: _board.Report) -> None:
+    def __init__(self, process: "subprocess.Popen[bytes]", report: shared_file.Report) -> None:
         super().__init__(process)
         self.report = report
 
@@ -34,7 +34,7 @@ class Processes(Children[_ReportingChild]):
 
     def __init__(self, jobs: Sequence[Job], variables: Mapping[str, str]) -> None:
         flags, inherited = flags_and_variables()
-        self._command = under_subreaper(command("_child", flags), GRACE)
+        self._command = under_subreaper(command("_processes.client_main", flags), GRACE)
         self._jobs, self._variables = jobs, {**inherited, **variables}
         self._turns = [0] * len(jobs)
         self._warned_of_seeding = False
@@ -54,8 +54,10 @@ class Processes(Children[_ReportingChild]):
                 packer.add((settings, state, multiprocessing.Process(daemon=False), job))
                 for job in packed
             ]
-        self._file = self._resources.enter_context(_board.create(packer.parts, len(jobs)))
-        self._reports = self._resources.enter_context(_board.map_reports(self._file, len(jobs)))
+        self._file = self._resources.enter_context(shared_file.create(packer.parts, len(jobs)))
+        self._reports = self._resources.enter_context(
+            shared_file.map_reports(self._file, len(jobs))
+        )
 
     def _start(self, index: int, predecessor: int) -> _ReportingChild:
         self._turns[index] += 1
@@ -67,7 +69,7 @@ class Processes(Children[_ReportingChild]):
             cwd=self._folder,
             pass_fds=self._descriptors.inherited,
         )
-        return _ReportingChild(process, _board.Report(self._reports, index, turn))
+        return _ReportingChild(process, shared_file.Report(self._reports, index, turn))
 
     def _report(self) -> None:
         self._warn_of_seeding()

@@ -16,7 +16,7 @@ _IMPORT = re.compile(r"(?:from\s+\S+\s+)?import\w*\s*(?:\([^)]*\)|.*)")
 def own_and_library_modules() -> tuple[dict[str, ModuleType], dict[str, ModuleType]]:
     """Of those that are imported. The training script is in neither."""
     installed: tuple[str, ...]
-    installed = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parents[1]) + os.sep)
+    installed = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parents[2]) + os.sep)
     # `pip install --target` makes a folder of libraries under any name.
     targets = [folder for folder in sys.path[1:] if any(Path(folder).glob("*.dist-info"))]
     installed += tuple(os.path.abspath(folder) + os.sep for folder in targets)

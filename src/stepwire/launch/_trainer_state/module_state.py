@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
-from stepwire.launch._importing import AroundImport, ImportHooks
-from stepwire.launch._library_settings import apply_settings, pack_settings
-from stepwire.launch._parcel import Packer, Unpacker
-from stepwire.launch._restoring import Restorer
-from stepwire.launch._script import assigned_in, top_level_syntax
-from stepwire.launch._snapshot import pack_own_modules
+from stepwire.launch._trainer_state.importing import AroundImport, ImportHooks
+from stepwire.launch._trainer_state.library_settings import apply_settings, pack_settings
+from stepwire.launch._trainer_state.packing import Packer, Unpacker
+from stepwire.launch._trainer_state.restoring import Restorer
+from stepwire.launch._trainer_state.script import assigned_in, top_level_syntax
+from stepwire.launch._trainer_state.snapshot import pack_own_modules
 
 
 class ModuleState:

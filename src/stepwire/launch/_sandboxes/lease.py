@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import Any
 
 from stepwire._errors import printable
-from stepwire.launch._reaper import labelled
+from stepwire.launch._sandboxes.reaper import labelled
 
 log = logging.getLogger("stepwire")
 

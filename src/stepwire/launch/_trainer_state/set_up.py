@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from stepwire.launch._snapshot import function_in
+from stepwire.launch._trainer_state.snapshot import function_in
 
 
 def marks_of_set_up(

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from stepwire.launch._importing import ImportHooks
-from stepwire.launch._parcel import Packer, Unpacker
+from stepwire.launch._trainer_state.importing import ImportHooks
+from stepwire.launch._trainer_state.packing import Packer, Unpacker
 
 _MODULE = "pettingzoo.env_registry.registration"
 _REGISTRIES = "aec_registry", "parallel_registry"

@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from stepwire.launch._own_code import own_and_library_modules
-from stepwire.launch._parcel import Packer, Unpacker
-from stepwire.launch._script import assigned_in
-from stepwire.launch._snapshot import look_up
+from stepwire.launch._trainer_state.own_code import own_and_library_modules
+from stepwire.launch._trainer_state.packing import Packer, Unpacker
+from stepwire.launch._trainer_state.script import assigned_in
+from stepwire.launch._trainer_state.snapshot import look_up
 
 # By module: the function that reads a setting, and the one that takes its result.
 _USUAL = {

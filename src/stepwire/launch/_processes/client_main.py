@@ -13,12 +13,12 @@ from typing import NoReturn
 
 from stepwire import _process
 from stepwire._links.poller import Poller
-from stepwire.launch import _board
-from stepwire.launch._edits import ImportRecord
 from stepwire.launch._jobs import GRACE, PackedJob, trouble_of
-from stepwire.launch._module_state import ModuleState
-from stepwire.launch._parcel import Unpacker
-from stepwire.launch._seeding import SeedingWatch
+from stepwire.launch._processes import shared_file
+from stepwire.launch._processes.edits import ImportRecord
+from stepwire.launch._processes.seeding import SeedingWatch
+from stepwire.launch._trainer_state.module_state import ModuleState
+from stepwire.launch._trainer_state.packing import Unpacker
 
 # How long a replacement waits for what the client before it had started to be gone.
 _PREDECESSOR_ENDS_WITHIN = 10.0
@@ -27,15 +27,15 @@ _PREDECESSOR_ENDS_WITHIN = 10.0
 def main(trainer: int) -> int:
     index, part, turn, predecessor = map(int, sys.argv[1:])
     with open(os.dup(0), "rb") as standard_input:  # to Windows' mmap, descriptor 0 means no file
-        board = mmap.mmap(standard_input.fileno(), 0)
+        memory = mmap.mmap(standard_input.fileno(), 0)
     if sys.platform == "win32":
         _process.sigterm_after(trainer)
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
-    report = _board.Report(board, index, turn)
+    report = shared_file.Report(memory, index, turn)
     report.pid = os.getpid()
     _wait_for_end(predecessor)
-    unpacker = Unpacker(_board.read_parts(board))
+    unpacker = Unpacker(shared_file.read_parts(memory))
     settings, state, identity, job = unpacker.load(part)
     return int(settings.run_as(identity, partial(_work, job, state, unpacker, report)))
 
@@ -47,7 +47,9 @@ def _wait_for_end(pid: int) -> None:
         time.sleep(0.005)
 
 
-def _work(job: PackedJob, state: ModuleState, unpacker: Unpacker, report: _board.Report) -> None:
+def _work(
+    job: PackedJob, state: ModuleState, unpacker: Unpacker, report: shared_file.Report
+) -> None:
     pid = os.getpid()
     try:
         _process.unwind_on_sigterm()
@@ -70,7 +72,7 @@ def _work(job: PackedJob, state: ModuleState, unpacker: Unpacker, report: _board
 
 
 def _serve(
-    packed: PackedJob, state: ModuleState, unpacker: Unpacker, report: _board.Report
+    packed: PackedJob, state: ModuleState, unpacker: Unpacker, report: shared_file.Report
 ) -> None:
     def stop_for_edit(path: str) -> NoReturn:
         # Reported at once, since the importer may catch whatever is raised.

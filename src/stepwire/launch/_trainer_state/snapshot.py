@@ -18,9 +18,9 @@ from typing import Any
 
 import numpy as np
 
-from stepwire.launch import _own_code
-from stepwire.launch._own_code import SCRIPT_NAMES
-from stepwire.launch._parcel import LARGE, Packer, TooLarge
+from stepwire.launch._trainer_state import own_code
+from stepwire.launch._trainer_state.own_code import SCRIPT_NAMES
+from stepwire.launch._trainer_state.packing import LARGE, Packer, TooLarge
 
 TOO_LARGE = "it is large, and no import statement leads from the env to its module"
 PROCESS_BOUND = "it holds something that belongs to one process"
@@ -79,7 +79,7 @@ def members_of(owner: Any) -> dict[Any, Any]:
                 members[index] = cell.cell_contents
         return members | vars(function)
     if issubclass(type(owner), ModuleType):
-        names = _own_code.globals_of(owner).copy()
+        names = own_code.globals_of(owner).copy()
         return {
             name: value
             for name, value in names.items()
@@ -99,14 +99,14 @@ def look_up(module: str, name: str) -> Any:
 
 def pack_own_modules(packer: Packer) -> dict[str, int]:
     """Returns each module's part. Call it after the envs are packed, which tells what they name."""
-    waiting, libraries = _own_code.own_and_library_modules()
+    waiting, libraries = own_code.own_and_library_modules()
     if not waiting:
         return {}
     recorder, parts = _Recorder(packer, set(waiting), libraries), {}
     while needed := [name for name in waiting if name.rpartition(".")[2] in packer.mentioned]:
         for name in needed:
             module = waiting.pop(name)
-            packer.mentioned |= {*name.split("."), *_own_code.words_in_imports(module)}
+            packer.mentioned |= {*name.split("."), *own_code.words_in_imports(module)}
             parts[name] = recorder.pack(name, module, small_only=False)
     return parts | {name: recorder.pack(name, waiting[name], small_only=True) for name in waiting}
 
@@ -120,7 +120,7 @@ class _Recorder:
         self._in_libraries = {
             id(value): (module, name)
             for module in reversed(libraries)  # the one that defines it comes before its users
-            for name, value in _own_code.globals_of(libraries[module]).copy().items()
+            for name, value in own_code.globals_of(libraries[module]).copy().items()
         }
         self._kept: list[Any] = []  # so that ids last
         self._nodes: dict[int, Node] = {}
@@ -183,7 +183,7 @@ class _Recorder:
         """Where a client finds its own, by an import."""
         kind = type(value)
         if issubclass(kind, ModuleType):
-            name = str(_own_code.globals_of(value).get("__name__"))
+            name = str(own_code.globals_of(value).get("__name__"))
             return (name, "") if sys.modules.get(name) is value else None
         home = value.__module__ if issubclass(kind, type) else kind.__module__
         if kind is FunctionType:

@@ -11,7 +11,7 @@ from typing import Any
 
 import xxhash
 
-from stepwire.launch._importing import find_spec_after
+from stepwire.launch._trainer_state.importing import find_spec_after
 
 _RECORD = struct.Struct("QQ")  # the hashes of a file's path and of its content
 

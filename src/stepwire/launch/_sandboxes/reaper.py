@@ -11,7 +11,7 @@ from typing import Any
 
 from stepwire._errors import BridgeError, printable
 from stepwire._process import outlive
-from stepwire.launch._subprocess import command
+from stepwire.launch._command_lines import command
 
 log = logging.getLogger("stepwire")
 
@@ -36,7 +36,9 @@ class Reaper:
             mode="json", include={"api_key", "domain", "protocol", "headers", "request_timeout"}
         )
         try:
-            self._process = subprocess.Popen(command("_reaper"), stdin=subprocess.PIPE, **_APART)
+            self._process = subprocess.Popen(
+                command("_sandboxes.reaper"), stdin=subprocess.PIPE, **_APART
+            )
             assert self._process.stdin
             with self._process.stdin as pipe:
                 pipe.write(json.dumps([fields, self.label]).encode() + b"\n")

@@ -18,7 +18,7 @@ import cloudpickle
 import numpy as np
 
 from stepwire._errors import BridgeError
-from stepwire.launch._own_code import SCRIPT_NAMES
+from stepwire.launch._trainer_state.own_code import SCRIPT_NAMES
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 LARGE = 1 << 16

@@ -1,4 +1,4 @@
-"""Gives a client's own modules the values that `_snapshot` recorded, as each is imported."""
+"""Gives a client's own modules the values that `snapshot` recorded, as each is imported."""
 
 import contextlib
 import pickle
@@ -9,9 +9,9 @@ from typing import Any
 import cloudpickle
 import xxhash
 
-from stepwire.launch._parcel import Unpacker
-from stepwire.launch._set_up import marks_of_set_up
-from stepwire.launch._snapshot import (
+from stepwire.launch._trainer_state.packing import Unpacker
+from stepwire.launch._trainer_state.set_up import marks_of_set_up
+from stepwire.launch._trainer_state.snapshot import (
     PROCESS_BOUND,
     TOO_LARGE,
     Node,

@@ -36,10 +36,10 @@ def create(parts: Sequence[bytes], clients: int) -> IO[bytes]:
     return file
 
 
-def read_parts(board: mmap.mmap) -> list[memoryview]:
-    """For a client. The trainer never unpickles anything from the board."""
-    (end,) = _NUMBER.unpack(board[-_NUMBER.size :])
-    whole = memoryview(board)
+def read_parts(memory: mmap.mmap) -> list[memoryview]:
+    """For a client. The trainer never unpickles anything from the file."""
+    (end,) = _NUMBER.unpack(memory[-_NUMBER.size :])
+    whole = memoryview(memory)
     return [whole[start:stop] for start, stop in pairwise(pickle.loads(whole[end:]))]
 
 
@@ -54,8 +54,8 @@ class Report:
     so that one client's id or trouble is never taken for another's.
     """
 
-    def __init__(self, board: mmap.mmap, index: int, turn: int) -> None:
-        self._board, self._start, self._turn = board, index * _REPORT_SIZE, turn
+    def __init__(self, memory: mmap.mmap, index: int, turn: int) -> None:
+        self._memory, self._start, self._turn = memory, index * _REPORT_SIZE, turn
 
     @property
     def pid(self) -> int:
@@ -68,12 +68,12 @@ class Report:
     @property
     def seeded(self) -> str:
         """The function with which envs that share the process have seeded a global generator."""
-        size = self._board[self._start + _SEEDED]
+        size = self._memory[self._start + _SEEDED]
         return self._read(_SEEDED + 1, size)
 
     @seeded.setter
     def seeded(self, name: str) -> None:
-        self._board[self._start + _SEEDED] = self._write(_SEEDED + 1, name)
+        self._memory[self._start + _SEEDED] = self._write(_SEEDED + 1, name)
 
     @property
     def trouble(self) -> str:
@@ -97,24 +97,24 @@ class Report:
     @property
     def imports(self) -> memoryview:
         """Room for the record of the files that were imported in this place."""
-        return memoryview(self._board)[self._start + _IMPORTS : self._start + _REPORT_SIZE]
+        return memoryview(self._memory)[self._start + _IMPORTS : self._start + _REPORT_SIZE]
 
     def _write_number(self, offset: int, number: int) -> None:
         # The trainer may read at any time, so the turn is written last, and read first.
-        _NUMBER.pack_into(self._board, self._start + offset + _NUMBER.size, number)
-        _NUMBER.pack_into(self._board, self._start + offset, self._turn)
+        _NUMBER.pack_into(self._memory, self._start + offset + _NUMBER.size, number)
+        _NUMBER.pack_into(self._memory, self._start + offset, self._turn)
 
     def _read_number(self, offset: int) -> int:
-        if _NUMBER.unpack_from(self._board, self._start + offset)[0] != self._turn:
+        if _NUMBER.unpack_from(self._memory, self._start + offset)[0] != self._turn:
             return 0
-        return int(_NUMBER.unpack_from(self._board, self._start + offset + _NUMBER.size)[0])
+        return int(_NUMBER.unpack_from(self._memory, self._start + offset + _NUMBER.size)[0])
 
     def _write(self, offset: int, text: str) -> int:
         data, start = text.encode(), self._start + offset
-        self._board[start : start + len(data)] = data
+        self._memory[start : start + len(data)] = data
         return len(data)
 
     def _read(self, offset: int, size: int) -> str:
         start = self._start + offset
-        data = self._board[start : min(start + size, self._start + _IMPORTS)]
+        data = self._memory[start : min(start + size, self._start + _IMPORTS)]
         return printable(data.decode(errors="replace"), 2 * _TEXT_LIMIT, lines=True)

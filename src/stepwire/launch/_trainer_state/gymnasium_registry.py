@@ -20,8 +20,8 @@ from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec
 
 from stepwire._errors import BridgeError
-from stepwire.launch._parcel import Packer, Unpacker
-from stepwire.launch._pettingzoo_registry import PackedPettingZoo
+from stepwire.launch._trainer_state.packing import Packer, Unpacker
+from stepwire.launch._trainer_state.pettingzoo_registry import PackedPettingZoo
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The processes that `Local` and `Command` start on this machine."""

@@ -1,0 +1,1 @@
+"""The sandboxes that `OpenSandbox` creates."""

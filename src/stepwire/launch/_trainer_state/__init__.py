@@ -1,0 +1,1 @@
+"""Carries the trainer's factories, registries and module values to the clients that it starts."""
