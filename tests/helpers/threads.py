@@ -3,7 +3,7 @@
 import threading
 
 from stepwire.launch import Fleet
-from stepwire.launch._jobs import EnvLauncher
+from stepwire.launch._env_launcher import EnvLauncher
 from tests.helpers.support import LINKS, address
 
 

@@ -11,8 +11,8 @@ from stepwire import _process
 from stepwire._client.making import EnvSource
 from stepwire._launcher import Fleet, LaunchSpec
 from stepwire._links.region import can_share_memory
+from stepwire.launch._env_launcher import EnvLauncher
 from stepwire.launch._environ import Environ
-from stepwire.launch._jobs import EnvLauncher
 from stepwire.launch._processes.local_fleet import Processes
 
 log = logging.getLogger("stepwire")

@@ -17,8 +17,9 @@ from stepwire._client.making import EnvSource
 from stepwire._errors import BridgeError, name_slots, printable
 from stepwire._launcher import Fleet, LaunchSpec
 from stepwire._links.address import Address
+from stepwire.launch._env_launcher import EnvLauncher
 from stepwire.launch._environ import Environ
-from stepwire.launch._jobs import GRACE, EnvLauncher, Job, wait_for_closing
+from stepwire.launch._jobs import GRACE, Job, wait_for_closing
 
 log = logging.getLogger("stepwire")
 
