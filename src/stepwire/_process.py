@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
-from stepwire import _lookup
+from stepwire import _process_lookup
 
 if sys.platform == "win32":
     from stepwire._windows_subreaper import outlive as outlive
@@ -70,12 +70,12 @@ def _restore_in_forks(previous: Any, ours: tuple[Any, ...]) -> None:
 @cache
 def machine() -> str:
     """Equal in two processes only if each can look the other up by its id. Empty if unknown."""
-    return _lookup.machine()
+    return _process_lookup.machine()
 
 
 def has_ended(its_machine: str, pid: int) -> bool:
     """True only if the process is known to be gone."""
-    return bool(its_machine) and its_machine == machine() and _lookup.is_gone(pid)
+    return bool(its_machine) and its_machine == machine() and _process_lookup.is_gone(pid)
 
 
 def usable_cores() -> int:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Collection
 
 from stepwire import _links
-from stepwire._check.command import Command
+from stepwire._check.client_process import ClientProcess
 from stepwire._check.peer import ALWAYS_GRANTED, Peer, RunSettings
 from stepwire._check.verdicts import Fault
 from stepwire._errors import BridgeError
@@ -29,7 +29,7 @@ class Harness:
         self.peer: Peer | None = None  # seated
         self.can_resync = False  # once that is known, it saves starting the command again
         self._line, self._timeout = line, timeout
-        self._command: Command | None = None
+        self._command: ClientProcess | None = None
         self._waiting: list[Peer] = []
         self._latest: Peer | None = None
         self._poller = Poller()
@@ -52,7 +52,7 @@ class Harness:
     def start(self, token: str = "") -> None:
         self.end()
         ours = {"STEPWIRE_CONNECT": str(self.address), "STEPWIRE_TOKEN": token}
-        self._command = Command(self._line, {**os.environ, **ours}, self._poller)
+        self._command = ClientProcess(self._line, {**os.environ, **ours}, self._poller)
 
     def wait(self, done: Callable[[], object], due: str) -> None:
         command, deadline = self._command, time.monotonic() + self._timeout

@@ -9,10 +9,10 @@ from typing import Any
 from gymnasium.spaces import Space
 
 from stepwire._client.connection import Connection
+from stepwire._client.join_policy import JoinPolicy, ServerGone, gave_up_slots, pause_after
 from stepwire._client.launched import LEFT_OUT, with_defaults
 from stepwire._client.polled_session import PolledSession
 from stepwire._client.serving.asked_envs import AskedEnvs, Request, Rounds, snapshot
-from stepwire._client.terms import ServerGone, Terms, gave_up_slots, pause_after
 from stepwire._errors import BridgeError, check_number, printable
 from stepwire._links.base import KEEPALIVE, RECONNECT_TIMEOUT
 from stepwire._wire import messages as m
@@ -60,7 +60,7 @@ class Client:
             raise TypeError("save_state and restore_state must both be functions, or both left out")
         targets = _one_for_each_env(targets, num_envs)
         self.num_envs = len(targets)
-        self._terms = Terms(first_slot, stay, connect_timeout, reconnect_timeout)
+        self._policy = JoinPolicy(first_slot, stay, connect_timeout, reconnect_timeout)
         self._envs = AskedEnvs(observation_space, action_space, targets, save_state, restore_state)
         self._connection = Connection(connect, token, keepalive, tls_ca, curve_key)
         self._serving: tuple[m.Advance, Rounds] | None = None  # the trainer's request
@@ -73,7 +73,7 @@ class Client:
             raise
 
     def _join(self, pause: float) -> None:
-        self._session = PolledSession(self._envs, self._connection, self._terms, pause)
+        self._session = PolledSession(self._envs, self._connection, self._policy, pause)
         # A client that is dropped, or whose program ends, gives up its slots.
         self._end = weakref.finalize(self, _leave, self._session, self._connection)
 
@@ -142,7 +142,7 @@ class Client:
     def _after_session(self, ending: m.Stop | ServerGone) -> None:
         served = self._session.served
         self._session.close()
-        if not self._terms.joins_again(ending, served, self._connection.address):
+        if not self._policy.joins_again(ending, served, self._connection.address):
             self.close()
         elif gave_up_slots(ending, served) and self._envs.changed_by_calls:
             raise BridgeError(

@@ -4,10 +4,10 @@ import time
 from typing import Any
 
 from stepwire._client.connection import Connection
+from stepwire._client.join_policy import JoinPolicy
 from stepwire._client.serving import worker
 from stepwire._client.serving.envs import Envs
 from stepwire._client.session import Session
-from stepwire._client.terms import Terms
 from stepwire._links.poller import TICK, BackgroundPoller
 from stepwire._wire import messages as m
 
@@ -21,9 +21,11 @@ class PolledSession(Session):
     Requests and replies pass through the caller's thread, as they do in any session.
     """
 
-    def __init__(self, envs: Envs, connection: Connection, terms: Terms, pause: float = 0) -> None:
+    def __init__(
+        self, envs: Envs, connection: Connection, policy: JoinPolicy, pause: float = 0
+    ) -> None:
         """It first dials after `pause` seconds."""
-        super().__init__(envs, connection, terms)
+        super().__init__(envs, connection, policy)
         self._next_attempt = time.monotonic() + pause
         self._spin = self._reply_is_new = False
         self._memory: Any = None

@@ -9,12 +9,12 @@ from typing import Any
 from stepwire._client.agents import AgentEnvs
 from stepwire._client.apis.layers import has_agents
 from stepwire._client.connection import Connection
+from stepwire._client.join_policy import JoinPolicy, ServerGone, gave_up_slots, pause_after
 from stepwire._client.launched import LEFT_OUT, with_defaults
 from stepwire._client.making import EnvSource, make_envs
 from stepwire._client.serving.batched import BatchedEnvs
 from stepwire._client.serving.envs import EnvList, Envs
 from stepwire._client.session import Session
-from stepwire._client.terms import ServerGone, Terms, gave_up_slots, pause_after
 from stepwire._errors import check_number
 from stepwire._links.base import KEEPALIVE, RECONNECT_TIMEOUT
 from stepwire._wire.messages import Stop
@@ -45,7 +45,7 @@ def run_client(
     """
     connect, num_envs, first_slot = with_defaults(connect, num_envs, first_slot)
     check_number("num_envs", num_envs, 1, whole=True, optional=True)
-    terms = Terms(first_slot, stay, connect_timeout, reconnect_timeout)
+    policy = JoinPolicy(first_slot, stay, connect_timeout, reconnect_timeout)
     connection = Connection(connect, token, keepalive, tls_ca, curve_key, launcher_secret.get())
     launcher_secret.set(None)  # a client that an env itself runs is no child of that launcher
 
@@ -61,18 +61,18 @@ def run_client(
             open_envs.close()
             return open_envs.enter_context(contextlib.closing(make()))
 
-        _serve(new_envs, connection, terms)
+        _serve(new_envs, connection, policy)
 
 
-def _serve(new_envs: Callable[[], Envs], connection: Connection, terms: Terms) -> None:
+def _serve(new_envs: Callable[[], Envs], connection: Connection, policy: JoinPolicy) -> None:
     envs = new_envs()
     while True:
-        session = Session(envs, connection, terms)
+        session = Session(envs, connection, policy)
         try:
             ending: Stop | ServerGone = session.run()
         except ServerGone as error:
             ending = error
-        if not terms.joins_again(ending, session.served, connection.address):
+        if not policy.joins_again(ending, session.served, connection.address):
             return
         if gave_up_slots(ending, session.served):
             envs = new_envs()  # it may replace itself, and be given every call again

@@ -12,10 +12,10 @@ import msgspec
 
 from stepwire import _compat, _process
 from stepwire._client.connection import Connection
+from stepwire._client.join_policy import JoinPolicy, ServerGone
 from stepwire._client.serving import worker
 from stepwire._client.serving.envs import Envs
 from stepwire._client.serving.replies import Framed
-from stepwire._client.terms import ServerGone, Terms
 from stepwire._errors import BridgeError, printable
 from stepwire._links.poller import BackgroundPoller
 from stepwire._wire import auth, values
@@ -75,11 +75,11 @@ def introduction(envs: Envs, first_slot: int | None, trusted: bool = False) -> m
 class Session:
     """It owns the number of the last request that was run, and that request's reply."""
 
-    def __init__(self, envs: Envs, connection: Connection, terms: Terms) -> None:
+    def __init__(self, envs: Envs, connection: Connection, policy: JoinPolicy) -> None:
         self._envs, self._connection = envs, connection
-        self._join = introduction(envs, terms.first_slot, bool(connection.secret))
+        self._join = introduction(envs, policy.first_slot, bool(connection.secret))
         connection.frames = RequestFrames(envs.size, envs.observations, envs.actions)
-        self._patience, self._reconnect_timeout = terms.connect_timeout, terms.reconnect_timeout
+        self._patience, self._reconnect_timeout = policy.connect_timeout, policy.reconnect_timeout
         self._lock = threading.Lock()  # held for I/O, and free while the envs run
         self._welcome: m.Welcome | None = None
         self.served = 0  # the number of the last request that was run

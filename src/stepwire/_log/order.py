@@ -16,7 +16,7 @@ _LONGEST_LINE = 8 << 20  # enough for a batch of a million clients
 PathOrNone = str | os.PathLike[str] | None
 
 
-class Order:
+class OrderFiles:
     """It owns the file that a run records and the one that it follows. Either may be missing."""
 
     def __init__(self, record: PathOrNone, follow: PathOrNone, files: ExitStack) -> None:

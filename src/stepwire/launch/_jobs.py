@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from stepwire._client.join_policy import ServerGone
 from stepwire._client.making import EnvSource
 from stepwire._client.run import launcher_secret, run_client
-from stepwire._client.terms import ServerGone
 from stepwire._errors import BridgeError
 from stepwire.launch._trainer_state.gymnasium_registry import PackedRegistry
 from stepwire.launch._trainer_state.packing import PYTHON, Packer, Unpacker

@@ -19,7 +19,7 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.vec_env import VecEnv
 
 from stepwire._errors import BridgeError, printable
-from stepwire.sb3 import _archive, _chance, _wrappers
+from stepwire.sb3 import _archive, _randomness, _wrappers
 from stepwire.server._checkpoint import Unsettled
 
 Model = TypeVar("Model", bound=BaseAlgorithm)
@@ -82,7 +82,7 @@ def _save(model: BaseAlgorithm, path: Path) -> None:
         "envs": bridge.state_dict(),
         "reset_infos": bridge.reset_infos,
         "wrappers": [_wrappers.save(wrapper) for wrapper in wrappers],
-        "chance": _chance.save(model),
+        "chance": _randomness.save(model),
         # save() leaves out the buffer, and load() clears the others, such as an LSTM's last states.
         "attributes": {
             name: value
@@ -109,12 +109,12 @@ def resume(algorithm: type[Model], path: str | os.PathLike[str], env: VecEnv) ->
             f"{algorithm.__name__}. Give resume() that class."
         )
     env = _wrappers.complete(env, run["wrappers"])
-    generators, seeds = _chance.global_state(), list(bridge._seeds)
+    generators, seeds = _randomness.global_state(), list(bridge._seeds)
     try:
         model = _load(algorithm, saved_model, env, run["device"])
         bridge.load_state_dict(run["envs"])
     except BaseException:  # load() has seeded the generators and the envs' next reset
-        _chance.restore_global(generators)
+        _randomness.restore_global(generators)
         bridge._seeds = seeds
         raise
     bridge.reset_infos = run["reset_infos"]
@@ -172,7 +172,7 @@ def _continue_at_next_learn(model: BaseAlgorithm, chance: dict[str, Any]) -> Non
 
     def at_first_rollout() -> None:
         # No sooner, since gSDE draws its noise just before, as it had when the run was saved.
-        _chance.restore(model, chance)
+        _randomness.restore(model, chance)
         for name in shadows:
             delattr(model, name)
 

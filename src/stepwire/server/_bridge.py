@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import Space
 
 from stepwire._errors import BridgeError, RemoteError, name_slots, printable
-from stepwire._log.order import Order
+from stepwire._log.order import OrderFiles
 from stepwire._log.writer import EpisodeLog
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
@@ -69,7 +69,7 @@ class BridgeServer:
         _servers.add(self)
         self._close_at_exit = partial(_close_if_alive, weakref.ref(self))
         atexit.register(self._close_at_exit)
-        self._order = self._guard(Order, chosen.record_order, chosen.follow_order, self._files)
+        self._order = self._guard(OrderFiles, chosen.record_order, chosen.follow_order, self._files)
         if chosen.episode_log:
             self._guard(self._open_log, chosen.episode_log)
         self._guard(self._loop.open)

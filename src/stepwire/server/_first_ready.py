@@ -1,7 +1,7 @@
 """Steps of some seats while others are in flight, and batches of whichever answer first."""
 
 from stepwire._errors import BridgeError, check_number, name_slots
-from stepwire._log.order import Order
+from stepwire._log.order import OrderFiles
 from stepwire._wire import messages as m
 from stepwire.server._batch import Batch
 from stepwire.server._event_loop import EventLoop
@@ -15,7 +15,7 @@ class FirstReady:
     """Chooses the seats of each first-ready batch. The core owns what is in flight."""
 
     def __init__(
-        self, core: Core, loop: EventLoop, stepper: Stepper, episodes: Episodes, order: Order
+        self, core: Core, loop: EventLoop, stepper: Stepper, episodes: Episodes, order: OrderFiles
     ) -> None:
         self._core, self._loop, self._stepper = core, loop, stepper
         self._episodes, self._order = episodes, order

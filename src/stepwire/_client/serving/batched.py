@@ -165,7 +165,7 @@ class BatchedEnvs(Envs):
         is_flags = isinstance(batched, np.ndarray) and batched.ndim == 1 and batched.dtype == bool
         return batched.item(index) if is_flags else batched[index]
 
-    def attest(self, request: m.Advance) -> None:
+    def put_digests(self, request: m.Advance) -> None:
         layout = self.observations
         columns = [
             leaf.conform(column, (self.size,)) if leaf.fixed else column

@@ -13,7 +13,7 @@ from stepwire._client.serving import calls
 from stepwire._client.serving.containing import ContainingEnv
 from stepwire._client.serving.digesting import DigestingEnv
 from stepwire._client.serving.replies import ReplyBuilder
-from stepwire._client.serving.saved_state import SavedState, overwritten_files
+from stepwire._client.serving.saved_state import SavedState, would_empty_monitor_file
 from stepwire._errors import BridgeError, Unsupported
 from stepwire._wire import messages as m
 from stepwire._wire import values
@@ -73,7 +73,7 @@ class Envs(ABC):
         raise Unsupported("these envs take no chunks")
 
     @abstractmethod
-    def attest(self, request: m.Advance) -> Any:
+    def put_digests(self, request: m.Advance) -> Any:
         """Put the digests of the request just run in the reply. Returns its `generators`."""
 
     @abstractmethod
@@ -119,7 +119,7 @@ class EnvList(Envs):
             for root, first in (("observation", self.observations), ("action", self.actions))
             if not all(first.equals(Layout(getattr(env, f"{root}_space"), root)) for env in envs)
         ]
-        if any(map(overwritten_files, envs)):
+        if any(map(would_empty_monitor_file, envs)):
             self.notices_of_loss = [
                 "has a Monitor that writes a file, which a replacement would empty. Make it with "
                 "override_existing=False, or use the episode log"
@@ -280,7 +280,7 @@ class EnvList(Envs):
             self._digesting[index].saw(self._last[index])
         return self._last[index]
 
-    def attest(self, request: m.Advance) -> Any:
+    def put_digests(self, request: m.Advance) -> Any:
         length, envs = m.length_of(request), self._digesting
         self.reply.digests[:] = b"".join([env.record(length) for env in envs])
         return [(index, env.generator) for index, env in enumerate(envs) if env.generator] or None

@@ -106,7 +106,7 @@ def _restore(layer: Any, state: dict[str, Any]) -> None:
             setattr(layer, name, value)
 
 
-def overwritten_files(env: Any) -> bool:
+def would_empty_monitor_file(env: Any) -> bool:
     """Whether making this env again would empty the file that its Monitor writes."""
     return any(
         "stable_baselines3.Monitor" in class_names(layer)

@@ -27,7 +27,7 @@ def run(envs: Envs, request: Any, memory: Any, limit: int, spent: float = 0.0) -
             (envs.step if kind is m.Step else envs.reset if kind is m.Reset else envs.chunk)(
                 request
             )
-            generators = envs.attest(request) if envs.digested else None
+            generators = envs.put_digests(request) if envs.digested else None
             framed = reply.finish(request, _clock() - started, generators)
         envs.at = None
         message, buffers = framed

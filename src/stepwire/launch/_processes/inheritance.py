@@ -106,7 +106,7 @@ class Descriptors:
         self._kept.clear()
 
 
-class Settings:
+class ProcessSettings:
     """The trainer's process-wide settings, as they were when the run began."""
 
     def __init__(self, descriptors: Descriptors) -> None:

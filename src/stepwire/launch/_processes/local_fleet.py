@@ -10,7 +10,7 @@ from stepwire.launch._command_lines import command, under_subreaper
 from stepwire.launch._jobs import GRACE, Job, pack_jobs
 from stepwire.launch._processes import shared_file
 from stepwire.launch._processes.children import Child, Children
-from stepwire.launch._processes.inheritance import Descriptors, Settings, flags_and_variables
+from stepwire.launch._processes.inheritance import Descriptors, ProcessSettings, flags_and_variables
 from stepwire.launch._trainer_state.module_state import ModuleState
 from stepwire.launch._trainer_state.packing import Packer
 
@@ -47,7 +47,7 @@ class Processes(Children[_ReportingChild]):
         packer = Packer(self._descriptors.reduce)
         with self._descriptors.spawning():
             packed = pack_jobs(jobs, packer)
-            settings = Settings(self._descriptors)
+            settings = ProcessSettings(self._descriptors)
             state = ModuleState(packer)
             # A daemon could have no children. Each Process takes the trainer's next number.
             self._parts = [

@@ -27,14 +27,14 @@ LARGE = 1 << 16
 Reducer = Callable[[Any], Any]
 
 
-class TooLarge(Exception):
+class NotSmall(Exception):
     """A value that was to be packed only if it is small."""
 
 
 class _SmallFile(io.BytesIO):
     def write(self, data: Any) -> int:
         if self.tell() + memoryview(data).nbytes > LARGE:
-            raise TooLarge
+            raise NotSmall
         return super().write(data)
 
 

@@ -20,7 +20,7 @@ import numpy as np
 
 from stepwire.launch._trainer_state import own_code
 from stepwire.launch._trainer_state.own_code import SCRIPT_NAMES
-from stepwire.launch._trainer_state.packing import LARGE, Packer, TooLarge
+from stepwire.launch._trainer_state.packing import LARGE, NotSmall, Packer
 
 TOO_LARGE = "it is large, and no import statement leads from the env to its module"
 PROCESS_BOUND = "it holds something that belongs to one process"
@@ -202,7 +202,7 @@ class _Recorder:
             return self._name_of(value) or self._packer.add(
                 value, reducer=self._reduce, small_only=self._small_only
             )
-        except TooLarge:
+        except NotSmall:
             return TOO_LARGE
         except Exception as error:
             return str(error)
@@ -219,7 +219,7 @@ class _Recorder:
         if is_shared or hasattr(kind, "__del__"):
             raise TypeError(PROCESS_BOUND)
         if self._small_only and hasattr(kind, "nbytes") and value.nbytes >= LARGE:
-            raise TooLarge  # before a tensor is copied
+            raise NotSmall  # before a tensor is copied
         return NotImplemented
 
     def _reduce_function(self, function: FunctionType) -> Any:

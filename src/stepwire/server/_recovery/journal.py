@@ -19,7 +19,7 @@ _read_entry = msgspec.msgpack.Decoder(Entry).decode
 _replace = msgspec.structs.replace
 
 
-class Action(NamedTuple):
+class ScriptedRequest(NamedTuple):
     """One request of a script, the entry that it comes from, and the envs to compare with that."""
 
     request: m.Request
@@ -52,11 +52,11 @@ class Journal(ABC):
         """Adding these to a new journal makes an equal one."""
 
     @abstractmethod
-    def script(self) -> Iterator[Action]:
+    def script(self) -> Iterator[ScriptedRequest]:
         """What brings new envs to where these are."""
 
     @abstractmethod
-    def calls_alone(self) -> Iterator[Action]:
+    def calls_alone(self) -> Iterator[ScriptedRequest]:
         """What gives new envs the calls and sets, and no episode."""
 
     @abstractmethod
@@ -106,12 +106,12 @@ class WholeRunJournal(Journal):
             self._file.seek(self._end)  # the reader may stop here, and the next write follow
             yield _read_entry(data)
 
-    def script(self) -> Iterator[Action]:
+    def script(self) -> Iterator[ScriptedRequest]:
         for entry in self.entries():
             compared = entry.envs(self.size) if entry.digests else []
-            yield Action(_quiet(_with_states(entry, self.size)), entry, compared)
+            yield ScriptedRequest(_quiet(_with_states(entry, self.size)), entry, compared)
 
-    def calls_alone(self) -> Iterator[Action]:
+    def calls_alone(self) -> Iterator[ScriptedRequest]:
         raise AssertionError("the options refuse truncation with a record from the start")
 
     def gap(self, calls_alone: bool = False) -> str:
@@ -222,13 +222,13 @@ class EpisodeJournal(Journal):
     def entries(self) -> Iterator[Entry]:
         return (kept.entry for kept in self._all())
 
-    def script(self) -> Iterator[Action]:
+    def script(self) -> Iterator[ScriptedRequest]:
         return self._script(self._start)
 
-    def calls_alone(self) -> Iterator[Action]:
+    def calls_alone(self) -> Iterator[ScriptedRequest]:
         return self._script({})
 
-    def _script(self, starts: dict[int, int]) -> Iterator[Action]:
+    def _script(self, starts: dict[int, int]) -> Iterator[ScriptedRequest]:
         # A call from an earlier episode may need what a reset creates, so one goes before it.
         called = {
             env
@@ -241,16 +241,16 @@ class EpisodeJournal(Journal):
             entry = kept.entry
             if isinstance(entry.request, m.Call):
                 restored = _with_states(entry, self.size) if starts else entry.request
-                yield Action(_quiet(restored), entry, [])
+                yield ScriptedRequest(_quiet(restored), entry, [])
                 continue
             if envs := [env for env in called if self._first[env] == kept.number]:
                 request = self._reset(entry, envs)
                 unseeded = {} if starts else {"seeds": None, "generators": None}
-                yield Action(_quiet(_replace(request, **unseeded)), entry, [])
+                yield ScriptedRequest(_quiet(_replace(request, **unseeded)), entry, [])
             if starts and (envs := self._going_on(kept)):
-                yield Action(_quiet(only(entry.request, envs, self.size)), entry, envs)
+                yield ScriptedRequest(_quiet(only(entry.request, envs, self.size)), entry, envs)
             if starts and (envs := self._starting(kept)):
-                yield Action(_quiet(self._reset(entry, envs)), entry, envs)
+                yield ScriptedRequest(_quiet(self._reset(entry, envs)), entry, envs)
 
     def _reset(self, entry: Entry, envs: list[int]) -> m.Request:
         """The reset that began these envs' episodes, whether it was asked for or automatic."""

@@ -9,7 +9,7 @@ from stepwire._wire import digests
 from stepwire._wire import messages as m
 from stepwire._wire.columns import Columns, Reply
 from stepwire.server._recovery.entries import entries_of, expected_records
-from stepwire.server._recovery.journal import Action, Journal
+from stepwire.server._recovery.journal import Journal, ScriptedRequest
 from stepwire.server._state import Seat
 
 log = logging.getLogger("stepwire")
@@ -61,7 +61,9 @@ class Record:
         return call.op not in m.SETS
 
 
-def play(seat: Seat, script: Iterable[Action], why: str) -> Generator[m.Request, Reply, int]:
+def play(
+    seat: Seat, script: Iterable[ScriptedRequest], why: str
+) -> Generator[m.Request, Reply, int]:
     """Have the seat's client repeat a script. Returns how many resets and steps were compared.
 
     `why` says what the client is doing, as in "took a lost client's place".

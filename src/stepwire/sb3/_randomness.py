@@ -1,4 +1,4 @@
-"""The trainer's sources of chance: the global generators, and those that a model holds."""
+"""The trainer's sources of randomness: the global generators, and those that a model holds."""
 
 import random
 from typing import Any

@@ -15,7 +15,7 @@ class ServerGone(BridgeError):
     """No server answered in time."""
 
 
-class Terms:
+class JoinPolicy:
     """A client's options for joining. It owns what is remembered from one session to the next."""
 
     def __init__(

@@ -21,7 +21,7 @@ exec sh -c "$1" 3<&-
 """
 
 
-class Command:
+class ClientProcess:
     def __init__(self, line: str, environment: Mapping[str, str], poller: Poller) -> None:
         if os.name != "posix":
             raise BridgeError("stepwire check needs Linux or macOS. On Windows, run it in WSL.")
