@@ -46,8 +46,8 @@ def run_rules(context: CheckContext) -> Iterator[Verdict]:
         "resync": lifecycle.resync,
         "stop": lifecycle.stop,
         "retry": lifecycle.retry,
+        "seeding": steps.seeding,
     }
-    rules["seeding"] = steps.seeding
     if context.native:
         rules |= {
             str(name): rule if name in context.features else _unlisted

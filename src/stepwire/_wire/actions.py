@@ -1,22 +1,15 @@
 """Columns of actions, from the trainer's arrays to each env's own action."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from stepwire._wire.arrays import parse_dtype
+from stepwire._wire.arrays import parse_dtype, typestr_of
 from stepwire._wire.layout import Layout
 from stepwire._wire.messages import Column
 from stepwire._wire.values import Codec
-
-
-@lru_cache(maxsize=64)
-def typestr_of(dtype: np.dtype[Any]) -> str:
-    """numpy builds this string anew each time."""
-    return dtype.str
 
 
 def check_actions(layout: Layout, actions: Any, batch: tuple[int, ...]) -> list[Any]:

@@ -32,6 +32,12 @@ def parse_dtype(typestr: str) -> np.dtype[Any]:
     )
 
 
+@lru_cache(maxsize=64)
+def typestr_of(dtype: np.dtype[Any]) -> str:
+    """numpy builds this string anew each time."""
+    return dtype.str
+
+
 def parse_shape(shape: Any) -> tuple[int, ...]:
     if type(shape) is list and len(shape) <= MAX_DIMENSIONS:
         for size in shape:

@@ -23,6 +23,7 @@ StopCode: TypeAlias = Literal["done", "full", "refused", "resync", "wait"]
 CallOp: TypeAlias = Literal["get", "has", "set", "set_outer", "call", "get_or_call", "wrapped"]
 CALL_OPS = get_args(CallOp)
 SETS = ("set", "set_outer")
+METHOD_CALLS = ("call", "get_or_call")  # the ops that run a method if the name is one
 NO_AGENTS = msgspec.Raw(msgspec.msgpack.encode({"ids": []}))
 
 
@@ -238,6 +239,21 @@ def split(parts: Sequence[Buffer]) -> tuple[Buffer, Sequence[Buffer]]:
 def unframe(decoder: msgspec.msgpack.Decoder[Any], parts: Sequence[Buffer]) -> Any:
     """A message's header, decoded."""
     return decode(decoder, split(parts)[0])
+
+
+def is_unicode(text: str) -> bool:
+    """False if it has a lone surrogate, which msgpack cannot carry."""
+    return text.encode(errors="replace").decode() == text
+
+
+def as_unicode(text: str) -> str:
+    """With each lone surrogate written as an escape, for text that is only shown."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def ops_of(request: Advance, size: int) -> bytes:
+    """What each of a client's envs does in the request."""
+    return request.ops or bytes([RESET if isinstance(request, Reset) else STEP]) * size
 
 
 def class_name(kind: type) -> str:

@@ -15,8 +15,15 @@ import msgspec
 import numpy as np
 
 from stepwire._errors import ProtocolError, Topic, printable
-from stepwire._wire.actions import typestr_of
-from stepwire._wire.arrays import MAX_DIMENSIONS, Array, Buffer, parse_dtype, parse_shape
+from stepwire._wire.arrays import (
+    MAX_DIMENSIONS,
+    Array,
+    Buffer,
+    parse_dtype,
+    parse_shape,
+    typestr_of,
+)
+from stepwire._wire.messages import is_unicode
 
 MAX_SHAPES = 255  # for each client, so that a shape's number is one byte
 MAX_NODES = 256  # in one shape
@@ -189,7 +196,7 @@ class Shape:
                 raise ProtocolError(
                     "a dict's shape, and no other, needs a distinct key for each item"
                 )
-            if not all(len(key) <= MAX_KEY_LENGTH and _is_unicode(key) for key in node.keys):
+            if not all(len(key) <= MAX_KEY_LENGTH and is_unicode(key) for key in node.keys):
                 raise ProtocolError(f"a shape has a key of more than {MAX_KEY_LENGTH} characters")
             return part
         if node.keys or node.items or (node.shape and node.type != "array"):
@@ -218,11 +225,6 @@ class Shape:
         if self.root.node.type == "array":
             return np.ndarray(self.root.node.shape, self._fields[0][1], row)
         return self.root.values(np.ndarray(1, self._dtype, row))[0]
-
-
-def _is_unicode(key: str) -> bool:
-    """False for a lone surrogate, which msgpack cannot carry."""
-    return key.encode(errors="replace").decode() == key
 
 
 # Clients of one env announce equal shapes. As one object, their rows make one table.

@@ -350,7 +350,7 @@ class BridgeServer:
             replies: dict[Seat, m.Returned] = {}
             for turn in filter(None, turns):
                 replies |= self._guard(self._exchange, turn)
-            if name == "reset" and op in ("call", "get_or_call"):  # it cuts the episodes short
+            if name == "reset" and op in m.METHOD_CALLS:  # it cuts the episodes short
                 self._episodes.restart([s for s in chosen if s not in self._episodes.over])
         results: dict[int, list[Any]] = {}  # by slot, which may be named more than once
         for seat, reply in replies.items():
@@ -372,7 +372,7 @@ class BridgeServer:
         for place, (seat, reply) in enumerate(replies.items(), 1):
             if isinstance(reply, m.Failure):
                 call, later = calls[seat], list(replies)[place:]
-                ran_method = call.op in ("call", "get_or_call") and not reply.missing_attribute
+                ran_method = call.op in m.METHOD_CALLS and not reply.missing_attribute
                 slots = sorted({each.start + env for each in later for env in calls[each].envs})
                 also = f", which also went to {name_slots(slots)}," if ran_method and slots else ""
                 raise remote_error(seat, reply, f"on '{call.name}'{also}")

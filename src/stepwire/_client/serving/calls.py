@@ -8,9 +8,10 @@ from typing import Any
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from stepwire import _compat
+from stepwire._client.apis.inspecting import class_names
 from stepwire._client.apis.layers import Adapter, owner_of, wrappers_of
 from stepwire._errors import Unsupported
-from stepwire._wire.messages import SETS, Call, CallOp, class_name
+from stepwire._wire.messages import METHOD_CALLS, SETS, Call, CallOp
 
 
 @dataclass
@@ -38,9 +39,7 @@ def apply(
 ) -> Any:
     if op == "wrapped":
         # Classes are compared by name, so nothing is imported on the server's word.
-        wrappers = wrappers_of(env)[:-1]
-        kinds = {kind for wrapper in wrappers for kind in type(wrapper).__mro__}
-        return name in map(class_name, kinds)
+        return any(name in class_names(wrapper) for wrapper in wrappers_of(env)[:-1])
     owner = None if op == "set_outer" else owner_of(env, name)
     if op in SETS:
         target = env if owner is None else owner
@@ -62,7 +61,7 @@ def apply_to_vector(
     env: Any, request: Call, args: list[Any], kwargs: dict[str, Any], notes: Notes
 ) -> list[Any]:
     op, name, inner = request.op, request.name, env.unwrapped
-    if name == "render" and op in ("call", "get_or_call"):
+    if name == "render" and op in METHOD_CALLS:
         frames = env.render()
         return [None if frames is None else frames[index] for index in request.envs]
     if isinstance(inner, SyncVectorEnv):
@@ -73,7 +72,7 @@ def apply_to_vector(
     if op not in ("get", "has", "wrapped") and request.envs != list(range(env.num_envs)):
         raise Unsupported(f"a client's {kind} can only call or set '{name}' on all of its envs")
     if isinstance(inner, AsyncVectorEnv):
-        notes.ran_code = op == "call" or op == "get_or_call"  # its workers do not say
+        notes.ran_code = op in METHOD_CALLS  # its workers do not say
         results = _ask_workers(inner, op, name, args, kwargs)
         return [results[index] for index in request.envs]
     # A batched simulator is one object, so it has one answer for all of its envs.

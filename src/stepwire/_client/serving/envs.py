@@ -198,8 +198,7 @@ class EnvList(Envs):
     def _report_errors(self) -> None:
         for index, env in enumerate(self._containing):
             if env.unreported:
-                text, env.unreported = env.unreported[-20_000:], ""
-                text = text.encode(errors="backslashreplace").decode()
+                text, env.unreported = m.as_unicode(env.unreported[-20_000:]), ""
                 self.reply.errors = [*(self.reply.errors or ()), (index, text)]
 
     def _masked(self, ops: bytes) -> Iterator[tuple[int, Any]]:
@@ -295,7 +294,7 @@ class EnvList(Envs):
             self.at = index
             if generators[index] is not None and index not in request.envs[: notes.carried_out]:
                 self._saved[index].restore(generators[index])
-            if self._replayable and request.op in ("call", "get_or_call"):
+            if self._replayable and request.op in m.METHOD_CALLS:
                 notes.generators.append((index, self.codec.pack(self._saved[index].generator())))
             yield self.envs[index]
         notes.carried_out = len(request.envs)

@@ -36,7 +36,7 @@ class _Announcements:
     def add(self, text: str) -> None:
         if text not in self._known and len(self._known) < _MOST_ANNOUNCEMENTS:
             self._known.add(text)
-            self.unsent.append(text.encode(errors="backslashreplace").decode())
+            self.unsent.append(m.as_unicode(text))
 
 
 class ReplyBuilder:

@@ -72,7 +72,7 @@ def _is_method(value: Any, trusted: bool) -> bool:
 
 def _failure(envs: Envs, request: m.Request, error: Exception, limit: int) -> m.Failure:
     def text(whole: str) -> str:
-        return whole[-min(limit // 16, 1 << 16) :].encode(errors="backslashreplace").decode()
+        return m.as_unicode(whole[-min(limit // 16, 1 << 16) :])
 
     ours = isinstance(error, BridgeError)
     # Envs before the one that raised may have finished episodes.

@@ -20,6 +20,7 @@ from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec
 
 from stepwire._errors import BridgeError
+from stepwire.launch._trainer_state.own_code import SCRIPT_NAMES
 from stepwire.launch._trainer_state.packing import Packer, Unpacker
 from stepwire.launch._trainer_state.pettingzoo_registry import PackedPettingZoo
 
@@ -43,7 +44,7 @@ class PackedRegistry:
     @classmethod
     def pack(cls, packer: Packer) -> "PackedRegistry":
         entries = {key: _pack(spec, packer) for key, spec in list(gymnasium.registry.items())}
-        imported = frozenset(sys.modules.copy()) - {"__main__", "__mp_main__"}
+        imported = frozenset(sys.modules.copy()) - set(SCRIPT_NAMES)
         return cls(entries, imported, PackedPettingZoo.pack(packer))
 
     def install(self, unpacker: Unpacker) -> None:

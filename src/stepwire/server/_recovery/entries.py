@@ -60,7 +60,7 @@ def _part(entry: Entry, positions: list[int], size: int) -> Entry:
 
 def only(request: Any, envs: list[int], size: int) -> Any:
     """The reset, step or chunk with all other envs left untouched."""
-    given = request.ops or bytes([m.RESET if isinstance(request, m.Reset) else m.STEP]) * size
+    given = m.ops_of(request, size)
     ops = bytearray(size)
     for env in envs:
         ops[env] = given[env]

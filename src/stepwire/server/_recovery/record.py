@@ -56,7 +56,7 @@ class Record:
     def _changes_nothing(self, seat: Seat, call: m.Call, reply: Reply) -> bool:
         if seat.client.agents and (call.op, call.name) == ("call", "state"):  # PettingZoo's
             return True
-        if call.op in ("call", "get_or_call"):
+        if call.op in m.METHOD_CALLS:
             return call.name in self._read_only or getattr(reply, "only_read", False)
         return call.op not in m.SETS
 

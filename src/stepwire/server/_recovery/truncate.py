@@ -83,8 +83,7 @@ class Truncate(Policy):
 
     def _cut_lost_episodes(self, seat: Seat, task: m.Advance, loss: _Loss) -> Recovery:
         """No new env takes a step that was meant for a lost one."""
-        usual = m.RESET if isinstance(task, m.Reset) else m.STEP
-        ops = task.ops or bytes([usual]) * seat.size
+        ops = m.ops_of(task, seat.size)
         cut = {env for env in loss.owed if ops[env] == m.STEP}
         request = task
         if cut and Feature.MASK not in seat.client.features:  # so all of its envs start anew

@@ -77,7 +77,7 @@ def check_call(op: str, name: str, keywords: Iterable[Any]) -> None:
     for what, text in [("an attribute's name", name), *(("a keyword", key) for key in keywords)]:
         if not isinstance(text, str):
             raise TypeError(f"{what} must be a str, not a {type(text).__name__}")
-        if text.encode(errors="replace").decode() != text:
+        if not m.is_unicode(text):
             raise ValueError(f"{what} must be valid Unicode, and {text!a} is not")
 
 
