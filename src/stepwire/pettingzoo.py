@@ -12,10 +12,8 @@ import numpy as np
 
 from stepwire._errors import BridgeError, RemoteError
 from stepwire._wire.agents import ALIVE
-from stepwire.server._adapters import open_one_env, unpadded
-from stepwire.server._batch import Batch
-from stepwire.server._bridge import BridgeServer
-from stepwire.server._options import ServerOptions
+from stepwire.server import Batch, BridgeServer
+from stepwire.server._adapters import ServerOptions, open_one_env, unpadded
 
 try:
     from pettingzoo import ParallelEnv

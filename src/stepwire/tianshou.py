@@ -15,6 +15,7 @@ except ModuleNotFoundError as error:
 
 from stepwire._errors import check_number
 from stepwire._wire.layout import Layout
+from stepwire.server import Batch, BridgeServer
 from stepwire.server._adapters import (
     AdapterOptions,
     Factories,
@@ -23,8 +24,6 @@ from stepwire.server._adapters import (
     closed_on_failure,
     open_server,
 )
-from stepwire.server._batch import Batch
-from stepwire.server._bridge import BridgeServer
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -14,13 +14,13 @@ import numpy as np
 from gymnasium.spaces import Text
 
 from stepwire._errors import Unsupported, check_number
+from stepwire.server import BridgeServer
 from stepwire.server._adapters import (
     AdapterOptions,
     closed_on_failure,
     finish_episodes,
     open_server,
 )
-from stepwire.server._bridge import BridgeServer
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -9,6 +9,7 @@ from stepwire import _compat
 from stepwire._errors import check_number
 from stepwire._wire.layout import Layout
 from stepwire.gym._infos import batch_infos
+from stepwire.server import Batch, BridgeServer
 from stepwire.server._adapters import (
     AdapterOptions,
     Factories,
@@ -20,8 +21,6 @@ from stepwire.server._adapters import (
     raw_infos,
     send_reset,
 )
-from stepwire.server._batch import Batch
-from stepwire.server._bridge import BridgeServer
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -7,13 +7,13 @@ import gymnasium
 import numpy as np
 
 from stepwire._wire.layout import Layout
+from stepwire.server import BridgeServer
 from stepwire.server._adapters import (
     AdapterOptions,
     check_handed,
     is_verifying,
     open_server,
 )
-from stepwire.server._bridge import BridgeServer
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -10,6 +10,7 @@ import numpy as np
 from stepwire import _compat
 from stepwire._errors import BridgeError, name_slots
 from stepwire.gym._infos import batch_infos
+from stepwire.server import Batch, BridgeServer
 from stepwire.server._adapters import (
     AdapterOptions,
     Factories,
@@ -22,8 +23,6 @@ from stepwire.server._adapters import (
     raw_infos,
     varied_spaces,
 )
-from stepwire.server._batch import Batch
-from stepwire.server._bridge import BridgeServer
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

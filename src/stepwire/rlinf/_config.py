@@ -20,7 +20,7 @@ from stepwire._wire.plugrl_data import TEXT
 from stepwire.launch import Local
 from stepwire.rlinf._ignored_keys import warn_of_ignored_keys
 from stepwire.rlinf._observations import PARTS
-from stepwire.server._options import Options
+from stepwire.server._adapters import Options
 
 log = logging.getLogger("stepwire")
 

@@ -16,13 +16,12 @@ from stepwire.rlinf._ending import close_with_script
 from stepwire.rlinf._observations import Observations, unround
 from stepwire.rlinf._rewards import Rewards
 from stepwire.rlinf._seeds import Seeds
+from stepwire.server import Batch, BridgeServer
 from stepwire.server._adapters import (
     check_handed,
     is_verifying,
     require_chunks,
 )
-from stepwire.server._batch import Batch
-from stepwire.server._bridge import BridgeServer
 
 # ManiSkill's and Meta-World's, Gymnasium-Robotics', and PlugRL's name for the same thing.
 _SUCCESS = ("success", "is_success", "is_step_success")

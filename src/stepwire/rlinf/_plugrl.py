@@ -12,7 +12,7 @@ from stepwire._wire.plugrl_data import IfSent
 from stepwire.rlinf._actions import action_bounds, as_array
 from stepwire.rlinf._config import Config
 from stepwire.rlinf._env import ChunkResult, Infos, RLinfEnv
-from stepwire.server._bridge import BridgeServer
+from stepwire.server import BridgeServer
 
 
 class _PlugRLConfig(Config):

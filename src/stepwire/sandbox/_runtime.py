@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 from stepwire._errors import Unsupported, check_number
 from stepwire.gym import BridgeEnv
 from stepwire.sandbox._env import NOT_RUN, CommandEnv
+from stepwire.server import BridgeServer
 from stepwire.server._adapters import (
     AdapterOptions,
     closed_on_failure,
 )
-from stepwire.server._bridge import BridgeServer
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

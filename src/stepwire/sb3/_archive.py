@@ -16,7 +16,7 @@ import cloudpickle
 from xxhash import xxh3_64
 
 from stepwire._errors import BridgeError, printable
-from stepwire.server._checkpoint import check_version
+from stepwire.server._adapters import check_version
 
 FORMAT, VERSION = "stepwire sb3", 1
 _DIGEST_SIZE = 16

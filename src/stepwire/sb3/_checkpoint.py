@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from stepwire._errors import BridgeError, printable
 from stepwire.sb3 import _archive, _randomness, _wrappers
-from stepwire.server._checkpoint import Unsettled
+from stepwire.server._adapters import Unsettled
 
 Model = TypeVar("Model", bound=BaseAlgorithm)
 

@@ -20,6 +20,7 @@ from stable_baselines3.common.vec_env.base_vec_env import (
 
 from stepwire._wire.messages import class_name
 from stepwire._wire.plugrl import PlugRLDialect
+from stepwire.server import Batch, BridgeServer
 from stepwire.server._adapters import (
     AdapterOptions,
     check_handed,
@@ -27,8 +28,6 @@ from stepwire.server._adapters import (
     is_verifying,
     open_server,
 )
-from stepwire.server._batch import Batch
-from stepwire.server._bridge import BridgeServer
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -11,7 +11,8 @@ from stepwire._wire.features import Feature
 from stepwire.launch import Local
 from stepwire.server._batch import InfoColumns, raw_infos
 from stepwire.server._bridge import BridgeServer
-from stepwire.server._options import AdapterOptions, EnvCount
+from stepwire.server._checkpoint import Unsettled, check_version
+from stepwire.server._options import AdapterOptions, EnvCount, Options, ServerOptions
 from stepwire.server._stepping.arguments import check_mask, check_slots
 from stepwire.server._stepping.features import require_of
 from stepwire.server._stepping.verify import Outcomes
@@ -20,9 +21,13 @@ __all__ = [
     "AdapterOptions",
     "Factories",
     "InfoColumns",
+    "Options",
+    "ServerOptions",
+    "Unsettled",
     "check_handed",
     "check_mask",
     "check_slots",
+    "check_version",
     "client_slots",
     "closed_on_failure",
     "finish_episodes",
