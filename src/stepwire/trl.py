@@ -43,6 +43,8 @@ def env_reward(env_return: list[float | None], **_: Any) -> list[float | None]:
 
 @dataclass
 class _Dialogue:
+    """One episode. It owns the messages and tokens so far, and how the episode ended."""
+
     prompt: list[Message]
     seed: int
     messages: list[Message] = field(default_factory=list)

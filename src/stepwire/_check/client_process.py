@@ -22,6 +22,8 @@ exec sh -c "$1" 3<&-
 
 
 class ClientProcess:
+    """It owns the command's process group, and the last bytes that it has printed."""
+
     def __init__(self, line: str, environment: Mapping[str, str], poller: Poller) -> None:
         if os.name != "posix":
             raise BridgeError("stepwire check needs Linux or macOS. On Windows, run it in WSL.")

@@ -15,6 +15,8 @@ _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 @dataclass(frozen=True)
 class Address:
+    """A checked address of any link. `str` gives the form that is safe to show."""
+
     scheme: str
     host: str  # or the name of a shm:// address
     port: int = 0

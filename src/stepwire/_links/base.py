@@ -21,6 +21,8 @@ SILENT_PERIODS = 5
 
 @dataclass(frozen=True)
 class LinkSettings:
+    """The limits, times and keys with which links are made."""
+
     subprotocol: str
     max_message_bytes: int = (1 << 32) - 1
     keepalive: float = KEEPALIVE
@@ -83,6 +85,8 @@ class Link(ABC):
 
 
 class Listener(Protocol):
+    """Holds one address, and hands on each connection that comes to it."""
+
     address: Address  # with the port that was bound
 
     def close(self) -> None:

@@ -14,6 +14,8 @@ _EVENTS = {READ: selectors.EVENT_READ, READ | WRITE: selectors.EVENT_READ | sele
 
 
 class _Portable:
+    """As much of epoll's interface as the poller uses, on top of `selectors`."""
+
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
         self.unregister, self.close = self._selector.unregister, self._selector.close

@@ -88,6 +88,8 @@ class _ShmStream(Stream):
 
 
 class _ClientSide(_ShmStream):
+    """It also owns its view of the region, and watches for the end of the trainer's process."""
+
     def __init__(self, sock: socket.socket, poller: Poller, pid: int, limit: int) -> None:
         super().__init__(sock, poller, f"process {pid}", limit)
         self._pid = pid  # 0 if it is in a namespace that this process cannot see
@@ -108,6 +110,8 @@ class _ClientSide(_ShmStream):
 
 
 class _Listener(Acceptor):
+    """It also owns the region that all its connections share."""
+
     region: Region
 
     def close(self) -> None:

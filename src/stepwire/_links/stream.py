@@ -29,6 +29,8 @@ _MOST_LINGERING = 128
 
 
 class Stream(Link):
+    """It owns a socket, the frame that is half read, and the bytes that wait to be sent."""
+
     def __init__(self, sock: socket.socket, poller: Poller, peer: str, limit: int) -> None:
         sock.setblocking(False)
         self.sock, self.poller, self.peer, self.limit = sock, poller, peer, limit

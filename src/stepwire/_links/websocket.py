@@ -45,6 +45,8 @@ _SILENT = logging.Logger("stepwire.websocket", logging.CRITICAL + 1)
 
 
 class _WebSocket(Stream):
+    """What both ends share. It owns the library's protocol object, and a message's fragments."""
+
     masks: bool  # whether this side masks what it sends
 
     def __init__(
@@ -168,6 +170,8 @@ class _WebSocket(Stream):
 
 
 class _ServerSide(_WebSocket):
+    """Answers a client's HTTP request, after checking its origin and its API key."""
+
     masks = False
     protocol: ServerProtocol
 
@@ -206,6 +210,8 @@ class _ServerSide(_WebSocket):
 
 
 class _ClientSide(_WebSocket):
+    """Sends the HTTP request, and owns the pings that find a silent server."""
+
     masks = True
 
     def __init__(

@@ -78,6 +78,8 @@ def _load_keys(path: str) -> tuple[bytes, bytes | None]:
 
 
 class _Peer(Link):
+    """The server's link to one client, through the ROUTER that they all share."""
+
     def __init__(self, router: "_Router", identity: bytes, limit: int) -> None:
         self.router, self.identity, self.limit = router, identity, limit
         self.peer = "a ZeroMQ peer"
@@ -91,6 +93,8 @@ class _Peer(Link):
 
 
 class _Router:
+    """The listener. It owns the ROUTER socket, and a link for each peer that has spoken."""
+
     def __init__(
         self,
         address: Address,
@@ -191,6 +195,8 @@ class _Router:
 
 
 class _Dealer(Link):
+    """A client's link. It owns a DEALER socket, and the monitor that tells when that is down."""
+
     def __init__(self, address: Address, poller: Poller, settings: LinkSettings) -> None:
         host = address.resolve()
         server_key = _load_keys(settings.curve_key)[0] if settings.curve_key else None

@@ -68,6 +68,8 @@ class Shipment(NamedTuple):
 
 
 class RemoteLauncher(EnvLauncher):
+    """A launcher that must work out an address which other machines can reach."""
+
     makes_token = True
 
     def __init__(
@@ -144,6 +146,8 @@ Supervise = Callable[[range, threading.Event], str]
 
 
 class _Supervisor(threading.Thread):
+    """The thread of one client. It owns the event that dismisses it, and why it failed."""
+
     def __init__(self, supervise: Supervise, slots: range) -> None:
         super().__init__(name=f"stepwire launcher, {name_slots(slots)}", daemon=True)
         self.slots, self.dismissed, self.trouble = slots, threading.Event(), ""

@@ -14,6 +14,8 @@ from stepwire.rlinf._config import Config
 
 
 class Actions:
+    """It owns the place of each part of the space in a flat action, and the bounds to clip to."""
+
     def __init__(self, space: Space[Any], config: Config, num_envs: int) -> None:
         self._layout, self._num_envs = Layout(space, "action"), num_envs
         leaves, taken = self._layout.leaves, printable(space)

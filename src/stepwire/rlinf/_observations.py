@@ -24,6 +24,8 @@ _ONE_HOT = (spaces.Discrete, spaces.MultiDiscrete)
 
 
 class Observations:
+    """It owns the choice of which parts of the clients' space make each of RLinf's keys."""
+
     def __init__(
         self, space: Space[Any], keys: Mapping[str, Sequence[str]], task: str, obs_dim: int | None
     ) -> None:

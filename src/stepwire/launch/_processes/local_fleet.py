@@ -18,6 +18,8 @@ log = logging.getLogger("stepwire")
 
 
 class _ReportingChild(Child):
+    """A client that tells its id and its trouble through the shared file."""
+
     def __init__(self, process: "subprocess.Popen[bytes]", report: shared_file.Report) -> None:
         super().__init__(process)
         self.report = report

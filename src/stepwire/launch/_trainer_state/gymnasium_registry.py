@@ -127,6 +127,8 @@ class _LazySpec(EnvSpec):
 
 
 class _LoadOnRead:
+    """Stands for one field of a `_LazySpec`, and loads the real entry when it is read."""
+
     def __init__(self, name: str) -> None:
         self._name = name
 

@@ -32,6 +32,8 @@ class NotSmall(Exception):
 
 
 class _SmallFile(io.BytesIO):
+    """Stops a pickle as soon as it has grown large."""
+
     def write(self, data: Any) -> int:
         if self.tell() + memoryview(data).nbytes > LARGE:
             raise NotSmall
@@ -84,6 +86,8 @@ class Packer:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Writes one part, and tells the packer of the large values and the modules in it."""
+
     def __init__(self, file: io.BytesIO, packer: Packer, reducer: Reducer) -> None:
         super().__init__(file)
         self._packer, self._reducer, self._small_only = packer, reducer, type(file) is _SmallFile
@@ -200,6 +204,8 @@ def _fill_function_keeping_globals(fill: Callable[..., Any], function: Any, stat
 
 
 class _Unpickler(pickle.Unpickler):
+    """Reads one part, and asks the unpacker for what the parts share."""
+
     def __init__(self, file: io.BytesIO, unpacker: Unpacker) -> None:
         super().__init__(file)
         self._unpacker = unpacker

@@ -10,6 +10,8 @@ log = logging.getLogger("stepwire")
 
 
 class Replay(Policy):
+    """Plays a seat's journal to its replacement, and then gives that the open task."""
+
     journals: Record
 
     def obstacle(self, seat: Seat) -> str:
