@@ -166,6 +166,17 @@ def test_a_vector_env_that_gives_tensors_and_wants_arrays_still_gets_arrays(brid
         env.step(env.action_space.sample())
 
 
+def test_a_reset_is_not_repeated_over_what_the_trainer_has_set_since(bridge):
+    def pendulums():
+        return SyncVectorEnv([partial(gymnasium.make, "Pendulum-v1")] * 2, autoreset_mode=SAME)
+
+    env = bridge(lambda: ArraysInTensorsOut(pendulums()))
+    env.reset(seed=0)
+    env.set_attr("state", np.array([0.5, 0.0]))
+    with pytest.raises(RemoteError, match="action_device='numpy'"):
+        env.step(env.action_space.sample())
+
+
 class SingleOffCpu(Single):
     def reset(self, **arguments):
         seen, info = super().reset(**arguments)

@@ -107,6 +107,11 @@ class BatchedSimulator(Adapter, _VectorEnv):  # type: ignore[misc]
                 f"return stepwire.adapt(env, action_device='{option}')"
             ) from error
 
+    def forget_resets(self) -> None:
+        """Something else has changed the envs since, which repeating the resets would undo."""
+        if self._resets:
+            self._resets, self._may_want_arrays = [], False
+
     def _repeats(self, reset: tuple[dict[str, Any], int]) -> bool:
         again = tensors.to_arrays(self.env.reset(**reset[0])[0])
         return self._digest(again) == reset[1]

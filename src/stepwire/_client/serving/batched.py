@@ -176,7 +176,11 @@ class BatchedEnvs(Envs):
         ).tobytes()
 
     def call(self, request: m.Call, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
-        return calls.apply_to_vector(self.env, request, args, kwargs, self.notes)
+        try:
+            return calls.apply_to_vector(self.env, request, args, kwargs, self.notes)
+        finally:
+            if self.notes.ran_code or request.op in m.SETS:
+                self.env.forget_resets()
 
     def close(self) -> None:
         self.env.close()
