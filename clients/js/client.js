@@ -133,8 +133,12 @@ async function serve(envs, firstSlot) {
 }
 
 async function main(args) {
-  const [numEnvs = 1, firstSlot = null] = args.map(Number);
-  if (args.length > 2 || !args.every((arg) => /^\d{1,5}$/.test(arg)) || numEnvs === 0) {
+  // A launcher gives both numbers in the environment.
+  const { STEPWIRE_NUM_ENVS, STEPWIRE_FIRST_SLOT } = process.env;
+  const given = [args[0] ?? (STEPWIRE_NUM_ENVS || "1"), args[1] ?? (STEPWIRE_FIRST_SLOT || null)];
+  const [numEnvs, firstSlot] = given.map((text) => (text === null ? null : Number(text)));
+  const isCount = (text) => text === null || /^\d{1,5}$/.test(text);
+  if (args.length > 2 || !given.every(isCount) || numEnvs === 0) {
     throw new Error("usage: node client.js [NUM_ENVS [FIRST_SLOT]]");
   }
   const envs = Array.from({ length: numEnvs }, () => new CartPole());

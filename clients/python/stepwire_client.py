@@ -322,6 +322,11 @@ class Env:
                 f"The factory returned a {type(env).__name__}, which has no "
                 f"{' and no '.join(missing)}. Wrap it in a class that has."
             )
+        if callable(env.observation_space):
+            raise ClientError(
+                f"The factory returned a {type(env).__name__}, which has several agents. This file "
+                "cannot serve those. Install stepwire beside the env, and run `stepwire client`."
+            )
         self.layers = [env]
         while {"gym.Wrapper", "gymnasium.Wrapper"}.intersection(class_names(self.layers[-1])):
             self.layers.append(self.layers[-1].env)
@@ -494,15 +499,15 @@ class Result:
 class Slot:
     """Resets and steps one env into a Result. It owns a copy of the env's last observation."""
 
-    def __init__(self, index: int, env: Env, run: Envs) -> None:
-        self.index, self.env, self._run = index, env, run
+    def __init__(self, index: int, env: Env, envs: Envs) -> None:
+        self.index, self.env, self._envs = index, env, envs
         self.parts: list[Any] | None = None  # None until it is first reset
         self._observation: Any = None  # as the env gave it
         self._ended = False
         self._error: str | None = None  # once its step has raised, until it is reset
 
     def reset(self, result: Result, seed: int | None = None, options: Any = None) -> None:
-        if "replay" in self._run.features:
+        if "replay" in self._envs.features:
             result.generators.append([self.index, self._saved_state()])
         observation, info = self.env.reset(seed, options)
         self._ended, self._error = False, None
@@ -510,7 +515,7 @@ class Slot:
 
     def _saved_state(self) -> Any:
         try:
-            return pack(self.env.save(), self._run.depth)
+            return pack(self.env.save(), self._envs.depth)
         except CannotTravel as error:
             raise ClientError(
                 f"what its env's state_dict() returns cannot be saved: {error}. Have it return "
@@ -518,8 +523,8 @@ class Slot:
             ) from None
 
     def step(self, result: Result, action: list[Any], sub_step: int) -> None:
-        index, actions = self.index, self._run.actions
-        if "digest" in self._run.features:
+        index, actions = self.index, self._envs.actions
+        if "digest" in self._envs.features:
             result.action_digests[index] = actions.digest(action, result.action_digests[index])
         observation, reward, terminated, truncated, info = self._step(result, actions.join(action))
         at = index, sub_step
@@ -533,7 +538,7 @@ class Slot:
             try:
                 returned = self.env.outer.step(action)
             except Exception as error:
-                if "contain_errors" not in self._run.features:
+                if "contain_errors" not in self._envs.features:
                     raise
                 self._error = f"{type(error).__name__}: {error}"
                 if not self._ended:
@@ -541,28 +546,28 @@ class Slot:
             else:
                 return self.env.read_step(returned)
         info = {"client_lost": True, "env_error": self._error}
-        return self._run.observations.join(self.parts), 0.0, False, True, info
+        return self._envs.observations.join(self.parts), 0.0, False, True, info
 
     def _show(self, result: Result, observation: Any, info: Any) -> None:
-        run = self._run
-        self.parts = [leaf.conform(leaf.take(observation)) for leaf in run.observations.leaves]
+        envs = self._envs
+        self.parts = [leaf.conform(leaf.take(observation)) for leaf in envs.observations.leaves]
         self._observation = observation
-        result.infos[self.index] = pack_info(info, run.depth, result.dropped) if info else None
+        result.infos[self.index] = pack_info(info, envs.depth, result.dropped) if info else None
 
     def end_episode(self, result: Result, seed: int | None) -> None:
         """Report the last observation and info as final, and reset."""
         try:
-            observation = pack(self._observation, self._run.depth)
+            observation = pack(self._observation, self._envs.depth)
         except CannotTravel:  # it is only like an array, as LazyFrames is
-            observation = pack(self._run.observations.join(self.parts), self._run.depth)
+            observation = pack(self._envs.observations.join(self.parts), self._envs.depth)
         info = result.infos[self.index] or {}
         result.finals.append({"env": self.index, "observation": observation, "info": info})
-        if "digest" in self._run.features:
+        if "digest" in self._envs.features:
             result.final_digests[self.index] = self.digest()
         self.reset(result, seed)
 
     def digest(self) -> int:
-        return 0 if self.parts is None else self._run.observations.digest(self.parts)
+        return 0 if self.parts is None else self._envs.observations.digest(self.parts)
 
 
 class Envs:
@@ -573,6 +578,7 @@ class Envs:
             raise ClientError("The factory returned the same env twice. It must make a new one.")
         self._slots = [Slot(index, env, self) for index, env in enumerate(envs)]
         self._varied: list[str] = []
+        self._running: int | None = None  # the env to blame for an error
         self.observations, self.actions = self._layout("observation"), self._layout("action")
         self.prepare({})
 
@@ -611,7 +617,7 @@ class Envs:
     def answer(self, request: dict[str, Any]) -> bytes:
         """The reply, whatever the envs do."""
         started, is_call = time.perf_counter(), request["type"] == "call"
-        self._running: int | None = None  # the env to blame
+        self._running = None
         notes: dict[str, Any] = {}  # what a call's reply has, even if it fails
         result = Result(len(self._slots), request.get("length", 1))
         try:
@@ -663,8 +669,8 @@ class Envs:
                 continue
             for sub_step in range(length):
                 slot.step(result, [each[index * length + sub_step] for each in columns], sub_step)
-            happened = ALWAYS | IF_TERMINATED * result.terminated[index].any()
-            if rules[index] & (happened | IF_TRUNCATED * result.truncated[index].any()):
+            terminated, truncated = result.terminated[index].any(), result.truncated[index].any()
+            if rules[index] & (ALWAYS | IF_TERMINATED * terminated | IF_TRUNCATED * truncated):
                 slot.end_episode(result, seeds[index])
         return self._finish(result, request.get("quiet", False))
 
@@ -885,7 +891,7 @@ class Session:
             **envs.introduction(),
         }
         self.served, self._reply = 0, b""
-        self._run: bytes | None = None
+        self._run_id: bytes | None = None
 
     def serve(self, connect_timeout: float | None, reconnect_timeout: float) -> dict[str, Any]:
         """Returns the server's `stop`."""
@@ -936,7 +942,7 @@ class Session:
                 raise ClientError(
                     f"No stepwire server took this client at {self._link.address} for "
                     f"{patience:g} s ({why}). To wait longer, raise "
-                    f"--{'reconnect' if self._run else 'connect'}-timeout."
+                    f"--{'reconnect' if self._run_id else 'connect'}-timeout."
                 )
             if why != said:
                 log.info("Waiting for a stepwire server at %s (%s).", self._link.address, why)
@@ -951,7 +957,7 @@ class Session:
             return answer
         nonces += answer["nonce"]
         # Only a client whose envs have been used belongs to one run.
-        run = self._run if self.served else None
+        run = self._run_id if self.served else None
         join = {**self._join, "proof": self._proof(b"client" + nonces), "run": run}
         answer = self._ask(join, "welcome")
         if answer["type"] == "stop":
@@ -964,7 +970,7 @@ class Session:
             )
         if run is None:
             self._envs.prepare(answer)
-        self._run = answer["run"]
+        self._run_id = answer["run"]
         log.info("%s the run at %s.", "Resumed" if run else "Joined", self._link.address)
         return answer
 

@@ -170,3 +170,9 @@ if __name__ == "__main__":
             answer = local_step(envs[key], from_lists(argument))
         pickle.dump(answer, sys.stdout.buffer)
         sys.stdout.flush()
+
+
+class Team:
+    """As in PettingZoo, its spaces are methods."""
+
+    reset = step = observation_space = action_space = lambda self, argument: None

@@ -14,6 +14,7 @@ from stable_baselines3 import PPO
 from stepwire import BridgeServer, ClientLost
 from stepwire._presets import PENDULUM_PPO
 from stepwire.gym import BridgeVectorEnv
+from stepwire.launch import Command
 from stepwire.sb3 import BridgeVecEnv
 from tests.helpers.c_programs import PENDULUM as CPP
 from tests.helpers.support import ROOT, STEPWIRE, address, log_rows
@@ -54,6 +55,13 @@ def test_it_waits_for_the_server_and_takes_its_slots(spawn, closing, command):
     assert first[0].tolist() == first[2].tolist() != first[1].tolist()
     server.close()
     assert [client.wait(30) for client in clients] == [0, 0]
+
+
+@both
+def test_a_launcher_need_not_pass_it_its_slots(closing, command):
+    server = closing(BridgeServer(5, launcher=Command(command, 2)))
+    server.reset(0)
+    assert [client["num_envs"] for client in server.status()["clients"]] == [3, 2]
 
 
 @both

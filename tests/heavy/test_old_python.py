@@ -306,6 +306,7 @@ def test_it_passes_every_rule_of_the_check_but_those_of_speed(spawn, python, env
         (["absent:make"], {}, "No module named 'absent'"),
         (["os:getcwd"], {}, "returned a str, which has no reset"),
         (["tests.heavy.old_envs:batch"], {}, "which is a batch of envs"),
+        (["tests.heavy.old_envs:Team"], {}, "which has several agents"),
         (["x", "--num-envs", "0"], {}, "num_envs must be a whole number of at least 1"),
         (["x"], {"STEPWIRE_FIRST_SLOT": "one"}, "STEPWIRE_FIRST_SLOT must be"),
         (["x"], {"STEPWIRE_CONNECT": "shm://run"}, "It takes ws://HOST:PORT"),
