@@ -51,6 +51,8 @@ class LaunchSpec:
     # name its slots. None if the user chose the run's token.
     own_tokens: dict[str, Share] | None = field(default=None, repr=False)
     slots_per_env: int = 1  # one for each agent, once a client has told how many there are
+    # Where `shares` has had each client begin, so that the server can tell if that cuts an env.
+    first_slots: set[int] = field(default_factory=set, repr=False, compare=False)
 
     @property
     def address(self) -> str:
@@ -61,8 +63,10 @@ class LaunchSpec:
         """Divide the envs in order, and as evenly as they can be, among that many clients."""
         envs = self.num_envs // self.slots_per_env
         if clients > envs:
-            raise ValueError(f"{clients} clients cannot share {envs} envs; lower clients")
+            each = f" of {self.slots_per_env} agents" * (self.slots_per_env > 1)
+            raise ValueError(f"{clients} clients cannot share {envs} envs{each}; lower clients")
         edges = [-(-envs * index // clients) * self.slots_per_env for index in range(clients + 1)]
+        self.first_slots.update(edges[:-1])
         return [Share(index, a, b - a) for index, (a, b) in enumerate(pairwise(edges))]
 
     def environ(self, share: Share) -> dict[str, str]:

@@ -4,14 +4,14 @@ See docs/envs/many-agents.md.
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from stepwire._errors import BridgeError, RemoteError
-from stepwire._wire.agents import ALIVE
+from stepwire._wire.agents import ALIVE, ORDER
 from stepwire.server import Batch, BridgeServer
 from stepwire.server._adapters import ServerOptions, open_one_env, unpadded
 
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 __all__ = ["BridgeParallelEnv"]
 
 ByAgent = dict[Any, Any]
+Others = Mapping[str, ByAgent]  # as in the protocol: what the env gave that no slot shows
 
 
 class BridgeParallelEnv(ParallelEnv):  # type: ignore[misc]
@@ -56,28 +57,28 @@ class BridgeParallelEnv(ParallelEnv):  # type: ignore[misc]
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[ByAgent, ByAgent]:
         self.agents = []
         batch = self.server.reset(seed, options)
-        self.agents = self._present(batch)
-        _, others = unpadded(self.server)
-        return self._observations(batch, others), self._infos(batch, others)
+        present, (_, others) = self._present(batch), unpadded(self.server)
+        self.agents = self._in_order("agents", present, others)
+        return self._observations(batch, present, others), self._infos(batch, present, others)
 
     def step(self, actions: Mapping[Any, Any]) -> tuple[ByAgent, ...]:
         batch = self.server.step(self._padded(actions), autoreset="disabled")
-        self.agents = self._present(batch)
+        present = self._present(batch)
         early_ends, others = unpadded(self.server)
         rewards, terminations, truncations = {}, {}, {}
-        for agent in self.agents:
+        for agent in present:
             slot = self._slots[agent]
             shown = batch.terminated.item(slot), batch.truncated.item(slot)
             rewards[agent] = batch.rewards.item(slot)
             terminations[agent], truncations[agent] = early_ends.get(slot, shown)
-        observations, infos = self._observations(batch, others), self._infos(batch, others)
-        self.agents = [a for a in self.agents if not (terminations[a] or truncations[a])]
+        staying = [a for a in present if not (terminations[a] or truncations[a])]
+        self.agents = self._in_order("agents", staying, others)
         return (
-            observations,
-            rewards | others.get("rewards", {}),
-            terminations | others.get("terminations", {}),
-            truncations | others.get("truncations", {}),
-            infos,
+            self._observations(batch, present, others),
+            self._whole("rewards", rewards, others),
+            self._whole("terminations", terminations, others),
+            self._whole("truncations", truncations, others),
+            self._infos(batch, present, others),
         )
 
     def _padded(self, actions: Mapping[Any, Any]) -> Any:
@@ -102,25 +103,36 @@ class BridgeParallelEnv(ParallelEnv):  # type: ignore[misc]
         return layout.batch([given.get(agent, filler) for agent in self.possible_agents])
 
     def _present(self, batch: Batch) -> list[Any]:
-        """The agents that were there, and then those that have just come."""
-        alive = [a for a, slot in self._slots.items() if batch.infos.get(slot, {}).get(ALIVE)]
-        return list(dict.fromkeys([*self.agents, *alive]))
+        """The agents that were there or have just come, in the order of their slots."""
+        there, infos = set(self.agents), batch.infos
+        return [a for a, at in self._slots.items() if a in there or infos.get(at, {}).get(ALIVE)]
 
-    def _observations(self, batch: Batch, others: Mapping[str, ByAgent]) -> ByAgent:
+    def _in_order(self, name: str, agents: Collection[Any], others: Others) -> list[Any]:
+        """Those agents in the order that the env has them in, which a caller's draws may follow."""
+        told = [self.possible_agents[at] for at in others.get(ORDER, {}).get(name, ())]
+        among = set(agents)
+        return [agent for agent in dict.fromkeys([*told, *agents]) if agent in among]
+
+    def _whole(self, name: str, own: ByAgent, others: Others) -> ByAgent:
+        """One of the env's dicts, from its entries for the agents that are present."""
+        ordered = {agent: own[agent] for agent in self._in_order(name, own, others)}
+        return ordered | others.get(name, {})
+
+    def _observations(self, batch: Batch, present: list[Any], others: Others) -> ByAgent:
         layout = self._declared.of_a_slot.observations
-        own = {agent: layout.row(batch.observations, self._slots[agent]) for agent in self.agents}
-        return own | others.get("observations", {})
+        own = {agent: layout.row(batch.observations, self._slots[agent]) for agent in present}
+        return self._whole("observations", own, others)
 
-    def _infos(self, batch: Batch, others: Mapping[str, ByAgent]) -> ByAgent:
+    def _infos(self, batch: Batch, present: list[Any], others: Others) -> ByAgent:
         own = {
             agent: {
                 ALIVE if key == f"client_{ALIVE}" else key: value
                 for key, value in batch.infos.get(self._slots[agent], {}).items()
                 if key != ALIVE
             }
-            for agent in self.agents
+            for agent in present
         }
-        return own | others.get("infos", {})
+        return self._whole("infos", own, others)
 
     def _ask(self, op: Any, name: str) -> Any:
         return self.server.call(op, name, slots=[0])[0]
@@ -153,7 +165,9 @@ class BridgeParallelEnv(ParallelEnv):  # type: ignore[misc]
             raise BridgeError("This is not a checkpoint that a BridgeParallelEnv has made.")
         batch = self.server.load_state_dict(state)
         self.agents = [self.possible_agents[slot] for slot in state["agents"]]
-        return self._observations(batch, {}), self._infos(batch, {})
+        agents = [self.possible_agents[slot] for slot in sorted(state["agents"])]
+        _, others = unpadded(self.server)
+        return self._observations(batch, agents, others), self._infos(batch, agents, others)
 
     def close(self) -> None:
         self.server.close()

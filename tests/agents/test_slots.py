@@ -1,7 +1,9 @@
 """Envs with several agents, a slot for each, against the same slots in-process."""
 
+import enum
 import shlex
 import sys
+import threading
 from functools import partial
 
 import numpy as np
@@ -9,10 +11,10 @@ import pytest
 
 from stepwire import BridgeError, BridgeServer, RemoteError, Unsupported, run_client
 from stepwire._cli import main
-from stepwire.gym import BridgePool, BridgeVectorEnv
-from stepwire.launch import Command, Local
-from tests.helpers.agents import Skirmish, Slots, in_process_vec_env, unlike
-from tests.helpers.faults import kill
+from stepwire.gym import BridgeEnv, BridgePool, BridgeVectorEnv
+from stepwire.launch import Command, Launcher, Local
+from tests.helpers.agents import SCOUT_ENDS_AT, Skirmish, Slots, in_process_vec_env, unlike
+from tests.helpers.faults import Client, kill
 from tests.helpers.support import (
     ROOT,
     STEPWIRE,
@@ -193,6 +195,15 @@ def test_a_mask_must_take_whole_envs_and_a_call_reaches_each_env_once(closing):
         envs.server.step_chunk(np.zeros((6, 2), int))
 
 
+def renamed(ids):
+    env = Skirmish()
+    env.possible_agents, env.sizes = ids, dict.fromkeys(ids, 2)
+    return env
+
+
+Side = enum.Enum("Side", "RED BLUE")
+
+
 class Nameless(Skirmish):
     def __init__(self):
         super().__init__()
@@ -210,6 +221,8 @@ class InTurns(Skirmish):
         (3, unlike, "differ in their spaces.*pad_observations_v0.*BridgeParallelEnv"),
         (1, Skirmish, "Make num_envs a multiple of 3, such as 3"),
         (4, Skirmish, "Make num_envs a multiple of 3"),
+        (3, [Skirmish] * 3, "For these factories, make it 9 or leave it out"),
+        (3, partial(renamed, [*Side, "relief"]), "Make its possible_agents text, numbers or"),
         (3, Nameless, "set possible_agents"),
         (3, InTurns, "turn-based AECEnv.*aec_to_parallel"),
         (6, [Skirmish, unlike], "differ in their possible_agents, or in those agents' spaces"),
@@ -218,6 +231,115 @@ class InTurns(Skirmish):
 def test_what_cannot_be_served_gets_advice(num_envs, env, advice):
     with pytest.raises(BridgeError, match=advice):
         BridgeVectorEnv(num_envs, launcher=Threads(env))
+
+
+def test_the_adapter_for_one_plain_env_names_the_one_for_agents():
+    with pytest.raises(BridgeError, match=r"use stepwire\.pettingzoo\.BridgeParallelEnv"):
+        BridgeEnv(launcher=Threads(Skirmish))
+
+
+@pytest.mark.parametrize("ids", [np.arange(3), range(3), [("red", 0), ("red", 1), ("blue", 0)]])
+def test_possible_agents_may_be_any_sequence_of_plain_keys(ids):
+    with BridgeServer(3, launcher=Threads(partial(renamed, ids))) as server:
+        server.wait()
+        assert server._seats()[0].client.agents.ids == list(ids)
+
+
+class Stragglers(Launcher):
+    """Six clients for six slots at first, of which only those that begin an env are quick."""
+
+    started_for = ()
+
+    def start(self, plan):
+        self.started_for += (plan.slots_per_env,)
+        if plan.slots_per_env == 1:
+            plan.shares(6)
+        return Threads(Skirmish, 2).start(plan)
+
+
+def test_clients_that_cut_an_env_are_started_again_even_if_the_others_fill_the_run():
+    launcher = Stragglers()
+    with BridgeServer(6, launcher=launcher) as server:
+        assert_reset(server, Slots(Skirmish, 2), 0)
+    assert launcher.started_for == (1, 3)
+
+
+def test_a_misplaced_stranger_does_not_keep_a_lost_client_from_being_replaced():
+    options = {"on_client_lost": "replay", "listen": address("ws"), "token": "a" * 32}
+    slots, actions = Slots(Skirmish, 1), actions_for(3)
+    with BridgeServer(3, launcher=Local(SKIRMISH, 1), **options) as server:
+        assert_reset(server, slots, 0)
+        with pytest.raises(BridgeError, match="Make it a multiple of 3"):
+            run_client(Skirmish, connect=server.addresses[0], first_slot=1, token="a" * 32)
+        kill(*pids(server))
+        assert_steps(server, slots, actions, 3)
+
+
+def test_a_client_that_leaves_before_the_run_binds_no_later_one(client):
+    with BridgeServer(6, listen=address("ws")) as server:
+        first = client(SKIRMISH, server.addresses[0])
+        until(lambda: server.status()["clients"])
+        first.terminate()
+        until(lambda: not server.status()["clients"])
+        Client("CartPole-v1", server.addresses[0], num_envs=6)
+        assert server.reset(0).observations.shape == (6, 4)
+
+
+def test_a_step_that_fails_logs_each_agents_own_episode_of_the_envs_before(tmp_path):
+    log, seeds = tmp_path / "log.csv", [SCOUT_ENDS_AT[2]] * 6
+    launcher = Threads([Skirmish, partial(Skirmish, raises_at=4)])
+    with BridgeServer(6, launcher=launcher, episode_log=log) as server:
+        server.reset(seeds)
+        with pytest.raises(RemoteError, match="called off"):
+            for _ in range(4):
+                server.step(np.zeros(6, int))
+    assert [(slot, length) for slot, _, length in episodes_in(log)] == [(0, 4), (1, 2)]
+
+
+def test_an_info_that_cannot_be_copied_does_not_stop_the_run():
+    def add_to_infos(env, *dicts):
+        for info in dicts[4].values():
+            info["lock"] = threading.Lock()
+
+    with BridgeServer(3, launcher=Threads(partial(Careless, add_to_infos))) as server:
+        server.reset(SCOUT_ENDS_AT[2])
+        batch = [server.step(np.zeros(3, int)) for _ in range(4)][-1]
+        assert batch.finals[0][1]["time"] == 4 and "lock" not in batch.finals[0][1]
+
+
+class Delegating(Skirmish):
+    """A part of it holds its generator, and draws only after the episode's second step."""
+
+    def __init__(self):
+        super().__init__()
+        self.parts = [self.rng]
+
+    def reset(self, seed=None, options=None):
+        if seed is not None:
+            self.rng.bit_generator.state = np.random.default_rng(seed).bit_generator.state
+        return super().reset(None, options)
+
+    def step(self, actions):
+        if self.time >= 2:
+            self.level = self.parts[0].random()
+        return super().step(actions)
+
+    def state_dict(self):
+        return self.level
+
+    def load_state_dict(self, level):
+        self.level = level
+
+
+def test_a_generator_that_the_env_has_handed_to_its_parts_is_restored():
+    slots, actions = Slots(Delegating, 1), actions_for(3)
+    with BridgeServer(3, launcher=Threads(Delegating), checkpoints=True) as server:
+        assert_reset(server, slots, SCOUT_ENDS_AT[2])
+        assert_steps(server, slots, actions, 5)
+        saved = server.state_dict()
+    with BridgeServer(3, launcher=Threads(Delegating), checkpoints=True) as server:
+        server.load_state_dict(saved)
+        assert_steps(server, slots, actions, 10)
 
 
 def test_a_client_that_does_not_fit_the_runs_agents_is_refused(client):

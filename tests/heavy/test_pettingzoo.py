@@ -18,7 +18,7 @@ from stepwire.gym import BridgeVectorEnv
 from stepwire.launch import Local
 from stepwire.pettingzoo import BridgeParallelEnv
 from stepwire.sb3 import BridgeVecEnv
-from tests.helpers.agents import Skirmish, Slots, in_process_vec_env, unlike
+from tests.helpers.agents import Shuffled, Skirmish, Slots, in_process_vec_env, unlike
 from tests.helpers.faults import kill
 from tests.helpers.manual import example
 from tests.helpers.support import ROOT, address, assert_same, log_rows, pids, weights
@@ -44,8 +44,10 @@ class Pair:
 
     def compare(self, ours, theirs):
         assert self.bridged.agents == self.local.agents
+        self.shown = list(theirs[0])
         assert_same(ours[0], copy.deepcopy(dict(theirs[0])))
         assert list(ours[1:]) == list(theirs[1:])
+        assert list(map(list, ours)) == list(map(list, theirs))  # the order of their keys
         assert_same(self.bridged.state(), self.local.state())
 
     def reset(self, seed=None):
@@ -83,7 +85,9 @@ def test_pettingzoos_own_tests_pass(make, closing):
     assert env.state() in env.state_space
 
 
-@pytest.mark.parametrize("make", [*STOCK, Skirmish, unlike], ids=[*NAMES, "own", "own unlike"])
+@pytest.mark.parametrize(
+    "make", [*STOCK, Skirmish, unlike, Shuffled], ids=[*NAMES, "own", "own unlike", "own shuffled"]
+)
 def test_it_gives_the_local_results_across_a_kill_and_a_checkpoint(make, closing, tmp_path):
     log, steps = tmp_path / "log.csv", 200 if make is KNIGHTS else 31
     options = {"verify": True, "on_client_lost": "replay", "episode_log": log}
@@ -99,7 +103,9 @@ def test_it_gives_the_local_results_across_a_kill_and_a_checkpoint(make, closing
         BridgeParallelEnv(launcher=Threads(make), listen=address("ws"), **options)
     )
     pair.bridged.action_spaces = generators
-    assert list(pair.bridged.load_state_dict(saved)[0]) == pair.local.agents
+    shown = pair.bridged.load_state_dict(saved)[0]
+    assert pair.bridged.agents == pair.local.agents
+    assert list(shown) == [key for key in pair.shown if key in (*pair.local.agents, "common")]
     pair.step(steps)
     assert episodes_in(log) == pair.episodes != []
     assert pair.early_ends or make in STOCK[:2]

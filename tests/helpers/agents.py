@@ -6,6 +6,9 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+# By that step, a seed for a Skirmish of four steps in which the relief never comes.
+SCOUT_ENDS_AT = {1: 65, 2: 11}
+
 
 class Skirmish:
     """The scout may end early, and the relief comes late or never. It reuses its arrays."""
@@ -82,6 +85,15 @@ class Skirmish:
 
 def unlike():
     return Skirmish(unlike=True)
+
+
+class Shuffled(Skirmish):
+    """Its `agents`, and so its dicts, are in another order in each episode."""
+
+    def reset(self, seed=None, options=None):
+        observations, infos = super().reset(seed, options)
+        self.rng.shuffle(self.agents)
+        return observations, infos
 
 
 class Slots:

@@ -16,6 +16,7 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 from websockets.frames import Frame, Opcode
 
+from stepwire._client.agents import AgentEnvs
 from stepwire._client.serving import worker
 from stepwire._client.serving.envs import EnvList
 from stepwire._client.session import introduction
@@ -43,6 +44,7 @@ from stepwire.server._status import StatusTracker
 from stepwire.server._stepping.assembly import assemble
 from stepwire.server._stepping.episodes import Episodes
 from tests.helpers import plugrl_client
+from tests.helpers.agents import SCOUT_ENDS_AT, Shuffled, unlike
 from tests.helpers.envs import Informer, Sampler
 from tests.helpers.faults import LARGE, Walk
 
@@ -77,10 +79,10 @@ class _Sink(Link):
         pass
 
 
-def _pending(**given):
-    options, core = Options(2, max_message_bytes=1 << 20, **given), Core(2, Raise(), 0)
+def _pending(size=2, **given):
+    options, core = Options(size, max_message_bytes=1 << 20, **given), Core(size, Raise(), 0)
     clients = Clients(core, 0, None)
-    status = partial(StatusTracker(core, Episodes(2)).figures, clients.connections, [])
+    status = partial(StatusTracker(core, Episodes(size)).figures, clients.connections, [])
     return (
         PendingConnections(options, Admission(options, core, clients, Notices()), status),
         core,
@@ -88,8 +90,8 @@ def _pending(**given):
     )
 
 
-def _joining(message, before=(HELLO,)):
-    pending, _, clients = _pending()
+def _joining(message, before=(HELLO,), size=2):
+    pending, _, clients = _pending(size)
     link = _Sink()
     link.receiver = pending.accept("ws", link)
     for data in (*before, message):
@@ -133,8 +135,10 @@ def _replying(dialect, request, message):
     except ProtocolError:
         return
     if type(reply) is Columns and reply.seq == request.seq:
-        batch = assemble(layout, {Seat(None, 2, None): reply}, (2, m.length_of(request)), None)
-        batch_infos(raw_infos(batch), 2, batch.finals)
+        size = dialect.size
+        shape = size, m.length_of(request)
+        batch = assemble(layout, {Seat(None, size, None): reply}, shape, None)
+        batch_infos(raw_infos(batch), size, batch.finals)
         assert all(isinstance(info, dict) for info in batch.infos.values())
         if reply.digests:
             ends = {slot: digests.digest(layout, end[0]) for slot, end in batch.finals.items()}
@@ -180,6 +184,29 @@ def _conversation(envs, features):
         yield partial(_from_server, frames.RequestFrames(2, *layouts)), dialect.encode(request)
 
 
+def _agent_cases():
+    """Joins with `agents`, and replies with `agent_ends` and `others`, the last one a failure."""
+    for make in (Shuffled, unlike):
+        yield partial(_joining, size=3), m.frame(introduction(AgentEnvs([make()]), 0))
+    for features in (["agents"], ["agents", "columns"]):
+        envs = AgentEnvs([Shuffled(), Shuffled(raises_at=2)])
+        envs.prepare(features, 64)
+        checks = {"codec": Codec(), "features": frozenset(features), "slots_per_env": 3}
+        if "columns" in features:
+            dialect = ColumnarDialect(6, envs.observations, envs.actions, **checks)
+        else:
+            dialect = NativeDialect(6, envs.observations, **checks)
+        actions = pack_actions(envs.actions, [np.zeros(6, int)], slice(6), False, Codec())
+        seeds = [SCOUT_ENDS_AT[2]] * 3 + [SCOUT_ENDS_AT[1]] * 3
+        replies = []
+        for request in (m.Reset(seeds), m.Step(actions, False), m.Step(actions, False)):
+            header, buffers = worker.run(envs, request, None, 1 << 20)
+            message = header + b"".join(buffers)
+            yield partial(_replying, copy.copy(dialect), request), message
+            replies.append(dialect.decode([message], request))
+        assert replies[1].others and replies[1].agent_ends and replies[2].agent_ends
+
+
 def native_cases():
     cases = [(partial(_joining, before=()), HELLO), (_joining, m.frame(m.Watch()))]
     image = spaces.Box(0, 0, (8192,), np.uint8)
@@ -197,6 +224,7 @@ def native_cases():
     for seed in range(3):
         envs = EnvList([Informer(seed + index, ends=0.5, action_space=BOX) for index in (0, 1)])
         cases += _conversation(envs, ["columns"])
+    cases += _agent_cases()
     upgrade = UPGRADE + b"Sec-WebSocket-Protocol: stepwire.v1\r\n\r\n"
     frames = _frames(
         (Opcode.BINARY, HELLO),

@@ -101,7 +101,7 @@ class AgentEnvs(EnvList):
 
     def reset(self, request: m.Reset) -> None:
         super().reset(request)
-        self._report(with_others=True)
+        self._report_others()
 
     def step(self, request: m.Step) -> None:
         # Unpacked apart from those that are digested, which an env must not change beforehand.
@@ -109,18 +109,24 @@ class AgentEnvs(EnvList):
         actions, count = self.actions.rows(columns, self.size), len(self.agents)
         for first in range(0, self.size, count):
             self.envs[first].actions = actions[first : first + count]
-        super().step(request)
-        self._report(with_others=not request.autoreset)
+        try:
+            super().step(request)
+        finally:  # a failure tells of the episodes that earlier envs have finished
+            self._report_ends()
+        if not request.autoreset:
+            self._report_others()
 
-    def _report(self, with_others: bool) -> None:
-        reply = self.reply
+    def _report_ends(self) -> None:
         for number, padded in enumerate(self._padded):
             first = number * len(self.agents)
             for end in padded.ends:
-                reply.agent_ends.append(msgspec.structs.replace(end, env=first + end.env))
-            if padded.others and with_others:
-                reply.put_others(first, padded.others)
-            padded.ends, padded.others = [], {}
+                self.reply.agent_ends.append(msgspec.structs.replace(end, env=first + end.env))
+            padded.ends = []
+
+    def _report_others(self) -> None:
+        for number, padded in enumerate(self._padded):
+            if others := padded.others():
+                self.reply.put_others(number * len(self.agents), others)
 
     def call(self, request: m.Call, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
         """A call reaches each env once, however many of its agents' slots are named."""

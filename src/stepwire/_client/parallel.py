@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepwire._errors import BridgeError, printable
-from stepwire._wire.agents import ALIVE, Agents, Spaces, blank
+from stepwire._wire.agents import ALIVE, ORDER, Agents, Spaces, blank
 from stepwire._wire.layout import Layout
 from stepwire._wire.messages import AgentEnd
 
@@ -25,7 +25,8 @@ def agents_of(env: Any) -> Agents:
             "is served. Use the env's parallel_env(), or convert it with "
             "pettingzoo.utils.aec_to_parallel, or turn_based_aec_to_parallel if agents take turns."
         )
-    ids = list(getattr(env, "possible_agents", None) or ())
+    possible = getattr(env, "possible_agents", None)
+    ids = [] if possible is None else list(possible)
     if not ids or len(set(ids)) < len(ids):
         raise BridgeError(
             f"The factory returned a {name} without possible_agents. Each agent needs a slot from "
@@ -59,11 +60,11 @@ class PaddedEnv:
         self._blank = blank(agents.of_a_slot.observations)
         self.first: list[tuple[Any, dict[Any, Any]]] = []  # the observations and infos of a reset
         self.stepped: list[Row] = []
-        # Since they were last taken: the ends that the rows do not show, by the agent's place,
-        # and what the env's dicts held for anyone but the agents that were there.
-        self.ends: list[AgentEnd] = []
-        self.others: dict[str, dict[Any, Any]] = {}
         self._shown: Any = []  # the later of those two
+        # Since they were last taken: the ends that the rows do not show, by the agent's place.
+        self.ends: list[AgentEnd] = []
+        self._dicts: dict[str, Mapping[Any, Any]] = {}  # of the env's latest result, by name
+        self._present: Collection[Any] = ()  # the agents that those dicts are about
         self._begin()
 
     def _begin(self) -> None:
@@ -88,7 +89,7 @@ class PaddedEnv:
 
     def step(self, actions: Any) -> None:
         """`actions` has one for each possible agent."""
-        acting = self._listed()
+        acting, self._dicts = self._listed(), {}  # a step that raises has none
         result = self.env.step({agent: actions[self._places[agent]] for agent in acting})
         listed = self._listed()
         present = acting | listed
@@ -114,7 +115,9 @@ class PaddedEnv:
             if agent in listed and not over:
                 raise _broken(agent, "has ended, yet it is still in the env's `agents`")
             # A copy, since the env goes on, or is reset before all rows have been read.
-            rows[agent] = self._last_rows[agent] = copy.deepcopy(rows[agent])
+            seen, *outcome, info = rows[agent]
+            kept = Row._make([copy.deepcopy(seen), *outcome, {k: _copy(info[k]) for k in info}])
+            rows[agent] = self._last_rows[agent] = kept
             if not over or self._steps[agent] < self._length:
                 self._note_end(agent, rows[agent])
             if not over:
@@ -146,25 +149,37 @@ class PaddedEnv:
     def _split(
         self, result: Any, method: str, names: tuple[str, ...], present: Collection[Any]
     ) -> Any:
-        """Check the dicts of a result, and put aside what no row will hold."""
+        """Check the dicts of a result, and keep them for `others`."""
         fits = isinstance(result, (tuple, list)) and len(result) == len(names)
         if not fits or not all(isinstance(each, Mapping) for each in result):
             raise BridgeError(f"the env's {method} must return dicts of ({', '.join(names)})")
-        self.others = {
-            name: others
-            for name, each in zip(names, result, strict=True)
-            if (others := {key: each[key] for key in each if key not in present})
-        }
+        self._dicts, self._present = dict(zip(names, result, strict=True)), present
         return result
+
+    def others(self) -> dict[str, dict[Any, Any]]:
+        """What the latest dicts have that no row holds: others' entries, and the agents' order."""
+        dicts, present = self._dicts, self._present
+        if not dicts:
+            return {}
+        others = {
+            name: entries
+            for name, each in dicts.items()
+            if (entries := {key: each[key] for key in each if key not in present})
+        }
+        for name, agents in {"agents": self.env.agents, **dicts}.items():
+            places = [self._places[agent] for agent in agents if agent in present]
+            if places != sorted(places):
+                others.setdefault(ORDER, {})[name] = places
+        return others
 
     def action_mask(self, place: int) -> Any:
         """The legal actions of that agent now, or None if it has no say or no mask."""
         observation, *_, info = self._shown[place]
         if self._ids[place] not in self._last_rows and info[ALIVE]:
             for holder in (observation, info):
-                if isinstance(holder, Mapping) and "action_mask" in holder:
+                if isinstance(holder, Mapping) and holder.get("action_mask") is not None:
                     mask = holder["action_mask"]
-                    return np.hstack(mask) if isinstance(mask, tuple) else np.asarray(mask)
+                    return np.hstack(mask) if isinstance(mask, (tuple, list)) else np.asarray(mask)
         return None
 
 
@@ -172,6 +187,14 @@ def _observation_of(agent: Any, observations: Mapping[Any, Any]) -> Any:
     if agent not in observations:
         raise _broken(agent, "is in the env's `agents`, but has no observation")
     return observations[agent]
+
+
+def _copy(value: Any) -> Any:
+    """Of an info's value. What cannot be copied cannot travel either, and is left out later."""
+    try:
+        return copy.deepcopy(value)
+    except Exception:
+        return value
 
 
 def _info(own: Any) -> dict[Any, Any]:

@@ -15,6 +15,7 @@ from stepwire._wire.layout import Layout
 from stepwire._wire.spaces import OpaqueSpace
 
 ALIVE = "alive"  # the key in a slot's info that says whether its row comes from the env
+ORDER = "order"  # the key in `others` for what does not have its agents in the order of the slots
 # The slots of agents whose spaces differ have no space in common, so they hold plain values.
 _ANY_AGENT = OpaqueSpace("Agents")
 
@@ -60,7 +61,13 @@ class Agents:
             return msgspec.Raw(m.to_msgpack(codec.describe_space(layout.space, values.ANY_DEPTH)))
 
         own = None if self.alike else [(describe(one), describe(two)) for one, two in self.spaces]
-        return msgspec.Raw(m.to_msgpack(_Declared(codec.pack_each(self.ids), own)))
+        try:
+            ids = codec.pack_each(self.ids)
+        except values.CannotTravel as error:
+            raise values.CannotTravel(
+                f"{error}. Make its possible_agents text, numbers or tuples of those"
+            ) from None
+        return msgspec.Raw(m.to_msgpack(_Declared(ids, own)))
 
     @classmethod
     def read(

@@ -187,6 +187,7 @@ class Failure(Outcome, kw_only=True):
     traceback: str = ""
     missing_attribute: bool = False
     carried_out: int | None = None  # for how many of a call's envs
+    agent_ends: list[AgentEnd] | None = None
     generators: list[tuple[int, Any]] | None = None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from stepwire._errors import ProtocolError, Topic
 from stepwire._wire import digests
 from stepwire._wire import messages as m
+from stepwire._wire.agents import ORDER
 from stepwire._wire.arrays import Buffer, decode, size_topic
 from stepwire._wire.columns import Columns, Reply, idle_columns
 from stepwire._wire.dialect import Dialect, Dismissal
@@ -88,6 +89,7 @@ class NativeDialect(Dialect):
                 raise ProtocolError("`carried_out` must be a count")
             if reply.rewards:
                 self._check_outcome(reply, request)
+            reply.agent_ends = self._checked_ends(reply.agent_ends)
         else:
             raise ProtocolError(f"a {kind.__name__.lower()} does not answer its request")
         for env, _ in getattr(reply, "generators", None) or ():
@@ -151,17 +153,27 @@ class NativeDialect(Dialect):
         if Feature.AGENTS in self.features:
             self._read_agents(sent, columns)
 
-    def _read_agents(self, sent: Any, columns: Columns) -> None:
-        columns.agent_ends = sent.agent_ends or ()
-        for end in columns.agent_ends:
+    def _checked_ends(self, ends: list[m.AgentEnd] | None) -> list[m.AgentEnd]:
+        if not ends or Feature.AGENTS not in self.features:
+            return []
+        for end in ends:
             self._check_env(end.env)
             if not 0 <= end.steps < 1 << 62:
                 raise ProtocolError("an agent's `steps` must be a count")
+        return ends
+
+    def _read_agents(self, sent: Any, columns: Columns) -> None:
+        columns.agent_ends = self._checked_ends(sent.agent_ends)
         columns.others = [(env, self._info(others)) for env, others in sent.others or ()]
         for env, others in columns.others:
             self._check_env(env)
             if not all(isinstance(each, dict) for each in others.values()):
                 raise ProtocolError("an env's `others` must be a map of maps")
+            places = range(self._slots_per_env)
+            for order in others.get(ORDER, {}).values():
+                whole = type(order) is list and all(type(place) is int for place in order)
+                if not whole or not all(place in places for place in order):
+                    raise ProtocolError("an `order` must be a list of places among the agents")
 
     def _check_outcome(self, outcome: m.Outcome, request: m.Request) -> None:
         count = self.size * m.length_of(request)

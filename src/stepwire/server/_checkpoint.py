@@ -63,6 +63,7 @@ def signature(layout: Layout) -> str:
 
 def agents_signature(agents: Agents) -> str:
     each = "".join(signature(layout) for spaces in agents.spaces for layout in spaces)
+    each += "".join(map(str, agents.ids))  # of which a message shows only the first
     return f"{agents} with spaces {xxh3_64_hexdigest(each.encode())[:8]}"
 
 

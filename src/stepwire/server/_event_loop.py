@@ -76,6 +76,7 @@ class EventLoop:
                 self.admission.secret,
                 self.admission.own_tokens if options.token_is_made else None,
                 self.admission.grouping.slots_per_env,
+                self.admission.grouping.first_slots,
             )
             self.clients.fleet = options.launcher.start(spec)
 

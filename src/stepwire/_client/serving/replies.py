@@ -173,6 +173,10 @@ class ReplyBuilder:
     def put_others(self, env: int, others: dict[str, Any]) -> None:
         self._others.append((env, self.codec.pack_info(others, self._dropped.add)))
 
+    def take_agent_ends(self) -> list[m.AgentEnd]:
+        ends, self.agent_ends = self.agent_ends, []
+        return ends
+
     def outcome(self) -> dict[str, Any]:
         """The rewards and flags, as fields of a message."""
         rewards = self.rewards.cast("B")
@@ -224,7 +228,7 @@ class ReplyBuilder:
 
     def _values(self, finals: list[m.Final], generators: Any) -> dict[str, Any]:
         self.announces = True
-        agent_ends, others, self.agent_ends, self._others = self.agent_ends, self._others, [], []
+        agent_ends, others, self._others = self.take_agent_ends(), self._others, []
         return {
             "infos": self._info_values,
             "finals": finals or None,

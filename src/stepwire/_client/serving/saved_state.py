@@ -102,8 +102,16 @@ def _restore(layer: Any, state: dict[str, Any]) -> None:
             layer.restore_state(type(layer.clone_state())(value))
         elif name in _OBJECTS:
             vars(getattr(layer, name)).update(value)
+        elif _alike_generators(vars(layer).get(name), value):
+            # In place, since the env may have handed it to its parts.
+            getattr(layer, name).bit_generator.state = value.bit_generator.state
         else:
             setattr(layer, name, value)
+
+
+def _alike_generators(one: Any, other: Any) -> bool:
+    both = isinstance(one, np.random.Generator) and isinstance(other, np.random.Generator)
+    return both and type(one.bit_generator) is type(other.bit_generator)
 
 
 def would_empty_monitor_file(env: Any) -> bool:

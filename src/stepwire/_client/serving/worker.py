@@ -77,6 +77,8 @@ def _failure(envs: Envs, request: m.Request, error: Exception, limit: int) -> m.
     ours = isinstance(error, BridgeError)
     # Envs before the one that raised may have finished episodes.
     outcome = envs.reply.outcome() if isinstance(request, (m.Step, m.Chunk)) else {}
+    if ends := envs.reply.take_agent_ends():
+        outcome["agent_ends"] = ends
     if isinstance(request, m.Call):
         outcome = {
             "carried_out": envs.notes.carried_out,

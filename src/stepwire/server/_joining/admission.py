@@ -161,7 +161,7 @@ class Admission:
         if core.ending:
             raise NoRoom("the run is over")
         share = self.own_tokens.get(token or "")
-        self.grouping.check(client, share.first_slot if share else first_slot)
+        self.grouping.check(client, share.first_slot if share else first_slot, self.settled)
         if share:
             self._check_share(share, size, first_slot)
             first_slot = share.first_slot

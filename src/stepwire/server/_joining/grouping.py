@@ -15,46 +15,69 @@ class Grouping:
 
     def __init__(self, options: Options, core: Core) -> None:
         self._options, self._core = options, core
-        listed = options.launcher and options.launcher.num_envs
-        whole = listed and options.num_envs % listed == 0
-        self._launched_for = options.num_envs // listed if listed and whole else 1
+        self._given = options.num_envs
+        self._factories = listed = options.launcher and options.launcher.num_envs
+        self._launched_for = self._given // listed if listed and not self._given % listed else 1
         self._known: int | None = None
-        self.must_relaunch = False
+        self._turning_away = False  # the launcher's clients, which are to be started again
+        self.first_slots: set[int] = set()  # of the launcher's clients
 
     @property
     def slots_per_env(self) -> int:
         return self._known or self._launched_for
 
-    def check(self, client: ClientInfo, first_slot: int | None) -> None:
-        count = len(client.agents or (None,))
-        if count > 1 and self._known is None and not self._core.seats:
+    @property
+    def must_relaunch(self) -> bool:
+        # Clients round their share up, so some can fill the run before the others have come.
+        full = self._core.filled == self._core.num_envs
+        cut = full and any(first % self.slots_per_env for first in self.first_slots)
+        return self._turning_away or cut
+
+    def check(self, client: ClientInfo, first_slot: int | None, settled: bool) -> None:
+        """Until the run is `settled`, a client that has left binds no later one."""
+        count, launcher = len(client.agents or (None,)), self._options.launcher
+        if not (settled or self._core.seats or (launcher and self._known)):
             self._learn(count)
         if self._known not in (None, count):
             raise IncompatibleClient(f"the run's envs have {self._known} agents, unlike its own")
         if (first_slot or 0) % count and self._known:
-            if not self._options.launcher or self._launched_for == count:
+            if settled or not launcher or self._launched_for == count:
                 raise IncompatibleClient(
                     f"its first slot is {first_slot}, but each env takes a slot for each of its "
                     f"{count} agents. Make it a multiple of {count}"
                 )
-            self.must_relaunch = True
-        if self.must_relaunch:
+            self._turning_away = True
+        if self._turning_away:
             raise NoRoom("the clients are being started again, each with whole envs", code="done")
 
     def _learn(self, count: int) -> None:
-        options, total = self._options, self._options.num_envs
-        if options.counts_envs:
-            self.must_relaunch = total > 1
-            options.num_envs = total * count
-            self._core.resize(options.num_envs)
-        elif total % count:
+        if self._options.counts_envs:
+            self._turning_away = count > 1 and self._given > 1
+            self._options.num_envs = self._given * count
+            self._core.resize(self._options.num_envs)
+        elif count > 1 and (advice := self._advice(count)):
             reason = (
-                f"num_envs is {total}, but each env takes a slot for each of its {count} agents. "
-                f"Make num_envs a multiple of {count}, such as {-(-total // count) * count}"
+                f"num_envs is {self._given}, but each env takes a slot for each of its {count} "
+                f"agents. {advice}"
             )
             self._core.fail(BridgeError(f"{reason}."))
             raise IncompatibleClient(reason)
-        self._known = count
+        self._known = count if count > 1 else None
+
+    def _advice(self, count: int) -> str:
+        """What to do if `num_envs` does not suit envs of that many agents."""
+        if not self._factories and not self._given % count:
+            return ""
+        if self._factories:
+            if self._given == self._factories * count:
+                return ""
+            advice = f"For these factories, make it {self._factories * count} or leave it out"
+        else:
+            enough = self._given + -self._given % count
+            advice = f"Make num_envs a multiple of {count}, such as {enough}"
+        one = ". For one env as it is, use stepwire.pettingzoo.BridgeParallelEnv"
+        return advice + one * (self._given == 1)
 
     def relaunched(self) -> None:
-        self.must_relaunch, self._launched_for = False, self.slots_per_env
+        self._turning_away, self._launched_for = False, self.slots_per_env
+        self.first_slots.clear()

@@ -89,9 +89,11 @@ def read_join(
     except ProtocolError as error:
         raise IncompatibleClient(str(error)) from None
     metadata = metadata if isinstance(metadata, dict) else {}
+    # A chunk could run past the end of an env with agents, which has none left to step.
+    barred = {Feature.SUMMED_CHUNK, *([Feature.CHUNK, Feature.NO_AUTORESET] if agents else [])}
     checks: dict[str, Any] = {
         "codec": codec,
-        "features": frozenset(join.features) - {Feature.SUMMED_CHUNK},
+        "features": frozenset(join.features) - barred,
         "digested": Feature.DIGEST in granted,
         "verified": options.verify,
         "vector_mode": metadata.pop("vector_autoreset_mode", None),

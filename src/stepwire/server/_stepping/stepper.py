@@ -109,8 +109,7 @@ class Stepper:
     def _take_note(self, seat: Seat, reply: Columns) -> None:
         """Of its warnings, its agents' ends, and episodes that were cut and so are not logged."""
         self._notices.warn(f"Client {seat}", reply.notices or ())
-        for end in reply.agent_ends:
-            self._episodes.agent_lengths[seat.start + end.env] = end.steps
+        self._note_agent_ends(seat, reply)
         for env in reply.cut:
             self._episodes.end(seat.start + env)
         for env, traceback in reply.errors:
@@ -119,6 +118,10 @@ class Stepper:
                 "and its episode was truncated",
                 traceback,
             )
+
+    def _note_agent_ends(self, seat: Seat, reply: Columns | m.Failure) -> None:
+        for end in reply.agent_ends or ():
+            self._episodes.agent_lengths[seat.start + end.env] = end.steps
 
     def _discount_unrun_steps(self, seat: Seat, reply: Columns) -> None:
         """Chunks count in full, until a client says at an episode's end that it ran less."""
@@ -188,6 +191,8 @@ class Stepper:
                 continue
             parts.append(reply)
             heard[seat.rows] = True
+            if isinstance(reply, m.Failure):
+                self._note_agent_ends(seat, reply)
             if isinstance(reply, Columns):
                 self._take_note(seat, reply)
                 if length > 1:
