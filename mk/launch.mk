@@ -5,8 +5,8 @@ SUITES += test-launch
 .PHONY: test-launch
 test-launch: $(LAUNCH)/.installed network-tools
 	ISOLATED_TIMEOUT=1500 tests/heavy/isolated.sh \
-		$(LAUNCH)/bin/python -m pytest -q --timeout 400 tests/heavy/test_launchers.py \
-		tests/heavy/test_command.py
+		$(LAUNCH)/bin/python -m pytest -q --timeout 400 tests/heavy/test_launchers.py
+	$(BIN)/pytest -q tests/heavy/test_command.py
 
 # The tests have no network, so the wheels that a bare sandbox installs are fetched here.
 # Ray is compiled: its agents must start within a fixed time, even on a busy machine.

@@ -384,7 +384,7 @@ def test_an_env_that_breaks_pettingzoos_contract_stops_the_step(mistake, said):
 
 # Our own client, with one line changed.
 FAULTY = """
-import sys, stepwire._client.parallel as parallel, stepwire._cli
+import sys, stepwire._client.apis.parallel as parallel, stepwire._cli
 {}
 sys.exit(stepwire._cli.main(["client", "tests.helpers.agents:{}", "--num-envs", "6"]))
 """

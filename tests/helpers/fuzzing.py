@@ -16,8 +16,8 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 from websockets.frames import Frame, Opcode
 
-from stepwire._client.agents import AgentEnvs
 from stepwire._client.serving import worker
+from stepwire._client.serving.agents import AgentEnvs
 from stepwire._client.serving.envs import EnvList
 from stepwire._client.session import introduction
 from stepwire._errors import ProtocolError

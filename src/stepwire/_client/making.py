@@ -13,8 +13,8 @@ import gymnasium
 
 from stepwire._client.apis.adapting import adapt
 from stepwire._client.apis.layers import has_agents, wrappers_of
+from stepwire._client.apis.parallel import agents_of
 from stepwire._client.launched import making_slot
-from stepwire._client.parallel import agents_of
 from stepwire._errors import BridgeError, printable
 from stepwire._wire.layout import Layout
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
-from stepwire._client.agents import AgentEnvs
 from stepwire._client.apis.layers import has_agents
 from stepwire._client.connection import Connection
 from stepwire._client.join_policy import JoinPolicy, ServerGone, gave_up_slots, pause_after
 from stepwire._client.launched import LEFT_OUT, with_defaults
 from stepwire._client.making import EnvSource, make_envs
+from stepwire._client.serving.agents import AgentEnvs
 from stepwire._client.serving.batched import BatchedEnvs
 from stepwire._client.serving.envs import EnvList, Envs
 from stepwire._client.session import Session

@@ -7,8 +7,8 @@ import msgspec
 import numpy as np
 from gymnasium import spaces
 
+from stepwire._client.apis.parallel import PaddedEnv, Row, agents_of
 from stepwire._client.making import close_envs
-from stepwire._client.parallel import PaddedEnv, Row, agents_of
 from stepwire._client.serving import calls
 from stepwire._client.serving.envs import EnvList
 from stepwire._client.serving.saved_state import SavedState
@@ -132,7 +132,7 @@ class AgentEnvs(EnvList):
         """A call reaches each env once, however many of its agents' slots are named."""
         if request.name in _OF_AN_AGENT and request.op not in m.SETS:
             return super().call(request, args, kwargs)
-        if request.name in ("reset", "step") and request.op in ("call", "get_or_call"):
+        if request.name in ("reset", "step") and request.op in m.METHOD_CALLS:
             raise Unsupported(f"an env with agents cannot be made to {request.name} by a call")
         numbers = [slot // len(self.agents) for slot in request.envs]
         positions: dict[int, int] = {}  # by env, where the call first names it
