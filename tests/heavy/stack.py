@@ -18,7 +18,8 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
 
-from stepwire import BridgeServer, adapt
+import stepwire  # the last release runs this too, so newer names are looked up when they are used
+from stepwire import BridgeServer
 from stepwire.gym import BridgeEnv, BridgeVectorEnv, NormalizeObservation
 from stepwire.launch import Local
 from tests.helpers.envs import Counter
@@ -266,7 +267,7 @@ class WalkBatch(gymnasium.Env):
 
 
 def walk_batch():
-    return adapt(gymnasium.Wrapper(WalkBatch()), final_observations=False)
+    return stepwire.adapt(gymnasium.Wrapper(WalkBatch()), final_observations=False)
 
 
 def other_apis(python):
