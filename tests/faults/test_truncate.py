@@ -10,7 +10,7 @@ import pytest
 from gymnasium import spaces
 from websockets.sync.client import connect
 
-from stepwire import BridgeServer, RemoteError, Unsupported
+from stepwire import RemoteError, Unsupported
 from stepwire.gym import BridgeVectorEnv
 from stepwire.launch import Local
 from stepwire.sb3 import BridgeVecEnv
@@ -28,18 +28,9 @@ from tests.helpers.faults import (
     kill,
 )
 from tests.helpers.raw import RawClient
-from tests.helpers.support import LINKS, ROOT, address, assert_same, log_rows, pids, until
+from tests.helpers.support import ROOT, assert_same, log_rows, pids, until
 
 LOST = {"client_lost": True}
-
-
-@pytest.fixture
-def truncating(closing, tmp_path):
-    def start(num_envs, link=LINKS[0], **options):
-        usual = {"on_client_lost": "truncate", "episode_log": tmp_path / "log.csv", "timeout": 60}
-        return closing(BridgeServer(num_envs, listen=address(link), **usual, **options))
-
-    return start
 
 
 @pytest.mark.parametrize("mode", MODES)
