@@ -88,7 +88,8 @@ def test_a_class_from_the_script_arrives_as_itself_and_is_left_as_it_was(spawn):
         print(type(infos["score"][0]) is Score, Score.made, infos["won"][0].__repr__())
     """
     output = spawn(sys.executable, "-c", script).stdout.read()
-    assert output.splitlines()[-1] == "True the trainer's tensor(True)"
+    # On a busy machine, a notice of the wait for the client to close may follow.
+    assert "True the trainer's tensor(True)" in output.splitlines()
 
 
 def test_own_spaces_and_their_values_survive_verify_and_a_killed_client(closing):
