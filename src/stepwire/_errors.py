@@ -1,10 +1,7 @@
-"""The errors that stepwire raises, and how a peer's text is made safe to show."""
+"""The errors that stepwire raises."""
 
-import math
 from collections.abc import Sequence
 from enum import Enum
-from numbers import Integral, Real
-from typing import Any
 
 
 class BridgeError(RuntimeError):
@@ -83,44 +80,3 @@ class ProtocolError(BridgeError):
 
 class TooLarge(ProtocolError):
     """A message is past a size limit, so sending it again would not help."""
-
-
-def printable(text: object, limit: int = 500, *, lines: bool = False) -> str:
-    """A peer's text, cut to `limit` characters and with control characters escaped."""
-    whole = str(text)
-    if len(whole) > limit:
-        whole = f"{whole[: limit // 2]} [...] {whole[-(limit // 2) :]}"
-    return "".join(c if c.isprintable() or (lines and c == "\n") else ascii(c)[1:-1] for c in whole)
-
-
-def last_lines(output: str, count: int) -> str:
-    """The end of what a program printed, made safe for a terminal."""
-    return "\n".join(
-        printable(line.expandtabs(), 300) for line in output.rstrip().splitlines()[-count:]
-    )
-
-
-def name_slots(slots: Sequence[int]) -> str:
-    """'slot 3', 'slots 0-7' or 'slots 1, 4'."""
-    if len(slots) == 1:
-        return f"slot {slots[0]}"
-    if slots and list(slots) == list(range(slots[0], slots[-1] + 1)):
-        return f"slots {slots[0]}-{slots[-1]}"
-    return "slots " + ", ".join(map(str, slots))
-
-
-def check_number(
-    name: str,
-    value: Any,
-    least: float,
-    most: float = math.inf,
-    *,
-    whole: bool = False,
-    optional: bool = False,
-) -> None:
-    if value is None and optional:
-        return
-    number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
-    if not number or not least <= value <= most:
-        span = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise ValueError(f"{name} must be a {'whole ' * whole}number {span}, not {value!r}")

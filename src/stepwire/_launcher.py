@@ -6,8 +6,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from stepwire._errors import last_lines
 from stepwire._links.address import Address
+from stepwire._wording import last_lines
 
 _OUTPUT_LINES = 30
 

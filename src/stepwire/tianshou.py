@@ -13,7 +13,7 @@ except ModuleNotFoundError as error:
         "Run: pip install 'tianshou>=2.0'"
     ) from None
 
-from stepwire._errors import check_number
+from stepwire._numbers import check_number
 from stepwire._wire.layout import Layout
 from stepwire.server import Batch, BridgeServer
 from stepwire.server._adapters import (

@@ -6,8 +6,9 @@ import signal
 import subprocess
 from collections.abc import Mapping
 
-from stepwire._errors import BridgeError, last_lines
+from stepwire._errors import BridgeError
 from stepwire._links.poller import Poller
+from stepwire._wording import last_lines
 
 _TAIL_BYTES = 16 << 10
 _TAIL_LINES = 15

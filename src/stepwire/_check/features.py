@@ -10,9 +10,9 @@ from stepwire._check.peer import HORIZON
 from stepwire._check.rollout import Rollout
 from stepwire._check.steps import count_episodes
 from stepwire._check.verdicts import Fault, NotChecked, NotSupported
-from stepwire._errors import printable
 from stepwire._wire import messages as m
 from stepwire._wire.features import Feature
+from stepwire._wording import printable
 from stepwire.server._batch import Batch
 
 _FEW = 4

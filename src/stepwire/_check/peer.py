@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from stepwire._check.verdicts import Fault
-from stepwire._errors import BridgeError, ProtocolError, printable
+from stepwire._errors import BridgeError, ProtocolError
 from stepwire._links.base import Link
 from stepwire._wire import frames, plugrl
 from stepwire._wire import messages as m
@@ -16,6 +16,7 @@ from stepwire._wire.dialect import Dialect
 from stepwire._wire.features import Feature
 from stepwire._wire.layout import Layout
 from stepwire._wire.native import NativeDialect
+from stepwire._wording import printable
 from stepwire.server._client_info import ClientInfo
 from stepwire.server._connection import dismiss
 from stepwire.server._joining.introductions import TokenExchange, read_infer, read_join, welcome

@@ -12,12 +12,13 @@ import numpy as np
 
 from stepwire._check.peer import Peer
 from stepwire._check.verdicts import Fault
-from stepwire._errors import Diverged, printable
+from stepwire._errors import Diverged
 from stepwire._wire import digests, values
 from stepwire._wire import messages as m
 from stepwire._wire.actions import pack_actions
 from stepwire._wire.columns import Columns
 from stepwire._wire.features import Feature
+from stepwire._wording import printable
 from stepwire.server._batch import Batch
 from stepwire.server._state import PendingStep, Seat
 from stepwire.server._stepping.assembly import assemble

@@ -10,9 +10,9 @@ from gymnasium.spaces import Box
 from stepwire._check.context import CheckContext
 from stepwire._check.rollout import Event, Rollout
 from stepwire._check.verdicts import Fault, NotChecked, NotSupported
-from stepwire._errors import printable
 from stepwire._wire.agents import ALIVE
 from stepwire._wire.layout import Leaf
+from stepwire._wording import printable
 from stepwire.server._batch import Batch
 
 # Steps that follow the first episodes, to show what the resets did.

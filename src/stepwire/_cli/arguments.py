@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from stepwire._errors import check_number
 from stepwire._links.address import DEFAULT, Address
+from stepwire._numbers import check_number
 
 
 def number(least: float, most: float = math.inf, *, whole: bool = False) -> Callable[[str], Any]:

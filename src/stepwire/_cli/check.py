@@ -15,9 +15,10 @@ from stepwire._check.peer import RunSettings
 from stepwire._check.rules import run_rules
 from stepwire._check.verdicts import Status, Verdict
 from stepwire._cli import arguments
-from stepwire._errors import BridgeError, printable
+from stepwire._errors import BridgeError
 from stepwire._links.address import Address
 from stepwire._wire import auth
+from stepwire._wording import printable
 from stepwire.server._joining.spaces import RunSpaces
 from stepwire.server._options import Options
 

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwire._errors import BridgeError, printable
+from stepwire._errors import BridgeError
 from stepwire._log.reader import read_log
+from stepwire._wording import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -9,8 +9,9 @@ from typing import Any
 
 from stepwire._cli import arguments
 from stepwire._client.connection import Connection
-from stepwire._errors import BridgeError, name_slots, printable
+from stepwire._errors import BridgeError
 from stepwire._wire import messages as m
+from stepwire._wording import name_slots, printable
 
 _CLEAR = "\x1b[H\x1b[2J"
 _HEADINGS = ("client", "slots", "link", "state", "reconnects", "restarts", "env ms", "link ms", "")

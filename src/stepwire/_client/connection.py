@@ -6,14 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from stepwire import _links
-from stepwire._errors import BridgeError, ProtocolError, check_number, printable
+from stepwire._errors import BridgeError, ProtocolError
 from stepwire._links.address import Address
 from stepwire._links.base import KEEPALIVE, KEEPALIVE_RANGE, Link, LinkSettings
 from stepwire._links.poller import Poller
+from stepwire._numbers import check_number
 from stepwire._wire import auth
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer
 from stepwire._wire.frames import MARK, RequestFrames
+from stepwire._wording import printable
 
 
 class Connection:

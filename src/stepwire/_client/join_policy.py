@@ -2,9 +2,11 @@
 
 import logging
 
-from stepwire._errors import BridgeError, check_number, printable
+from stepwire._errors import BridgeError
 from stepwire._links.address import Address
+from stepwire._numbers import check_number
 from stepwire._wire.messages import Stop
+from stepwire._wording import printable
 
 log = logging.getLogger("stepwire")
 

@@ -15,8 +15,9 @@ from stepwire._client.apis.adapting import adapt
 from stepwire._client.apis.layers import has_agents, wrappers_of
 from stepwire._client.apis.parallel import agents_of
 from stepwire._client.launched import making_slot
-from stepwire._errors import BridgeError, printable
+from stepwire._errors import BridgeError
 from stepwire._wire.layout import Layout
+from stepwire._wording import printable
 
 Factory: TypeAlias = Callable[..., Any]
 EnvSource: TypeAlias = str | Factory | Sequence[Factory]

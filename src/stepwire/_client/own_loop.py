@@ -13,9 +13,11 @@ from stepwire._client.join_policy import JoinPolicy, ServerGone, gave_up_slots, 
 from stepwire._client.launched import LEFT_OUT, with_defaults
 from stepwire._client.polled_session import PolledSession
 from stepwire._client.serving.asked_envs import AskedEnvs, Request, Rounds, snapshot
-from stepwire._errors import BridgeError, check_number, printable
+from stepwire._errors import BridgeError
 from stepwire._links.base import KEEPALIVE, RECONNECT_TIMEOUT
+from stepwire._numbers import check_number
 from stepwire._wire import messages as m
+from stepwire._wording import printable
 
 _FORMS = {
     "reset": ("observation", "info"),

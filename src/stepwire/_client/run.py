@@ -15,8 +15,8 @@ from stepwire._client.serving.agents import AgentEnvs
 from stepwire._client.serving.batched import BatchedEnvs
 from stepwire._client.serving.envs import EnvList, Envs
 from stepwire._client.session import Session
-from stepwire._errors import check_number
 from stepwire._links.base import KEEPALIVE, RECONNECT_TIMEOUT
+from stepwire._numbers import check_number
 from stepwire._wire.messages import Stop
 
 # How Local hands its child the proof of that, which no public argument may take.

@@ -16,12 +16,13 @@ from stepwire._client.join_policy import JoinPolicy, ServerGone
 from stepwire._client.serving import worker
 from stepwire._client.serving.envs import Envs
 from stepwire._client.serving.replies import Framed
-from stepwire._errors import BridgeError, printable
+from stepwire._errors import BridgeError
 from stepwire._links.poller import BackgroundPoller
 from stepwire._wire import auth, values
 from stepwire._wire import messages as m
 from stepwire._wire.features import Feature
 from stepwire._wire.frames import RequestFrames
+from stepwire._wording import printable
 
 log = logging.getLogger("stepwire")
 

@@ -24,7 +24,7 @@ from websockets.protocol import Protocol, State
 from websockets.server import ServerProtocol
 from websockets.uri import parse_uri
 
-from stepwire._errors import BridgeError, ProtocolError, printable
+from stepwire._errors import BridgeError, ProtocolError
 from stepwire._links import tcp, tls
 from stepwire._links.address import Address
 from stepwire._links.base import SILENT_PERIODS, Link, LinkSettings, Receiver
@@ -32,6 +32,7 @@ from stepwire._links.poller import Poller
 from stepwire._links.stream import Acceptor, Stream
 from stepwire._wire.arrays import Buffer
 from stepwire._wire.dialect import SERVER_ERROR
+from stepwire._wording import printable
 
 _MAX_HANDSHAKE = 32 << 10
 _WHOLE_BINARY = 0x82

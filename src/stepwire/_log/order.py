@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from stepwire._errors import BridgeError, printable
+from stepwire._errors import BridgeError
+from stepwire._wording import printable
 
 _MARK, _VERSION = "stepwire order", "1"
 _LONGEST_LINE = 8 << 20  # enough for a batch of a million clients

@@ -6,9 +6,10 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from stepwire._errors import BridgeError, printable
+from stepwire._errors import BridgeError
 from stepwire._log.format import COLUMNS, HEADER, LoggedEpisode, Unreadable
 from stepwire._log.spreadsheet import DELIMITERS, decode, find_header, read_rows
+from stepwire._wording import printable
 
 
 class Log(NamedTuple):

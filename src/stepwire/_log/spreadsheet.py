@@ -6,8 +6,8 @@ import csv
 import re
 from collections.abc import Iterator
 
-from stepwire._errors import printable
 from stepwire._log.format import COLUMNS, HEADER, LoggedEpisode, Unreadable
+from stepwire._wording import printable
 
 _TITLE_LINES = 100
 _COUNT_LIMIT = 2**53  # a count passes through a float

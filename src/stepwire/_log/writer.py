@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from stepwire._errors import BridgeError, printable
+from stepwire._errors import BridgeError
 from stepwire._log import lock
 from stepwire._log.format import HEADER
 from stepwire._log.reader import read_log
+from stepwire._wording import printable
 
 logger = logging.getLogger("stepwire")
 

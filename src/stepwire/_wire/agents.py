@@ -7,12 +7,13 @@ import msgspec
 import numpy as np
 from gymnasium import spaces
 
-from stepwire._errors import ProtocolError, printable
+from stepwire._errors import ProtocolError
 from stepwire._wire import messages as m
 from stepwire._wire import values
 from stepwire._wire.arrays import decode
 from stepwire._wire.layout import Layout
 from stepwire._wire.spaces import OpaqueSpace
+from stepwire._wording import printable
 
 ALIVE = "alive"  # the key in a slot's info that says whether its row comes from the env
 ORDER = "order"  # the key in `others` for what does not have its agents in the order of the slots

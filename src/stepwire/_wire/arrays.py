@@ -8,7 +8,8 @@ from typing import Any, TypeAlias, TypeVar
 import msgspec
 import numpy as np
 
-from stepwire._errors import ProtocolError, Topic, printable
+from stepwire._errors import ProtocolError, Topic
+from stepwire._wording import printable
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Buffer: TypeAlias = bytes | bytearray | memoryview

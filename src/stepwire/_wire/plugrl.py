@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from stepwire._errors import IncompatibleClient, OptionError, ProtocolError, Topic, printable
+from stepwire._errors import IncompatibleClient, OptionError, ProtocolError, Topic
 from stepwire._version import __version__
 from stepwire._wire import messages as m
 from stepwire._wire.actions import unpack_actions
@@ -32,6 +32,7 @@ from stepwire._wire.plugrl_data import (
     unpack_vector,
 )
 from stepwire._wire.values import PLAIN
+from stepwire._wording import printable
 
 STOP = "plugrl-server-stop"
 RESYNC = "plugrl-server-resync"

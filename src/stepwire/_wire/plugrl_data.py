@@ -9,10 +9,11 @@ import msgspec
 import numpy as np
 from gymnasium import Space, spaces
 
-from stepwire._errors import OptionError, ProtocolError, Topic, printable
+from stepwire._errors import OptionError, ProtocolError, Topic
 from stepwire._wire.arrays import Array, parse_array, parse_dtype
 from stepwire._wire.layout import Layout, Leaf, WrongShape
 from stepwire._wire.values import deeper
+from stepwire._wording import printable
 
 TEXT = "text"
 _USUAL = {typestr: np.dtype(typestr) for typestr in ("<i8", "<f4", "<f8", "|b1")}

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 import numpy as np
 
-from stepwire._errors import ProtocolError, Topic, printable
+from stepwire._errors import ProtocolError, Topic
 from stepwire._wire.arrays import (
     MAX_DIMENSIONS,
     Array,
@@ -24,6 +24,7 @@ from stepwire._wire.arrays import (
     typestr_of,
 )
 from stepwire._wire.messages import is_unicode
+from stepwire._wording import printable
 
 MAX_SHAPES = 255  # for each client, so that a shape's number is one byte
 MAX_NODES = 256  # in one shape

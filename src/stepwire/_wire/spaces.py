@@ -10,8 +10,9 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from stepwire import _compat
-from stepwire._errors import ProtocolError, TooLarge, printable
+from stepwire._errors import ProtocolError, TooLarge
 from stepwire._wire.arrays import Array, parse_array, parse_dtype, parse_shape
+from stepwire._wording import printable
 
 MAX_PARTS = 4096
 MAX_BYTES = 256 << 20

@@ -15,9 +15,10 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.error import Error as GymnasiumError
 from gymnasium.spaces import GraphInstance
 
-from stepwire._errors import ProtocolError, printable
+from stepwire._errors import ProtocolError
 from stepwire._wire import pickles, spaces
 from stepwire._wire.arrays import parse_array, parse_shape
+from stepwire._wording import printable
 
 MAX_DEPTH = 64
 ANY_DEPTH = 256  # for values on which max_depth is enforced elsewhere

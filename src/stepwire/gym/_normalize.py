@@ -7,7 +7,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
 from stepwire import _compat
-from stepwire._errors import check_number
+from stepwire._numbers import check_number
 
 
 class NormalizeObservation(_compat.VectorWrapper):  # type: ignore[misc]

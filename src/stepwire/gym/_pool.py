@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from stepwire import _compat
-from stepwire._errors import check_number
+from stepwire._numbers import check_number
 from stepwire._wire.layout import Layout
 from stepwire.gym._infos import batch_infos
 from stepwire.server import Batch, BridgeServer

@@ -8,7 +8,8 @@ import gymnasium
 import numpy as np
 
 from stepwire import _compat
-from stepwire._errors import BridgeError, name_slots
+from stepwire._errors import BridgeError
+from stepwire._wording import name_slots
 from stepwire.gym._infos import batch_infos
 from stepwire.server import Batch, BridgeServer
 from stepwire.server._adapters import (

@@ -10,9 +10,11 @@ import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stepwire._errors import BridgeError, check_number, name_slots
+from stepwire._errors import BridgeError
 from stepwire._launcher import Fleet, Launcher, LaunchSpec, Share, show_output
+from stepwire._numbers import check_number
 from stepwire._subreaper import OUTPUT_BYTES, PID_BYTES
+from stepwire._wording import name_slots
 from stepwire.launch._command_lines import subreaper
 from stepwire.launch._environ import Environ, Variables, as_text, fill
 from stepwire.launch._jobs import GRACE

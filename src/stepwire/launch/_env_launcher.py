@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from stepwire._client.making import EnvSource, check_source
-from stepwire._errors import check_number
 from stepwire._launcher import Launcher, LaunchSpec, Share
 from stepwire._links.address import Address
+from stepwire._numbers import check_number
 from stepwire.launch._environ import Environ, Variables
 from stepwire.launch._jobs import Job
 

@@ -10,8 +10,10 @@ from functools import partial
 from typing import Any
 
 from stepwire._client.making import EnvSource
-from stepwire._errors import BridgeError, check_number, name_slots
+from stepwire._errors import BridgeError
 from stepwire._launcher import Fleet, LaunchSpec
+from stepwire._numbers import check_number
+from stepwire._wording import name_slots
 from stepwire.launch._environ import Environ
 from stepwire.launch._remote import (
     DEPENDENCIES,

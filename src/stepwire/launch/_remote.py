@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stepwire._client.making import EnvSource
-from stepwire._errors import BridgeError, name_slots, printable
+from stepwire._errors import BridgeError
 from stepwire._launcher import Fleet, LaunchSpec
 from stepwire._links.address import Address
+from stepwire._wording import name_slots, printable
 from stepwire.launch._env_launcher import EnvLauncher
 from stepwire.launch._environ import Environ
 from stepwire.launch._jobs import GRACE, Job, wait_for_closing

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from gymnasium import Space, spaces
 
-from stepwire._errors import BridgeError, printable
+from stepwire._errors import BridgeError
 from stepwire._wire.arrays import Array
 from stepwire._wire.layout import Layout
+from stepwire._wording import printable
 from stepwire.rlinf._config import Config
 
 

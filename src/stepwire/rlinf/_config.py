@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from stepwire._errors import AddressInUse, OptionError, check_number
+from stepwire._errors import AddressInUse, OptionError
 from stepwire._links.address import Address
+from stepwire._numbers import check_number
 from stepwire._wire.plugrl_data import TEXT
 from stepwire.launch import Local
 from stepwire.rlinf._ignored_keys import warn_of_ignored_keys

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from gymnasium import Space, spaces
 
-from stepwire._errors import BridgeError, printable
+from stepwire._errors import BridgeError
 from stepwire._wire.arrays import Array
 from stepwire._wire.layout import Layout, Leaf
+from stepwire._wording import printable
 
 # RLinf's name for each part of an observation, and the config key that says where it comes from.
 PARTS = {

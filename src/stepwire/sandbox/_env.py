@@ -11,7 +11,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from stepwire._errors import BridgeError, check_number
+from stepwire._errors import BridgeError
+from stepwire._numbers import check_number
 from stepwire.sandbox._shell import run_shell
 
 NOT_RUN, TIMED_OUT = 126, 124  # as timeout(1) has them

@@ -3,7 +3,8 @@
 import os
 from typing import TYPE_CHECKING
 
-from stepwire._errors import Unsupported, check_number
+from stepwire._errors import Unsupported
+from stepwire._numbers import check_number
 from stepwire.gym import BridgeEnv
 from stepwire.sandbox._env import NOT_RUN, CommandEnv
 from stepwire.server import BridgeServer

@@ -15,7 +15,8 @@ from typing import IO, Any
 import cloudpickle
 from xxhash import xxh3_64
 
-from stepwire._errors import BridgeError, printable
+from stepwire._errors import BridgeError
+from stepwire._wording import printable
 from stepwire.server._adapters import check_version
 
 FORMAT, VERSION = "stepwire sb3", 1

@@ -18,7 +18,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.vec_env import VecEnv
 
-from stepwire._errors import BridgeError, printable
+from stepwire._errors import BridgeError
+from stepwire._wording import printable
 from stepwire.sb3 import _archive, _randomness, _wrappers
 from stepwire.server._adapters import Unsettled
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize, VecTransposeImage
 
-from stepwire._errors import BridgeError, printable
+from stepwire._errors import BridgeError
+from stepwire._wording import printable
 from stepwire.sb3._vec_env import BridgeVecEnv
 
 SavedWrapper = dict[str, Any]

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 import numpy as np
 from gymnasium import Space
 
-from stepwire._errors import BridgeError, RemoteError, name_slots, printable
+from stepwire._errors import BridgeError, RemoteError
 from stepwire._log.order import OrderFiles
 from stepwire._log.writer import EpisodeLog
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
 from stepwire._wire.layout import Layout
+from stepwire._wording import name_slots, printable
 from stepwire.server import _checkpoint
 from stepwire.server._batch import Batch
 from stepwire.server._event_loop import EventLoop

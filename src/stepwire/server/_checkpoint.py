@@ -10,11 +10,12 @@ import msgspec
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
-from stepwire._errors import BridgeError, printable
+from stepwire._errors import BridgeError
 from stepwire._log.writer import LogPosition
 from stepwire._wire import messages as m
 from stepwire._wire.agents import Agents
 from stepwire._wire.layout import Layout
+from stepwire._wording import printable
 from stepwire.server._recovery.entries import Entry, moved
 from stepwire.server._recovery.journal import Journal
 from stepwire.server._recovery.policy import Policy

@@ -4,12 +4,13 @@ import logging
 from collections.abc import Callable, Mapping
 from time import monotonic
 
-from stepwire._errors import BridgeError, ProtocolError, TooLarge, name_slots, printable
+from stepwire._errors import BridgeError, ProtocolError, TooLarge
 from stepwire._launcher import Fleet, show_output
 from stepwire._links.base import Link
 from stepwire._links.region import Region
 from stepwire._wire import messages as m
 from stepwire._wire.features import Feature
+from stepwire._wording import name_slots, printable
 from stepwire.server._connection import Connection
 from stepwire.server._state import Core, Presence, Recovery, Seat
 

@@ -6,11 +6,12 @@ from time import monotonic
 from typing import Any, Protocol
 
 from stepwire import _process
-from stepwire._errors import ProtocolError, printable
+from stepwire._errors import ProtocolError
 from stepwire._links.base import Link
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer
 from stepwire._wire.dialect import Dialect, Dismissal
+from stepwire._wording import printable
 from stepwire.server._state import Core, Seat
 
 

@@ -12,12 +12,13 @@ from time import monotonic
 from typing import Any
 
 from stepwire import _links, _process
-from stepwire._errors import AddressInUse, BridgeError, BridgeTimeout, ClientLost, name_slots
+from stepwire._errors import AddressInUse, BridgeError, BridgeTimeout, ClientLost
 from stepwire._launcher import LaunchSpec
 from stepwire._links.address import Address
 from stepwire._links.base import Listener
 from stepwire._links.poller import TICK, BackgroundPoller, Poller
 from stepwire._wire.features import Feature
+from stepwire._wording import name_slots
 from stepwire.server._clients import Clients
 from stepwire.server._joining.admission import Admission
 from stepwire.server._joining.handshake import PendingConnections

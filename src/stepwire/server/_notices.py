@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable
 
-from stepwire._errors import printable
+from stepwire._wording import printable
 
 log = logging.getLogger("stepwire")
 

@@ -9,11 +9,12 @@ from typing import Any, Literal, TypedDict
 
 from gymnasium import Space
 
-from stepwire._errors import BridgeError, check_number
+from stepwire._errors import BridgeError
 from stepwire._launcher import Launcher
 from stepwire._links import address
 from stepwire._links.address import Address
 from stepwire._links.base import KEEPALIVE, KEEPALIVE_RANGE, RECONNECT_TIMEOUT, LinkSettings
+from stepwire._numbers import check_number
 from stepwire._wire import auth, messages, values
 
 _MIB = 1 << 20

@@ -11,10 +11,11 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 import msgspec
 
-from stepwire._errors import BridgeError, ProtocolError, StepError, name_slots
+from stepwire._errors import BridgeError, ProtocolError, StepError
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
 from stepwire._wire.columns import Columns, Reply
+from stepwire._wording import name_slots
 from stepwire.server._client_info import ClientInfo
 
 Error = TypeVar("Error", bound=StepError)

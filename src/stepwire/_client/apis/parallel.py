@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepwire._errors import BridgeError, printable
+from stepwire._errors import BridgeError
 from stepwire._wire.agents import ALIVE, ORDER, Agents, Spaces, blank
 from stepwire._wire.layout import Layout
 from stepwire._wire.messages import AgentEnd
+from stepwire._wording import printable
 
 _STEP_RESULTS = "observations", "rewards", "terminations", "truncations", "infos"
 _RESET_RESULTS = "observations", "infos"

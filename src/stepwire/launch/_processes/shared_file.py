@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import IO
 
-from stepwire._errors import printable
+from stepwire._wording import printable
 
 _TEXT_LIMIT = 20_000
 # A report's fields, by their offsets.

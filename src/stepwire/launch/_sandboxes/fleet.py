@@ -10,7 +10,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 from typing import Any
 
-from stepwire._errors import printable
+from stepwire._wording import printable
 from stepwire.launch._remote import (
     Shipment,
     SupervisedFleet,

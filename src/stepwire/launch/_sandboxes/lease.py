@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
-from stepwire._errors import printable
+from stepwire._wording import printable
 from stepwire.launch._sandboxes.reaper import labelled
 
 log = logging.getLogger("stepwire")

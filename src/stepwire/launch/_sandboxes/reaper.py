@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from stepwire._errors import BridgeError, printable
+from stepwire._errors import BridgeError
 from stepwire._process import outlive
+from stepwire._wording import printable
 from stepwire.launch._command_lines import command
 
 log = logging.getLogger("stepwire")

@@ -4,7 +4,7 @@ import hmac
 import secrets
 from collections.abc import Callable
 
-from stepwire._errors import BridgeError, IncompatibleClient, OptionError, ProtocolError, name_slots
+from stepwire._errors import BridgeError, IncompatibleClient, OptionError, ProtocolError
 from stepwire._launcher import Share
 from stepwire._links.base import Link
 from stepwire._wire import auth
@@ -12,6 +12,7 @@ from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer
 from stepwire._wire.features import Feature
 from stepwire._wire.values import Codec
+from stepwire._wording import name_slots
 from stepwire.server._client_info import ClientInfo
 from stepwire.server._clients import Clients
 from stepwire.server._joining.grouping import Grouping

@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from stepwire._errors import IncompatibleClient, ProtocolError, TooLarge, printable
+from stepwire._errors import IncompatibleClient, ProtocolError, TooLarge
 from stepwire._links.base import Link
 from stepwire._wire import auth, plugrl
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer
 from stepwire._wire.dialect import Dialect
 from stepwire._wire.native import NativeDialect
+from stepwire._wording import printable
 from stepwire.server._connection import dismiss
 from stepwire.server._joining.admission import Admission
 from stepwire.server._joining.introductions import TokenExchange

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from stepwire import _compat
-from stepwire._errors import IncompatibleClient, ProtocolError, TooLarge, printable
+from stepwire._errors import IncompatibleClient, ProtocolError, TooLarge
 from stepwire._wire import auth
 from stepwire._wire import messages as m
 from stepwire._wire.agents import Agents, Spaces
@@ -15,6 +15,7 @@ from stepwire._wire.layout import Layout
 from stepwire._wire.native import NativeDialect
 from stepwire._wire.plugrl import PlugRLDialect
 from stepwire._wire.values import Codec
+from stepwire._wording import printable
 from stepwire.server._client_info import ClientInfo
 from stepwire.server._joining.spaces import RunSpaces
 from stepwire.server._options import Options

@@ -6,13 +6,14 @@ from functools import lru_cache
 
 from gymnasium.spaces import Box
 
-from stepwire._errors import IncompatibleClient, OptionError, printable
+from stepwire._errors import IncompatibleClient, OptionError
 from stepwire._wire import messages as m
 from stepwire._wire.agents import Agents
 from stepwire._wire.arrays import decode
 from stepwire._wire.layout import Layout
 from stepwire._wire.plugrl_data import Selection
 from stepwire._wire.values import Codec
+from stepwire._wording import printable
 from stepwire.server._client_info import ClientInfo
 from stepwire.server._options import Options
 

@@ -9,8 +9,8 @@ from typing import IO, Any, NamedTuple
 
 import msgspec
 
-from stepwire._errors import name_slots, printable
 from stepwire._wire import messages as m
+from stepwire._wording import name_slots, printable
 from stepwire.server._recovery.entries import Entry, only
 
 _ENTRY_BYTES = 512  # the Python objects around a request

@@ -4,10 +4,11 @@ import logging
 from collections.abc import Callable, Collection, Generator, Iterable
 from typing import Any
 
-from stepwire._errors import ClientLost, Diverged, RemoteAttributeError, RemoteError, printable
+from stepwire._errors import ClientLost, Diverged, RemoteAttributeError, RemoteError
 from stepwire._wire import digests
 from stepwire._wire import messages as m
 from stepwire._wire.columns import Columns, Reply
+from stepwire._wording import printable
 from stepwire.server._recovery.entries import entries_of, expected_records
 from stepwire.server._recovery.journal import Journal, ScriptedRequest
 from stepwire.server._state import Seat

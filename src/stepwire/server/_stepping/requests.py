@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from stepwire._errors import check_number, name_slots
+from stepwire._numbers import check_number
 from stepwire._wire import messages as m
 from stepwire._wire.actions import check_actions, pack_actions
 from stepwire._wire.features import MODES, Feature
 from stepwire._wire.layout import Layout
 from stepwire._wire.values import Codec
+from stepwire._wording import name_slots
 from stepwire.server._options import Options
 from stepwire.server._state import Core, PendingStep, Seat
 from stepwire.server._stepping.arguments import (

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from stepwire._errors import Unsupported, name_slots
+from stepwire._errors import Unsupported
 from stepwire._links.region import Region
 from stepwire._wire import digests
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
 from stepwire._wire.columns import Columns, idle_columns
 from stepwire._wire.layout import Layout
+from stepwire._wording import name_slots
 from stepwire.server._batch import Batch, Episode
 from stepwire.server._notices import Notices
 from stepwire.server._recovery.record import remote_error
