@@ -46,6 +46,20 @@ $(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsit
 	> "$$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
 endef
 
+# $(call venv_with,DIR,PIP_ARGUMENTS): the recipe of such an environment's DIR/.installed.
+define venv_with
+$(call layered_venv,$(1))
+$(1)/bin/pip install -q --no-compile $(2)
+touch $(1)/.installed
+endef
+
+# $(call conda_create,DIR,ARGUMENTS)
+define conda_create
+@command -v micromamba >/dev/null || { echo "This suite needs micromamba on the PATH."; exit 1; }
+rm -rf $(1)
+micromamba create -q -y -p $(abspath $(1)) --override-channels -c conda-forge $(2)
+endef
+
 # $(call apt_install,PACKAGES): one at a time, since suites run side by side.
 apt_install = flock /tmp/stepwire-apt.lock sh -c \
 	'apt-get -qq update && apt-get -qq install -y --no-install-recommends $(1)'

@@ -8,8 +8,6 @@ test-envs: $(ENVS)/.installed
 		tests/heavy/test_dm_env.py
 
 $(ENVS)/.installed: $(VENV)/.dev
-	$(call layered_venv,$(ENVS))
-	$(ENVS)/bin/pip install -q --no-compile $(TORCH) minigrid==3.3.0 highway-env==1.12.2 \
+	$(call venv_with,$(ENVS),$(TORCH) minigrid==3.3.0 highway-env==1.12.2 \
 		gymnasium-robotics==1.4.2 box2d==2.3.10 dm-control==1.0.54 shimmy==2.1.0 \
-		rl-zoo3==2.9.2 torchrl==0.15.0
-	touch $@
+		rl-zoo3==2.9.2 torchrl==0.15.0)

@@ -9,9 +9,7 @@ test-old-python: $(VENV)/.dev $(OLD_37)/.installed $(OLD_38)/.installed
 
 # $(call old_python,DIR,VERSION,PACKAGES)
 define old_python
-@command -v micromamba >/dev/null || { echo "This suite needs micromamba on the PATH."; exit 1; }
-rm -rf $(1)
-micromamba create -q -y -p $(abspath $(1)) --override-channels -c conda-forge python=$(2) pip
+$(call conda_create,$(1),python=$(2) pip)
 $(1)/bin/python -m pip install -q --no-compile -r clients/python/requirements.txt $(3)
 touch $(1)/.installed
 endef

@@ -24,13 +24,9 @@ $(OLDEST)/.installed: pyproject.toml | $(VENV)/.dev
 
 # torch is too large to install twice, so SB3 2.3.2 runs on the main environment's Python.
 $(OLDEST_SB3)/.installed: pyproject.toml | $(VENV)/.dev
-	$(call layered_venv,$(OLDEST_SB3))
-	$(OLDEST_SB3)/bin/pip install -q --no-compile --no-warn-conflicts $(LOWEST) \
-		$(TORCH) stable-baselines3==2.3.2
-	touch $@
+	$(call venv_with,$(OLDEST_SB3),--no-warn-conflicts $(LOWEST) \
+		$(TORCH) stable-baselines3==2.3.2)
 
 # Gymnasium 1.0 has the new vector API, but no autoreset modes.
 $(OLDEST_1_0)/.installed: | $(VENV)/.dev
-	$(call layered_venv,$(OLDEST_1_0))
-	$(OLDEST_1_0)/bin/pip install -q --no-compile --no-deps gymnasium==1.0.0
-	touch $@
+	$(call venv_with,$(OLDEST_1_0),--no-deps gymnasium==1.0.0)

@@ -10,6 +10,4 @@ bench-agents: $(PETTINGZOO)/.installed
 	$(PETTINGZOO)/bin/python -m benchmarks.agents $(ARGS)
 
 $(PETTINGZOO)/.installed: | $(VENV)/.dev
-	$(call layered_venv,$(PETTINGZOO))
-	$(PETTINGZOO)/bin/pip install -q --no-compile pettingzoo==1.28.0 mpe2==1.2.0 supersuit==3.11.0
-	touch $@
+	$(call venv_with,$(PETTINGZOO),pettingzoo==1.28.0 mpe2==1.2.0 supersuit==3.11.0)

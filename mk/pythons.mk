@@ -4,13 +4,6 @@ NEWER := .venv-3.13
 CONDA := .venv-conda
 SUITES += test-pythons
 
-# $(call conda_create,DIR,ARGUMENTS)
-define conda_create
-@command -v micromamba >/dev/null || { echo "This suite needs micromamba on the PATH."; exit 1; }
-rm -rf $(1)
-micromamba create -q -y -p $(abspath $(1)) --override-channels -c conda-forge $(2)
-endef
-
 # From the PATH or from pyenv. If neither has it, conda-forge's is used.
 NEWER_PYTHON ?= $(shell for python in python3.13 $${PYENV_ROOT:-$$HOME/.pyenv}/versions/3.13*/bin/python; \
 	do $$python -c 'import ensurepip' 2>/dev/null && echo $$python && break; done)

@@ -23,6 +23,4 @@ soak-fuzz-%: $(FUZZ)/.installed
 	$(FUZZ)/bin/python -m tests.heavy.fuzz $* -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=$(FUZZ)/
 
 $(FUZZ)/.installed: | $(VENV)/.dev
-	$(call layered_venv,$(FUZZ))
-	$(FUZZ)/bin/pip install -q --no-compile atheris
-	touch $@
+	$(call venv_with,$(FUZZ),atheris)

@@ -8,6 +8,4 @@ test-text: $(TEXT)/.installed
 		$(TEXT)/bin/python -m pytest -q --disable-warnings tests/heavy/test_text_*.py
 
 $(TEXT)/.installed: $(VENV)/.dev
-	$(call layered_venv,$(TEXT))
-	$(TEXT)/bin/pip install -q --no-compile $(TORCH) trl==1.20.0 grpo-in-sandbox==1.0.0
-	touch $@
+	$(call venv_with,$(TEXT),$(TORCH) trl==1.20.0 grpo-in-sandbox==1.0.0)

@@ -10,6 +10,4 @@ bench-pool: $(TIANSHOU)/.installed
 	$(TIANSHOU)/bin/python -m benchmarks.pool $(ARGS)
 
 $(TIANSHOU)/.installed: | $(VENV)/.dev
-	$(call layered_venv,$(TIANSHOU))
-	$(TIANSHOU)/bin/pip install -q --no-compile $(TORCH) tianshou==2.1.0
-	touch $@
+	$(call venv_with,$(TIANSHOU),$(TORCH) tianshou==2.1.0)

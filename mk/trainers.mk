@@ -7,6 +7,4 @@ test-trainers: $(TRAINERS)/.installed
 	$(TRAINERS)/bin/python -m pytest -q tests/heavy/test_trainers.py
 
 $(TRAINERS)/.installed: | $(VENV)/.dev
-	$(call layered_venv,$(TRAINERS))
-	$(TRAINERS)/bin/pip install -q --no-compile --no-deps rl-template==0.1.27
-	touch $@
+	$(call venv_with,$(TRAINERS),--no-deps rl-template==0.1.27)
