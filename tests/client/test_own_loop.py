@@ -61,12 +61,7 @@ def test_masks_modes_and_calls_match_in_process_across_dropped_links(link, mode,
     server = serving(4, link, verify=True)
     proxy = closing(Proxy(server.addresses[0], seed=MODES.index(mode)))
     mirror = Mirror(server, proxy.address, mode, LARGE if mode == "same_step" else 3)
-    proxy.cuts_left = 5
-    while proxy.cuts_left:
-        mirror.move()
-        server.call("call", "nudge")
-        for env in mirror.envs:
-            env.nudge()
+    mirror.move_through_cuts(proxy, 5)
     for _ in range(30):
         mirror.move()
     assert sum(each_client(server, "reconnects")) > 0 and mirror.episodes

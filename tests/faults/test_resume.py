@@ -27,12 +27,7 @@ def test_masked_steps_resets_and_calls_run_exactly_once(link, mode, closing):
     server = closing(BridgeServer(4, listen=address(link), verify=True))
     proxy = closing(Proxy(server.addresses[0], seed=MODES.index(mode)))
     mirror = Mirror(server, proxy.address, mode, size)
-    proxy.cuts_left = 12
-    while proxy.cuts_left:
-        mirror.move()
-        server.call("call", "nudge")
-        for env in mirror.envs:
-            env.nudge()
+    mirror.move_through_cuts(proxy, 12)
     mirror.move()
     assert sum(each_client(server, "reconnects")) > 0
 

@@ -193,6 +193,15 @@ class Mirror:
         assert_same(dict(sorted(batch.finals.items())), finals)
         assert batch.infos == infos
 
+    def move_through_cuts(self, proxy, cuts):
+        """Moves and calls, until the proxy has cut the link that often."""
+        proxy.cuts_left = cuts
+        while proxy.cuts_left:
+            self.move()
+            self.server.call("call", "nudge")
+            for env in self.envs:
+                env.nudge()
+
     def move(self):
         """A step or a reset, often of only some slots."""
         draw, mask = self.random.random(), self.random.random(4) < 0.6

@@ -33,6 +33,8 @@ _get: Any = _Backend.get
 _EVENTS, _READABLE, _HAS_MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.RCVMORE)
 _MAX_FRAMES = 8192
 _CURVE_OVERHEAD = 64
+# For each peer, so that a flood waits in its sender. Not less: each half wakes ZeroMQ's thread.
+_QUEUE_LENGTH = 16
 _PROBE_EVERY = 0.5
 _PROBE_AT_MOST_EVERY = 0.05
 _LINGER_MS = 1000
@@ -123,8 +125,7 @@ class _Router:
             sock.router_mandatory = True
             sock.maxmsgsize = settings.max_message_bytes + _CURVE_OVERHEAD
             sock.handshake_ivl = int(settings.handshake_timeout * 1000)
-            # A flood waits in its sender. Not less, since each half of it wakes ZeroMQ's thread.
-            sock.rcvhwm = 16
+            sock.rcvhwm = _QUEUE_LENGTH
             sock.ipv6 = ":" in host
             # No heartbeats from this side: libzmq can abort if one fires on a full queue. The
             # kernel gives up instead, once the probes have gone unacknowledged for this long.
@@ -154,13 +155,14 @@ class _Router:
         if not _get(self._sock, _EVENTS) & _READABLE:
             return False
         identity = self._sock.recv(_NOW)
-        link = self.peers.get(identity)
-        if link is None:
-            # It may have come to replace one that has gone.
-            self._probe(time.monotonic(), _PROBE_AT_MOST_EVERY)
-            link = self.peers[identity] = _Peer(self, identity, self._limit)
-            link.receiver = self._accept(link)
+        if link := self.peers.get(identity):
+            _deliver(link, _receive_message(self._sock, link))
+            return True
+        link = self.peers[identity] = _Peer(self, identity, self._limit)
+        link.receiver = self._accept(link)
         _deliver(link, _receive_message(self._sock, link))
+        # It may have come to replace one that has gone.
+        self._probe(time.monotonic(), _PROBE_AT_MOST_EVERY)
         return True
 
     def send(self, identity: bytes, message: Buffer, buffers: Sequence[Buffer] = ()) -> bool:
@@ -179,12 +181,22 @@ class _Router:
 
     def _probe(self, now: float, every: float = _PROBE_EVERY) -> None:
         """A ROUTER tells that a peer has gone only when asked to send it something."""
-        if now >= self._probed_at + every:
-            self._probed_at = now
-            for link in list(self.peers.values()):
-                if not self.send(link.identity, b""):
-                    link.close()
-                    link.receiver.on_closed("the connection closed")
+        if now < self._probed_at + every:
+            return
+        self._probed_at = now
+        gone = [link for link in self.peers.values() if not self.send(link.identity, b"")]
+        if gone:
+            self._receive_last_words()
+        for link in gone:
+            if self.peers.get(link.identity) is link:  # its last words may have closed it
+                link.close()
+                link.receiver.on_closed("the connection closed")
+
+    def _receive_last_words(self) -> None:
+        """A peer that has gone may have messages in its queue, and the queues are read in turn."""
+        for _ in range(_QUEUE_LENGTH * len(self.peers)):
+            if not self._receive():
+                return
 
     def close(self) -> None:
         self._poller.remove(self._fd)
