@@ -154,10 +154,11 @@ class ArraysInTensorsOut(gymnasium.vector.VectorWrapper):
         return torch.from_numpy(seen), *rest
 
 
-def test_a_vector_env_that_gives_tensors_and_wants_arrays_still_gets_arrays(bridge):
-    def pendulums():
-        return SyncVectorEnv([partial(gymnasium.make, "Pendulum-v1")] * 2, autoreset_mode=SAME)
+def pendulums(wrap=lambda env: env):
+    return SyncVectorEnv([lambda: wrap(gymnasium.make("Pendulum-v1"))] * 2, autoreset_mode=SAME)
 
+
+def test_a_vector_env_that_gives_tensors_and_wants_arrays_still_gets_arrays(bridge):
     env = bridge(lambda: ArraysInTensorsOut(pendulums()))
     assert_same(rollout(env), rollout(pendulums()))
     env = bridge(lambda: ArraysInTensorsOut(pendulums()))
@@ -167,14 +168,64 @@ def test_a_vector_env_that_gives_tensors_and_wants_arrays_still_gets_arrays(brid
 
 
 def test_a_reset_is_not_repeated_over_what_the_trainer_has_set_since(bridge):
-    def pendulums():
-        return SyncVectorEnv([partial(gymnasium.make, "Pendulum-v1")] * 2, autoreset_mode=SAME)
-
     env = bridge(lambda: ArraysInTensorsOut(pendulums()))
     env.reset(seed=0)
     env.set_attr("state", np.array([0.5, 0.0]))
     with pytest.raises(RemoteError, match="action_device='numpy'"):
         env.step(env.action_space.sample())
+
+
+class HarderAtEachReset(ArraysInTensorsOut):
+    """Its level shows in the rewards, and not in an episode's first observation."""
+
+    def __init__(self, env, level):
+        super().__init__(env)
+        self.level = level
+
+    def reset(self, **arguments):
+        self.level += 1
+        return super().reset(**arguments)
+
+    def step(self, actions):
+        seen, rewards, *rest = super().step(actions)
+        return seen, rewards * np.asarray(self.level), *rest
+
+
+class AsArrays(gymnasium.vector.VectorWrapper):
+    def reset(self, **arguments):
+        seen, infos = self.env.reset(**arguments)
+        return seen.numpy(), infos
+
+    def step(self, actions):
+        seen, *rest = self.env.step(actions)
+        return seen.numpy(), *rest
+
+
+class CountsItsSteps(gymnasium.Wrapper):
+    lifetime = 0  # which becomes the env's own only at its first step
+
+    def step(self, action):
+        self.lifetime += 1
+        seen, reward, *rest = self.env.step(action)
+        return seen, reward * self.lifetime, *rest
+
+
+COUNTING = {
+    "int": lambda: HarderAtEachReset(pendulums(), 0),
+    "array": lambda: HarderAtEachReset(pendulums(), np.zeros(2, int)),
+    "tensor": lambda: HarderAtEachReset(pendulums(), torch.zeros(2, dtype=torch.int32)),
+    "steps of an inner env": lambda: ArraysInTensorsOut(pendulums(CountsItsSteps)),
+}
+
+
+@pytest.mark.parametrize("make", COUNTING.values(), ids=COUNTING)
+def test_a_vector_env_that_counts_does_not_go_on_with_a_reset_or_step_too_many(bridge, make):
+    env = bridge(make)
+    env.reset(seed=0)
+    with pytest.raises(RemoteError, match="action_device='numpy'"):
+        env.step(env.action_space.sample())
+    env = bridge(lambda: adapt(make(), action_device="numpy"))
+    assert_same(rollout(env), rollout(AsArrays(make())))
 
 
 class SingleOffCpu(Single):

@@ -11,7 +11,7 @@ from gymnasium.vector.utils import batch_space
 
 from stepwire import _compat
 from stepwire._client.apis import tensors
-from stepwire._client.apis.inspecting import attribute
+from stepwire._client.apis.inspecting import attribute, counters
 from stepwire._client.apis.layers import Adapter
 from stepwire._client.apis.old_gym import to_gymnasium_space
 from stepwire._errors import BridgeError
@@ -92,13 +92,14 @@ class BatchedSimulator(Adapter, _VectorEnv):  # type: ignore[misc]
     def _step(self, actions: Any) -> Any:
         given = tensors.to_tensors(actions, self._action_device)
         resets, self._resets, self._may_want_arrays = self._resets, [], False
+        counted = counters(self.env, self.num_envs) if resets else {}
         try:
             return self.env.step(given)
         except (TypeError, AttributeError) as error:
             as_arrays = given is actions
             if ("ndarray" if as_arrays else "Tensor") not in str(error):
                 raise
-            if resets and all(map(self._repeats, resets)):  # so the failed step has left no trace
+            if resets and all(map(self._repeats, resets)) and self._still_has(counted):
                 self._action_device = "numpy"
                 return self.env.step(actions)
             other, option = ("tensors", "cuda") if as_arrays else ("numpy arrays", "numpy")
@@ -115,6 +116,11 @@ class BatchedSimulator(Adapter, _VectorEnv):  # type: ignore[misc]
     def _repeats(self, reset: tuple[dict[str, Any], int]) -> bool:
         again = tensors.to_arrays(self.env.reset(**reset[0])[0])
         return self._digest(again) == reset[1]
+
+    def _still_has(self, counted: dict[tuple[int, str], Any]) -> bool:
+        """A curriculum that has counted the failed step or the extra reset would run ahead."""
+        now = counters(self.env, self.num_envs)
+        return all(now.get(key) == count for key, count in counted.items())
 
     def _digest(self, observations: Any) -> int:
         layout = Layout(self.single_observation_space, "observation")
