@@ -772,7 +772,7 @@ class Link:
     """Owns the WebSocket to the server, while there is one."""
 
     def __init__(self, address: str, tls_ca: str | None) -> None:
-        self.address, self._websocket = address, None
+        self.address, self._websocket, self._pid = address, None, os.getpid()
         try:
             parts = urlsplit(address)
             self._host, self._port = parts.hostname, parts.port
@@ -790,6 +790,11 @@ class Link:
             self._tls = ssl.create_default_context(cafile=tls_ca) if parts.scheme == "wss" else None
         except OSError as error:
             raise ClientError(f"Cannot load --tls-ca {tls_ca}: {error}.") from None
+
+    @property
+    def in_a_fork(self) -> bool:
+        """An env's fork inherits the socket and the envs, and must leave both to its parent."""
+        return os.getpid() != self._pid
 
     def open(self) -> None:
         self.close()
@@ -820,6 +825,11 @@ class Link:
 
     def send(self, data: bytes) -> None:
         """A failure shows in `receive`, which may first have a `stop` to read."""
+        if self.in_a_fork:
+            raise ClientError(
+                "This process is a fork of a client, so it cannot serve the client's envs. End a "
+                "fork with sys.exit() or os._exit(), also when it raises."
+            )
         try:
             self._websocket.send_binary(data)
         except (OSError, websocket.WebSocketException):
@@ -906,7 +916,8 @@ class Session:
             except LinkDown as error:
                 log.info("The link to %s is down (%s). Reconnecting.", self._link.address, error)
             except BaseException as error:
-                self._link.send(encode({"type": "leave", "reason": type(error).__name__}))
+                if not self._link.in_a_fork:
+                    self._link.send(encode({"type": "leave", "reason": type(error).__name__}))
                 raise
 
     def _answer_requests(self) -> dict[str, Any]:
@@ -1065,10 +1076,14 @@ def serve(
     while True:
         # After a resync the trainer repeats its calls, so the envs are made anew.
         with contextlib.ExitStack() as closing:
-            envs = make_envs(factory, count, first_slot, closing)
-            closing.callback(link.close)
-            session = Session(envs, link, token, first_slot)
-            stop = session.serve(connect_timeout, reconnect_timeout)
+            try:
+                envs = make_envs(factory, count, first_slot, closing)
+                closing.callback(link.close)
+                session = Session(envs, link, token, first_slot)
+                stop = session.serve(connect_timeout, reconnect_timeout)
+            finally:
+                if link.in_a_fork:
+                    closing.pop_all()
         code, reason = stop.get("code"), printable(stop.get("reason", ""))
         if code in ("done", "full"):
             log.log(

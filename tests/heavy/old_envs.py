@@ -31,6 +31,23 @@ def normalized():
     return gym.wrappers.NormalizeReward(gym.wrappers.NormalizeObservation(pendulum()))
 
 
+class Forking(gym.Wrapper):
+    """Each step has a fork that exits, or else raises. Closing is for the client alone."""
+
+    def __init__(self):
+        super().__init__(cartpole())
+        self.pid = os.getpid()
+
+    def step(self, action):
+        if not os.fork():
+            raise SystemExit(3) if action else ValueError("in the fork")
+        assert os.WEXITSTATUS(os.wait()[1]) == (3 if action else 1)
+        return self.env.step(action)
+
+    def close(self):
+        assert os.getpid() == self.pid
+
+
 def newest():
     import gymnasium
 

@@ -142,6 +142,11 @@ def test_an_env_gives_its_own_local_trajectory(closing, local, python, name, mod
     assert any((step[2] | step[3]).any() for step in expected if len(step) == 5)
 
 
+def test_a_fork_that_exits_or_raises_leaves_the_run_alone(closing, local):
+    env = closing(BridgeVectorEnv(1, launcher=launcher(GYM_26, "Forking")))
+    assert_same(rollout(env, 20), rollout(local(GYM_26, "cartpole", env), 20))
+
+
 @pytest.mark.parametrize(
     ("python", "name", "count"),
     [

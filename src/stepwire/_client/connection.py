@@ -1,6 +1,8 @@
 """A connection to a server, from the dialling side."""
 
+import os
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +18,8 @@ from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer
 from stepwire._wire.frames import MARK, RequestFrames
 from stepwire._wording import printable
+
+_connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
 class Connection:
@@ -46,6 +50,16 @@ class Connection:
         self.inbox: deque[Any] = deque()
         self.why_down = ""
         self.frames: RequestFrames | None = None  # how to read them, if it serves envs
+        # An env's fork inherits the socket and the poller, and must leave both to its parent.
+        self.in_a_fork = False
+        _connections.add(self)
+
+    def check_not_in_a_fork(self) -> None:
+        if self.in_a_fork:
+            raise BridgeError(
+                "This process is a fork of a client, so it cannot serve the client's envs. End a "
+                "fork with sys.exit() or os._exit(), also when it raises."
+            )
 
     def open(self, introduce: Callable[[bytes], m.Join | m.Watch]) -> Any:
         """Dial, shake hands, and send what `introduce` makes of the proof.
@@ -113,8 +127,9 @@ class Connection:
             self.link = None
 
     def close(self) -> None:
-        self.hang_up()
-        self.poller.close(0.25)
+        if not self.in_a_fork:
+            self.hang_up()
+            self.poller.close(0.25)
 
     def on_message(self, parts: Sequence[Buffer]) -> None:
         try:
@@ -134,3 +149,13 @@ class Connection:
 
     def on_upgrade(self, native: bool, authorization: str) -> bool:
         return False
+
+
+def _disown_connections() -> None:
+    """In a process that was just forked."""
+    for connection in _connections:
+        connection.in_a_fork, connection.link = True, None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_connections)

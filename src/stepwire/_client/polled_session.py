@@ -43,6 +43,7 @@ class PolledSession(Session):
         A request must be answered before another is taken.
         """
         connection, poller = self._connection, self._connection.poller
+        connection.check_not_in_a_fork()
         wait = poller.spin if self._spin and seconds > _MOMENT else poller.poll
         deadline = time.monotonic() + min(seconds, self._wait_period)
 
@@ -75,6 +76,7 @@ class PolledSession(Session):
 
     def answer(self, request: m.Request) -> None:
         """Run it on the envs and send the reply. If the link is down, a later `take` sends it."""
+        self._connection.check_not_in_a_fork()
         assert self._welcome is not None
         spent, limit = time.perf_counter() - self._taken_at, self._welcome.max_message_bytes
         self._reply = worker.run(self._envs, request, self._memory, limit, spent)

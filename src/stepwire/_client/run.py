@@ -61,7 +61,11 @@ def run_client(
             open_envs.close()
             return open_envs.enter_context(contextlib.closing(make()))
 
-        _serve(new_envs, connection, policy)
+        try:
+            _serve(new_envs, connection, policy)
+        finally:
+            if connection.in_a_fork:  # closing its copies could end the parent's simulators
+                open_envs.pop_all()
 
 
 def _serve(new_envs: Callable[[], Envs], connection: Connection, policy: JoinPolicy) -> None:

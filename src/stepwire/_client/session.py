@@ -133,6 +133,7 @@ class Session:
                         memory = connection.link.region.memory
             assert self._welcome is not None
             self._reply = worker.run(self._envs, request, memory, self._welcome.max_message_bytes)
+            connection.check_not_in_a_fork()
 
     def _send_reply(self) -> None:
         """At most once on each link: a second copy would be a result that nobody asked for."""
