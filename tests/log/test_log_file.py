@@ -223,6 +223,41 @@ def test_a_log_that_an_editor_replaces_in_mid_run_continues_in_a_copy(path, capl
     assert str(log.path) in caplog.text
 
 
+# Enough rows that the log's spare copy moves from memory to a temporary file.
+LONG = "log.write([(step, 0, 0.5, 1) for step in range(1, 20_001)]); log.write([(20_001, 0, 0, 1)])"
+
+
+@posix
+def test_a_long_log_is_rescued_whole_after_a_fork_has_exited(path, spawn):
+    out, err = spawn(f"""
+        {LONG}
+        if os.fork() == 0:
+            sys.exit()
+        os.wait()
+        log.write([(20_002, 0, 0, 1)])
+        print(log.path)
+        os.remove(log.path)
+        log.close()
+        print(log.path)
+    """).communicate(timeout=60)
+    first, rescued = out.splitlines()
+    assert (first, err.count("\n")) == (str(path), 1)
+    assert [row.step for row in read_log(rescued).episodes] == list(range(1, 20_003))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_log_goes_on_when_its_spare_copy_has_no_room(path, spawn):
+    out, err = spawn(f"""
+        import tempfile
+        tempfile.TemporaryFile = lambda **options: open("/dev/full", "w+b")
+        {LONG}
+        log.close()
+    """).communicate(timeout=60)
+    assert (out, err.count("\n")) == ("", 1)
+    assert "No space left" in err and "TMPDIR" in err
+    assert [row.step for row in read_log(path).episodes] == list(range(1, 20_002))
+
+
 @pytest.mark.parametrize("name", [".", "file/episodes.csv", "x" * 300])
 def test_an_unwritable_path_says_what_to_do(tmp_path, name):
     (tmp_path / "file").touch()

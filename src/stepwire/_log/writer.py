@@ -126,7 +126,8 @@ class EpisodeLog:
                 file.flush()
                 os.fsync(file.fileno())
             self._drop_last(len(later_rows))
-            self._copy.truncate(self._copy.seek(-len(later_rows), os.SEEK_END))
+            if self._watching:
+                self._copy.truncate(self._copy.seek(-len(later_rows), os.SEEK_END))
             logger.warning(
                 "The episode log %s follows the checkpoint back. Its later rows are now in %s.",
                 self._name,
@@ -187,7 +188,7 @@ class EpisodeLog:
             self._last_step = max(self._last_step, row.step)
             self._episodes[row.slot] = max(self._episodes.get(row.slot, 0), row.episode)
         self._file.seek(0)
-        shutil.copyfileobj(self._file, self._copy)
+        self._add_to_copy(self._file.readall())
         self._newline = log.newline
         self._unwritten = log.lacks.encode()
         self._flush()
@@ -218,7 +219,6 @@ class EpisodeLog:
                 shutil.copyfileobj(self._copy, rescued)
             file = io.FileIO(name, "a+")
         except OSError as error:
-            self._copy.seek(0, os.SEEK_END)
             logger.warning("%s Further episodes are not logged there: %s.", what, error.strerror)
             return
         self._release()
@@ -244,7 +244,24 @@ class EpisodeLog:
             self._unwritten = data[done:]
             raise
         finally:
-            self._copy.write(data[:done])
+            self._add_to_copy(data[:done])
+
+    def _add_to_copy(self, data: bytes) -> None:
+        if not self._watching:
+            return
+        try:
+            self._copy.write(data)
+            self._copy.flush()  # or a forked child would write the buffer again as it exits
+        except OSError as error:
+            self._watching = False
+            with contextlib.suppress(OSError):  # closing tries the same write
+                self._copy.close()
+            logger.warning(
+                "Cannot keep a spare copy of the episode log %s: %s. The log goes on, but do not "
+                "edit or move it during the run. Next time, set TMPDIR to a folder with room.",
+                self._name,
+                error.strerror,
+            )
 
     def _drop_last(self, count: int) -> None:
         self._file.truncate(self._file.seek(0, os.SEEK_END) - count)
