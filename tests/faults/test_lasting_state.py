@@ -1,5 +1,6 @@
 """What the trainer did to its envs, and what they keep across resets, reaches a replacement."""
 
+import sys
 import threading
 import tracemalloc
 from functools import partial
@@ -166,6 +167,33 @@ def test_a_hidden_counter_diverges_unless_the_replay_is_from_the_start(both):
 
 def vary_the_gain(envs, turn):
     envs.set_attr("gain", turn % 3)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs resource limits")
+def test_a_full_disk_under_a_record_from_the_start_is_named_and_only_a_loss_ends_the_run(spawn):
+    program = """if True:
+        import resource
+        from stepwire import BridgeServer, ClientLost
+        from tests.helpers.faults import Client, Crash, Walk
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+        options = dict(listen="ws://127.0.0.1:0", on_client_lost="replay", replay_from="start")
+        with BridgeServer(1, **options) as server:
+            fuse = []
+            Client(lambda: Walk(fuse=fuse), server.addresses[0])
+            server.reset(0)
+            for _ in range(40):
+                server.step([[0, 0]])
+            fuse.append(Crash)
+            try:
+                server.step([[0, 0]])
+            except ClientLost as error:
+                print(error)
+    """
+    trainer = spawn(sys.executable, "-c", program)
+    output = trainer.stdout.read()
+    assert trainer.wait() == 0, output
+    assert "lost at step 41" in output
+    assert output.count("could not be written to disk") == 2  # the warning, and the error
 
 
 def test_a_record_from_the_start_leaves_memory_flat(replaying):

@@ -18,7 +18,9 @@ def choose_policy(options: Options, ended: Collection[int], files: ExitStack) ->
 
     def new_journal(seat: Seat) -> Journal:
         if options.replay_from == "start":
-            return WholeRunJournal(seat.slots, files.enter_context(tempfile.TemporaryFile()))
+            # With a buffer, a full disk would show only later, in a replay or at the close.
+            file = files.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+            return WholeRunJournal(seat.slots, file)
         return EpisodeJournal(seat.slots, options.max_replay_bytes, options.records_steps)
 
     record = Record(new_journal, options.read_only_calls)

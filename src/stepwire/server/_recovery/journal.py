@@ -91,8 +91,11 @@ class WholeRunJournal(Journal):
         if self._unreset and type(entry.request) is m.Reset:
             self._unreset.difference_update(entry.envs(self.size))
         data = m.to_msgpack(_replace(entry, generators=generators))
+        data = _LENGTH.pack(len(data)) + data
+        self._end += len(data)
         try:
-            self._end += self._file.write(_LENGTH.pack(len(data)) + data)
+            while data:  # a disk that fills up takes a part, and refuses the rest
+                data = data[self._file.write(data) :]
         except OSError as error:
             self.overflowed = True
             self._trouble = f"Its record could not be written to disk: {error.strerror}."
