@@ -110,7 +110,7 @@ def test_a_list_gets_a_process_each_unless_it_is_long(monkeypatch, caplog):
     with BridgeServer(launcher=Local([Seeder] * 3)) as server:
         server.reset(0)
         assert len(pids(server)) == 3
-    assert not caplog.messages
+        assert not caplog.messages
     with BridgeServer(launcher=Local([Seeder] * (_local._MOST_WITH_A_PROCESS_EACH + 1))) as server:
         server.reset(0)
         assert len(pids(server)) == 2

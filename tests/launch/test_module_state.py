@@ -9,6 +9,7 @@ import pytest
 
 from stepwire import BridgeServer
 from stepwire.launch import Local
+from stepwire.launch._trainer_state.own_code import own_and_library_modules
 from stepwire.launch._trainer_state.packing import Packer
 from stepwire.launch._trainer_state.snapshot import pack_own_modules
 from tests.helpers.support import pids
@@ -200,6 +201,17 @@ def test_a_change_that_cannot_be_sent_is_named_once_and_set_up_is_done_again(wri
     with BridgeServer(2, launcher=Local(simulator.make, 2)) as server:
         assert set(server.call("get", "simulator")) == set(pids(server))
     assert sorted(re.findall(r"simulator\.(\w+) \(", caplog.text)) == ["FEED", "handle", "started"]
+
+
+def test_a_folder_that_pip_has_filled_holds_libraries_whatever_its_name(
+    write, tmp_path, monkeypatch
+):
+    write(vendored="VALUE = 1")
+    importlib.import_module("vendored")
+    assert "vendored" in own_and_library_modules()[0]
+    (tmp_path / "vendored-1.0.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path / "the script's folder")
+    assert "vendored" in own_and_library_modules()[1]
 
 
 def test_a_large_value_is_packed_once_and_only_if_the_env_may_import_it(write):

@@ -7,9 +7,12 @@ import sys
 
 def top_level_syntax() -> list[ast.AST]:
     """Every node that is outside the script's functions, classes and `__main__` guard."""
+    script = sys.modules["__main__"]
+    if not getattr(script, "__file__", None):  # a notebook, or `python -c`
+        return []
     try:
-        nodes: list[ast.AST] = [ast.parse(inspect.getsource(sys.modules["__main__"]))]
-    except (OSError, TypeError, SyntaxError):  # a notebook, `python -c`, or an edit in progress
+        nodes: list[ast.AST] = [ast.parse(inspect.getsource(script))]
+    except (OSError, TypeError, SyntaxError):  # it has no source, or an edit is in progress
         return []
     for node in nodes:
         nodes += filter(_always_runs, ast.iter_child_nodes(node))
