@@ -23,6 +23,7 @@ from stepwire._wire.plugrl import PlugRLDialect
 from stepwire.server import Batch, BridgeServer
 from stepwire.server._adapters import (
     AdapterOptions,
+    Factories,
     check_handed,
     closed_on_failure,
     is_verifying,
@@ -37,10 +38,12 @@ _TERMINAL = "terminal_observation"
 
 
 class BridgeVecEnv(VecEnv):
-    """Takes a `BridgeServer` or its options, and blocks until all slots are filled."""
+    """Takes a `BridgeServer`, its options or a list of factories, and waits for all slots."""
 
     def __init__(
-        self, server: BridgeServer | int | None = None, **options: "Unpack[AdapterOptions]"
+        self,
+        server: BridgeServer | int | Factories | None = None,
+        **options: "Unpack[AdapterOptions]",
     ) -> None:
         self.server = opened = open_server(server, options, "same_step")
         with closed_on_failure(opened, server):
@@ -156,7 +159,9 @@ class PlugRLVecEnv(BridgeVecEnv):
     """
 
     def __init__(
-        self, server: BridgeServer | int | None = None, **options: "Unpack[AdapterOptions]"
+        self,
+        server: BridgeServer | int | Factories | None = None,
+        **options: "Unpack[AdapterOptions]",
     ) -> None:
         states = options.get("state_keys") or "obs"
         self.state_keys = [states] if isinstance(states, str) else list(states)
