@@ -153,6 +153,34 @@ def test_a_client_with_the_token_joins(desk):
     finish(client)
 
 
+def test_several_clients_serve_one_trainer(desk):
+    page = "running/machines.md"
+    desk.save("train.py", example(page).replace("4096", "1"))
+    clients = desk.start(*blocks(page, "sh", "Several clients"))
+    desk.run("python train.py tcp://127.0.0.1:8800")
+    assert finish(clients).count("Joined the run") == 2
+
+
+@pytest.mark.parametrize("heading", ["CURVE on `tcp://`", "TLS on `wss://`"])
+def test_a_client_joins_over_an_encrypted_link(desk, heading):
+    page, token = "running/security.md", "STEPWIRE_TOKEN=secret"
+    # A certificate names a host, and not an IP address.
+    commands = [
+        each.replace("trainer.example", "localhost") for each in blocks(page, "sh", heading)
+    ]
+    make_keys, serve = commands
+    desk.run(make_keys)
+    desk.save("example.py", re.sub(r"envs = .*\n", example(page, heading), example(page)))
+    client = desk.start(f"{token} {serve}")
+    desk.run(f"{token} python example.py")
+    finish(client)
+
+
+def test_the_check_passes_the_tests_plugrl_client(desk):
+    (command,) = blocks("envs/check.md", "sh", "A PlugRL client")
+    assert re.search(r"passed +reuse-feedback-obs", desk.run(f"cd {ROOT}; {command}"))
+
+
 def test_status_shows_the_example_s_run(desk):
     desk.save("example.py", example("running/status.md"))
     desk.start("python example.py")

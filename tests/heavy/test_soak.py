@@ -1,9 +1,12 @@
 """The long forms of the fault tests, for `make soak`. Each prints what it measured."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
 from stepwire import BridgeServer
+from stepwire._log.writer import EpisodeLog
 from tests.helpers import ordeals
 from tests.helpers.faults import assert_flat, footprint, joins_and_leaves
 from tests.helpers.support import LINKS, address, pids
@@ -30,6 +33,9 @@ def test_10_kills(link, tmp_path):
 )
 def test_flat_over_many_steps(closing, client, tmp_path, steps, links, options):
     listen, log = list(map(address, links)), tmp_path / "log.csv"
+    # A long log's spare copy is a file. Starting with one keeps that descriptor out of the growth.
+    with contextlib.closing(EpisodeLog(log)) as earlier_run:
+        earlier_run.write([(step, 0, 0.0, 1) for step in range(1, 20_000)])
     server = closing(BridgeServer(len(links), listen=listen, episode_log=log, **options))
     for slot, each in enumerate(server.addresses):
         client(

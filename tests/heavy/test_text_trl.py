@@ -17,6 +17,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from stepwire.launch import Local
 from stepwire.trl import BridgeRollout, env_reward
+from tests.helpers.manual import example
 from tests.helpers.quiz import PROMPT, Quiz, assert_replays, outcomes
 from tests.helpers.support import ROOT, log_rows
 from tests.helpers.threads import Threads
@@ -216,6 +217,13 @@ def test_the_example_trains_the_real_model(monkeypatch, tmp_path):
         for name in (MODEL, "trained")
     )
     assert not torch.equal(before, after)
+
+
+def test_the_manual_s_example_takes_a_training_step(spawn, tmp_path):
+    trainer = spawn(sys.executable, "-c", example("trainers/trl.md"), cwd=tmp_path)
+    output = trainer.stdout.read()
+    assert trainer.wait() == 0, output
+    assert "train_loss" in output
 
 
 if __name__ == "__main__":
