@@ -2,6 +2,7 @@
 
 import ast
 import json
+import pickle
 import re
 import sys
 
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 from stepwire import BridgeServer
+from tests.heavy import stored
 from tests.heavy.pythons import passed_checks, run_python
 from tests.helpers.support import ROOT, address, assert_same, log_rows
 
@@ -73,6 +75,30 @@ def test_a_released_episode_log_is_continued(tmp_path):
     assert [row[2] for row in log_rows(logs[0]) if row[1] == 0] == [1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("replay_from", ["episode", "start"])
+def test_a_released_checkpoint_of_the_envs_goes_on_as_in_process(tmp_path, replay_from):
+    run_python(OLD, "-m", stored.__name__, "save_envs", tmp_path, replay_from)
+    state = pickle.loads((tmp_path / "envs.pickle").read_bytes())
+    in_process = gymnasium.vector.SyncVectorEnv([stored.POLE] * 4, autoreset_mode="SameStep")
+    with stored.vector_env(replay_from, clients=1) as envs:
+        assert_same(envs.load_state_dict(state)[0], stored.begin(in_process))
+        assert_same(stored.go_on(envs), stored.go_on(in_process))
+
+
+def test_a_released_sb3_checkpoint_ends_with_the_in_process_weights_and_log(closing, tmp_path):
+    run_python(OLD, "-m", stored.__name__, "save_sb3", tmp_path)
+    run, path, log = stored.sb3_run(), tmp_path / "run.zip", tmp_path / "log.csv"
+    model = run.resume(path, closing(run.bridge(clients=1, episode_log=log)))
+    assert 0 < model.num_timesteps < run.total
+    assert (run.learn(model, path), log.read_text()) == run.in_process()
+
+
+def test_a_released_order_file_gives_the_same_batches(tmp_path):
+    run_python(OLD, "-m", stored.__name__, "save_order", tmp_path)
+    recorded = pickle.loads((tmp_path / "batches.pickle").read_bytes())
+    assert_same(stored.batches(follow_order=tmp_path / "order.txt"), recorded)
+
+
 def breaks(old, new):
     """What a program that uses the `old` surface could trip over in the `new` one."""
     found = [f"{name} is gone" for name in old.keys() - new.keys()]
@@ -98,10 +124,6 @@ def _takes(candidate, argument, kind, default):
 def test_every_released_name_argument_and_flag_is_still_there():
     old, new = (json.loads(run_python(each, "-m", "tests.heavy.surface")) for each in (OLD, NEW))
     assert {"stepwire client --stay", "stepwire.BridgeServer.step_chunk"} <= old.keys()
-    # Its default now depends on whether a list of factories is given, which was refused before.
-    for name in ("BridgeVectorEnv", "PlugRLVectorEnv"):
-        assert new[f"stepwire.gym.{name}.__init__"][2] == ["autoreset_mode", "KEYWORD_ONLY", "None"]
-        new[f"stepwire.gym.{name}.__init__"][2][2] = "'SameStep'"
     assert breaks(old, new) == []
 
     step, changed = "stepwire.BridgeServer.step", dict(new)
@@ -112,9 +134,9 @@ def test_every_released_name_argument_and_flag_is_still_there():
 
 def test_every_released_server_option_is_taken_with_its_default():
     source = ast.parse((RELEASE / "src/stepwire/server/_options.py").read_text())
-    (options,) = [node for node in source.body if isinstance(node, ast.ClassDef)]
+    (options,) = [node for node in source.body if getattr(node, "name", "") == "Options"]
     names = [node.target.id for node in options.body if isinstance(node, ast.AnnAssign)]
-    names.remove("addresses")
+    names = [name for name in names if name not in ("addresses", "counts_envs")]  # not options
     script = (
         "import sys; from stepwire.server._options import Options; options = Options(1); "
         "print({name: getattr(options, name) for name in sys.argv[1:]})"
@@ -128,4 +150,4 @@ def test_the_released_readme_s_first_example_runs(spawn, tmp_path):
     example = re.search(r"(?s)```python\n(.*?)```", (RELEASE / "README.md").read_text())[1]
     trainer = spawn(NEW, "-c", example, cwd=tmp_path)
     assert trainer.wait(300) == 0, trainer.stdout.read()
-    assert len(log_rows(tmp_path / "episodes.csv")) == 16
+    assert len(log_rows(tmp_path / "episodes.csv")) == 4 * (4096 // 4 // 200)  # whole episodes
