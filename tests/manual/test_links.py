@@ -7,7 +7,7 @@ import pytest
 from tests.helpers.manual import DOCS, prose, sections
 from tests.helpers.support import ROOT
 
-PAGES = sorted([ROOT / "README.md", *DOCS.rglob("*.md")])
+PAGES = sorted([ROOT / "README.md", ROOT / "CHANGELOG.md", *DOCS.rglob("*.md")])
 CODE = [path for top in ("src", "examples", "benchmarks") for path in (ROOT / top).rglob("*.py")]
 
 
