@@ -14,10 +14,11 @@ import gymnasium
 import numpy as np
 import pytest
 
-from stepwire import BridgeError, BridgeServer, ClientLost, _process
+from stepwire import BridgeError, BridgeServer, ClientLost
 from stepwire._client.making import make_envs
 from stepwire._launcher import LaunchSpec
 from stepwire._links.address import Address
+from stepwire._processes import cores
 from stepwire.launch import Local, _jobs, _local
 from tests.helpers.envs import Counter
 from tests.helpers.launching import gone
@@ -106,7 +107,7 @@ def test_a_list_gets_a_process_each_unless_it_is_long(monkeypatch, caplog):
             np.random.seed(seed)
             return super().reset(seed=seed)
 
-    monkeypatch.setattr(_process, "usable_cores", lambda: 2)
+    monkeypatch.setattr(cores, "usable_cores", lambda: 2)
     with BridgeServer(launcher=Local([Seeder] * 3)) as server:
         server.reset(0)
         assert len(pids(server)) == 3

@@ -18,7 +18,8 @@ import psutil
 import pytest
 import zmq.auth
 
-from stepwire import BridgeError, BridgeServer, ClientLost, _process
+from stepwire import BridgeError, BridgeServer, ClientLost
+from stepwire._processes import cores
 from stepwire.launch import Local, OpenSandbox, Ray, _jobs, _opensandbox, _remote
 from tests.helpers.envs import Counter
 from tests.helpers.faults import kill
@@ -45,7 +46,7 @@ def test_uneven_shares_fill_the_slots_in_order_from_a_list_of_factories():
 
 
 def test_one_launcher_serves_two_servers_and_limits_their_threads(monkeypatch):
-    monkeypatch.setattr(_process, "usable_cores", lambda: 6)
+    monkeypatch.setattr(cores, "usable_cores", lambda: 6)
     for name in THREAD_LIMITS:
         monkeypatch.delenv(name, raising=False)
     launcher = Local(Holder)

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from stepwire import BridgeError, BridgeServer, ClientLost, _process
+from stepwire import BridgeError, BridgeServer, ClientLost
+from stepwire._processes import lookup
 from stepwire.launch import Command, Local
 from tests.helpers.launching import Holder, gone
 from tests.helpers.support import ROOT, STEPWIRE, address, client_environment, until
@@ -96,7 +97,7 @@ def test_a_client_that_was_started_by_hand_is_missed_without_a_wait(client, link
         process = client(f"{__name__}:Simulated", server.addresses[0])
         server.reset()
         (pid,) = server.call("get", "pid")
-        assert not _process.has_ended(_process.machine(), pid)
+        assert not lookup.has_ended(lookup.machine(), pid)
         process.kill()
         with pytest.raises(ClientLost, match="its process has ended"):
             server.step([[0.0]])

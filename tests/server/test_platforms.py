@@ -11,9 +11,10 @@ import threading
 
 import pytest
 
-from stepwire import BridgeServer, _compat, _process
+from stepwire import BridgeServer, _compat
 from stepwire._client import session
 from stepwire._links import tls
+from stepwire._processes import cores
 from tests.helpers.envs import Counter
 from tests.helpers.faults import Client
 from tests.helpers.manual import example
@@ -178,7 +179,7 @@ def version_1(folder, quota):
 
 
 @pytest.mark.parametrize(
-    ("own", "files", "cores"),
+    ("own", "files", "count"),
     [
         ("0::/", {"cpu.max": "250000 100000"}, 2),
         ("0::/", {"cpu.max": "max 100000"}, 64),
@@ -190,14 +191,14 @@ def version_1(folder, quota):
         (None, {}, 64),
     ],
 )
-def test_a_cpu_quota_is_seen_in_either_version_of_cgroups(tmp_path, monkeypatch, own, files, cores):
+def test_a_cpu_quota_is_seen_in_either_version_of_cgroups(tmp_path, monkeypatch, own, files, count):
     for name, text in {**files, **({"own": own} if own else {})}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(_process, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(_process, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(cores, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(cores, "_OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
-    assert _process.usable_cores() == cores
+    assert cores.usable_cores() == count
 
 
 def warnings_of(caplog):

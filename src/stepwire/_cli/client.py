@@ -13,7 +13,7 @@ from stepwire._client.run import run_client
 from stepwire._errors import BridgeError
 from stepwire._links import address
 from stepwire._links.base import KEEPALIVE, KEEPALIVE_RANGE, RECONNECT_TIMEOUT
-from stepwire._process import unwind_on_sigterm
+from stepwire._processes.sigterm import unwind_on_sigterm
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from stepwire import _compat, _process
+from stepwire import _compat
 from stepwire._client.connection import Connection
 from stepwire._client.join_policy import JoinPolicy, ServerGone
 from stepwire._client.serving import worker
@@ -18,6 +18,7 @@ from stepwire._client.serving.envs import Envs
 from stepwire._client.serving.replies import Framed
 from stepwire._errors import BridgeError
 from stepwire._links.poller import BackgroundPoller
+from stepwire._processes import lookup
 from stepwire._wire import auth, values
 from stepwire._wire import messages as m
 from stepwire._wire.features import Feature
@@ -61,7 +62,7 @@ def introduction(envs: Envs, first_slot: int | None, trusted: bool = False) -> m
         features=sorted(_FEATURES | envs.features),
         first_slot=first_slot,
         name=socket.gethostname(),
-        machine=_process.machine(),
+        machine=lookup.machine(),
         pid=os.getpid(),
         runs_on=_compat.runs_on(),
         render_mode=envs.render_mode and str(envs.render_mode),

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from stepwire import _process
 from stepwire._links.readiness import READ, Readiness
+from stepwire._processes import cores
 
 TICK = 0.05
 # The 64-bit words of a mailbox's header that say that it holds a message, and that its reader must
@@ -119,7 +119,7 @@ class Poller:
         if self._has_slept:
             self._has_slept = False
             if self.home_core is not None:
-                _process.move_to_core(self.home_core)
+                cores.move_to_core(self.home_core)
         until = _clock() + _SPIN
         while True:
             for _ in _LOOKS_AT_MAIL:

@@ -11,7 +11,6 @@ import struct
 import weakref
 from collections.abc import Callable, Sequence
 
-from stepwire import _process
 from stepwire._errors import BridgeError
 from stepwire._links.address import Address
 from stepwire._links.base import Link, LinkSettings, Receiver
@@ -20,6 +19,7 @@ from stepwire._links.poller import FULL, Poller
 from stepwire._links.readiness import READ
 from stepwire._links.region import Region
 from stepwire._links.stream import Acceptor, Stream
+from stepwire._processes import lookup
 from stepwire._wire.arrays import Buffer
 
 _SIZE = struct.Struct("<I")
@@ -97,7 +97,7 @@ class _ClientSide(_ShmStream):
 
     def _look(self, now: float) -> None:
         """A fork of the trainer keeps the socket open after the trainer's death."""
-        if self._pid and _process.has_ended(_process.machine(), self._pid):
+        if self._pid and lookup.has_ended(lookup.machine(), self._pid):
             self._ready(READ)  # its last words
             self.fail("the trainer's process has ended")
 

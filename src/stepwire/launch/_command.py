@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 from stepwire._errors import BridgeError
 from stepwire._launcher import Fleet, Launcher, LaunchSpec, Share, show_output
 from stepwire._numbers import check_number
-from stepwire._subreaper import OUTPUT_BYTES, PID_BYTES
+from stepwire._processes.command_lines import subreaper
+from stepwire._processes.supervisor import OUTPUT_BYTES, PID_BYTES
 from stepwire._wording import name_slots
-from stepwire.launch._command_lines import subreaper
 from stepwire.launch._environ import Environ, Variables, as_text, fill
 from stepwire.launch._jobs import GRACE
-from stepwire.launch._processes.children import Child, Children
-from stepwire.launch._processes.inheritance import flags_and_variables
+from stepwire.launch._local_clients.children import Child, Children
+from stepwire.launch._local_clients.inheritance import flags_and_variables
 
 log = logging.getLogger("stepwire")
 

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from stepwire import _process
 from stepwire._client.making import EnvSource
 from stepwire._launcher import Fleet, LaunchSpec
 from stepwire._links.region import can_share_memory
+from stepwire._processes import cores
 from stepwire.launch._env_launcher import EnvLauncher
 from stepwire.launch._environ import Environ
-from stepwire.launch._processes.local_fleet import Processes
+from stepwire.launch._local_clients.local_fleet import Processes
 
 log = logging.getLogger("stepwire")
 
@@ -48,13 +48,13 @@ class Local(EnvLauncher):
         return f"shm://{secrets.token_hex(8)}" if can_share_memory() else "tcp://127.0.0.1:0"
 
     def start(self, plan: LaunchSpec) -> Fleet:
-        cores, listed = _process.usable_cores(), self.num_envs or 0
-        default = listed if 0 < listed <= _MOST_WITH_A_PROCESS_EACH else cores
+        usable, listed = cores.usable_cores(), self.num_envs or 0
+        default = listed if 0 < listed <= _MOST_WITH_A_PROCESS_EACH else usable
         address = plan.addresses[0].reachable()
         jobs = self._jobs(plan, address, default)
         if address.is_local:  # where nobody can come between the two
             jobs = [replace(job, secret=plan.secret) for job in jobs]
-        if len(jobs) >= cores:
+        if len(jobs) >= usable:
             jobs = [replace(job, home_core=index) for index, job in enumerate(jobs)]
         if self._clients is None and len(jobs) < listed:
             log.warning(
@@ -67,5 +67,5 @@ class Local(EnvLauncher):
         limits = {}
         chosen = set(os.environ).union(*(job.environ for job in jobs))
         if len(jobs) != listed and chosen.isdisjoint(_THREAD_LIMITS):
-            limits = dict.fromkeys(_THREAD_LIMITS, str(max(1, cores // len(jobs))))
+            limits = dict.fromkeys(_THREAD_LIMITS, str(max(1, usable // len(jobs))))
         return Processes(jobs, limits)

@@ -7,9 +7,9 @@ import sys
 import tempfile
 import time
 
-from stepwire import _subreaper
+from stepwire._processes import supervisor
 
-_SUBREAPER = [sys.executable, "-I", "-S", _subreaper.__file__]
+_SUBREAPER = [sys.executable, "-I", "-S", supervisor.__file__]
 _GRACE = 5.0  # for the subreaper to end everything
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any, Protocol
 
-from stepwire import _process
 from stepwire._errors import ProtocolError
 from stepwire._links.base import Link
+from stepwire._processes import lookup
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer
 from stepwire._wire.dialect import Dialect, Dismissal
@@ -87,7 +87,7 @@ class Connection:
     def has_ended(self) -> bool:
         """True only for a process on this machine that is known to be gone."""
         join = self.seat.client.join
-        return join is not None and _process.has_ended(join.machine, join.pid)
+        return join is not None and lookup.has_ended(join.machine, join.pid)
 
 
 def dismiss(link: Link, dialect: type[Dialect], code: Dismissal, reason: str) -> None:

@@ -11,12 +11,13 @@ from math import inf
 from time import monotonic
 from typing import Any
 
-from stepwire import _links, _process
+from stepwire import _links
 from stepwire._errors import AddressInUse, BridgeError, BridgeTimeout, ClientLost
 from stepwire._launcher import LaunchSpec
 from stepwire._links.address import Address
 from stepwire._links.base import Listener
 from stepwire._links.poller import TICK, BackgroundPoller, Poller
+from stepwire._processes import cores
 from stepwire._wire.features import Feature
 from stepwire._wording import name_slots
 from stepwire.server._clients import Clients
@@ -185,10 +186,10 @@ class EventLoop:
 
         self._run_until(all_seated, self._check_joining_deadline)
         # A client with `columns` gives way to others while it spins. An older one needs a core.
-        cores, connections = _process.usable_cores(), self.clients.connections.values()
+        usable, connections = cores.usable_cores(), self.clients.connections.values()
         polite = all(Feature.COLUMNS in seat.client.features for seat in core.seats)
         local = all(connection.scheme == "shm" for connection in connections)
-        self.spin = local and (len(core.seats) < cores or (polite and not _is_rationed(cores)))
+        self.spin = local and (len(core.seats) < usable or (polite and not _is_rationed(usable)))
 
     def _free_slots(self) -> list[int]:
         taken = {slot for seat in self._core.seats for slot in seat.slots}

@@ -10,9 +10,9 @@ from datetime import timedelta
 from typing import Any
 
 from stepwire._errors import BridgeError
-from stepwire._process import outlive
+from stepwire._processes.command_lines import command
+from stepwire._processes.sigterm import outlive
 from stepwire._wording import printable
-from stepwire.launch._command_lines import command
 
 log = logging.getLogger("stepwire")
 

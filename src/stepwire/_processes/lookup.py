@@ -1,12 +1,12 @@
 """How each system lets one process look up another by its id.
 
 `machine` names the processes that can see each other's ids, and is empty if that is unknown.
-`is_gone` is true only of a process that is known to have ended.
 """
 
 import ctypes
 import os
 import sys
+from functools import cache
 
 if sys.platform == "win32":
     import _winapi
@@ -14,6 +14,7 @@ if sys.platform == "win32":
     _TIME_OF_DAY = 3  # a record that begins with the time of the boot, to 100 ns
     _NO_SUCH_PROCESS = 87
 
+    @cache
     def machine() -> str:
         record = (ctypes.c_int64 * 6)()
         query = ctypes.WinDLL("ntdll").NtQuerySystemInformation
@@ -21,7 +22,7 @@ if sys.platform == "win32":
             return ""
         return f"{record[0]} {os.environ.get('COMPUTERNAME')}"  # a container has its own name
 
-    def is_gone(pid: int) -> bool:
+    def _is_gone(pid: int) -> bool:
         if not 0 < pid < 1 << 32:
             return False
         try:
@@ -37,6 +38,7 @@ elif sys.platform == "darwin":
     import contextlib
     import select
 
+    @cache
     def machine() -> str:
         boot, size = ctypes.create_string_buffer(64), ctypes.c_size_t(64)
         ctypes.CDLL(None).sysctlbyname(
@@ -44,7 +46,7 @@ elif sys.platform == "darwin":
         )
         return boot.value.decode()
 
-    def is_gone(pid: int) -> bool:
+    def _is_gone(pid: int) -> bool:
         # Unlike a signal, this also fails for a process that its parent has not yet waited for.
         try:
             event = select.kevent(pid, select.KQ_FILTER_PROC, fflags=select.KQ_NOTE_EXIT)
@@ -57,6 +59,7 @@ elif sys.platform == "darwin":
 else:
     from pathlib import Path
 
+    @cache
     def machine() -> str:
         try:
             boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -67,8 +70,13 @@ else:
             pass
         return ""
 
-    def is_gone(pid: int) -> bool:
+    def _is_gone(pid: int) -> bool:
         try:
             return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] in (b"Z", b"X")
         except OSError as error:
             return isinstance(error, (FileNotFoundError, ProcessLookupError))
+
+
+def has_ended(its_machine: str, pid: int) -> bool:
+    """True only if the process is known to be gone."""
+    return bool(its_machine) and its_machine == machine() and _is_gone(pid)

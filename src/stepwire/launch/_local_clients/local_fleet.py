@@ -6,11 +6,15 @@ import multiprocessing
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from stepwire.launch._command_lines import command, under_subreaper
+from stepwire._processes.command_lines import command, under_subreaper
 from stepwire.launch._jobs import GRACE, Job, pack_jobs
-from stepwire.launch._processes import shared_file
-from stepwire.launch._processes.children import Child, Children
-from stepwire.launch._processes.inheritance import Descriptors, ProcessSettings, flags_and_variables
+from stepwire.launch._local_clients import shared_file
+from stepwire.launch._local_clients.children import Child, Children
+from stepwire.launch._local_clients.inheritance import (
+    Descriptors,
+    ProcessSettings,
+    flags_and_variables,
+)
 from stepwire.launch._trainer_state.module_state import ModuleState
 from stepwire.launch._trainer_state.packing import Packer
 
@@ -36,7 +40,7 @@ class Processes(Children[_ReportingChild]):
 
     def __init__(self, jobs: Sequence[Job], variables: Mapping[str, str]) -> None:
         flags, inherited = flags_and_variables()
-        self._command = under_subreaper(command("_processes.client_main", flags), GRACE)
+        self._command = under_subreaper(command("_local_clients.client_main", flags), GRACE)
         self._jobs, self._variables = jobs, {**inherited, **variables}
         self._turns = [0] * len(jobs)
         self._warned_of_seeding = False

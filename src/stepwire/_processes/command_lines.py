@@ -6,8 +6,8 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from stepwire import _subreaper
 from stepwire._errors import BridgeError
+from stepwire._processes import supervisor
 
 
 def command(module: str, flags: Sequence[str] = ()) -> list[str]:
@@ -30,13 +30,13 @@ def under_subreaper(client: list[str], grace: float) -> list[str]:
 
 def subreaper(function: str, grace: float) -> list[str]:
     """Runs that function of the subreaper's, with any words that are added as its last argument."""
-    module = "_windows_subreaper" if sys.platform == "win32" else "_subreaper"
+    module = "windows_supervisor" if sys.platform == "win32" else "supervisor"
     # Imported and not run by its path, since stepwire may be in a zip file.
     program = (
         f"import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; import {module}; "
         f"sys.exit({module}.{function}({os.getpid()}, {grace}, sys.argv[2:]))"
     )
-    return [_python(), "-S", "-c", program, os.path.dirname(_subreaper.__file__)]
+    return [_python(), "-S", "-c", program, os.path.dirname(supervisor.__file__)]
 
 
 def interpreter_flags() -> list[str]:

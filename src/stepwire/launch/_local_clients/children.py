@@ -14,7 +14,7 @@ from typing import Generic, TypeVar
 
 from stepwire._errors import BridgeError
 from stepwire._launcher import Fleet, show_output
-from stepwire._subreaper import send_signal
+from stepwire._processes.supervisor import send_signal
 from stepwire.launch._jobs import GRACE, wait_for_closing
 
 log = logging.getLogger("stepwire")

@@ -11,12 +11,12 @@ from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
-from stepwire import _process
 from stepwire._links.poller import Poller
+from stepwire._processes import lookup, sigterm
 from stepwire.launch._jobs import GRACE, PackedJob, trouble_of
-from stepwire.launch._processes import shared_file
-from stepwire.launch._processes.edits import ImportRecord
-from stepwire.launch._processes.seeding import SeedingWatch
+from stepwire.launch._local_clients import shared_file
+from stepwire.launch._local_clients.edits import ImportRecord
+from stepwire.launch._local_clients.seeding import SeedingWatch
 from stepwire.launch._trainer_state.module_state import ModuleState
 from stepwire.launch._trainer_state.packing import Unpacker
 
@@ -29,7 +29,7 @@ def main(trainer: int) -> int:
     with open(os.dup(0), "rb") as standard_input:  # to Windows' mmap, descriptor 0 means no file
         memory = mmap.mmap(standard_input.fileno(), 0)
     if sys.platform == "win32":
-        _process.sigterm_after(trainer)
+        sigterm.sigterm_after(trainer)
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     report = shared_file.Report(memory, index, turn)
@@ -42,8 +42,8 @@ def main(trainer: int) -> int:
 
 def _wait_for_end(pid: int) -> None:
     """Until then, its simulators may hold the ports and files that ours need."""
-    machine, deadline = _process.machine(), time.monotonic() + _PREDECESSOR_ENDS_WITHIN
-    while pid and machine and not _process.has_ended(machine, pid) and time.monotonic() < deadline:
+    machine, deadline = lookup.machine(), time.monotonic() + _PREDECESSOR_ENDS_WITHIN
+    while pid and machine and not lookup.has_ended(machine, pid) and time.monotonic() < deadline:
         time.sleep(0.005)
 
 
@@ -52,9 +52,9 @@ def _work(
 ) -> None:
     pid = os.getpid()
     try:
-        _process.unwind_on_sigterm()
+        sigterm.unwind_on_sigterm()
         trouble, status = trouble_of(partial(_serve, job, state, unpacker, report)), 1
-    except _process.SIGTERM:
+    except sigterm.SIGTERM:
         trouble, status = "its process was sent SIGTERM", 128 + signal.SIGTERM
     except (SystemExit, KeyboardInterrupt):
         if os.getpid() != pid:  # an env's fork, which ends as it chose to

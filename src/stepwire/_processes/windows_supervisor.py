@@ -1,4 +1,4 @@
-"""`_subreaper` for Windows, which has no process groups to signal and nothing to adopt.
+"""`supervisor` for Windows, which has no process groups to signal and nothing to adopt.
 
 This process puts itself in a job object, and so all that it starts. Only it holds the job, so
 however it ends, Windows then ends the rest. It imports nothing of stepwire.
@@ -54,8 +54,8 @@ def run_client(trainer: int, grace: float, command: list[str]) -> NoReturn:
 
 
 def run_program(trainer: int, grace: float, words: list[str]) -> NoReturn:
-    """Run one of `Command`'s clients, with the files that `_subreaper.run_program` describes."""
-    from _subreaper import OUTPUT_BYTES, PID_BYTES  # type: ignore[import-not-found]
+    """Run one of `Command`'s clients, with the files that `supervisor.run_program` describes."""
+    from supervisor import OUTPUT_BYTES, PID_BYTES  # type: ignore[import-not-found]
 
     with mmap.mmap(os.dup(0), 0) as programs:  # to Windows' mmap, descriptor 0 means no file
         path, arguments, variables = marshal.loads(programs)[int(words[0])]

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from stepwire.launch._command_lines import interpreter_flags
+from stepwire._processes.command_lines import interpreter_flags
 
 # Any number would do. A fixed one also lets a run be repeated, or resumed, by another trainer.
 _HASH_SEED = "1"
