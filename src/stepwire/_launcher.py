@@ -97,6 +97,14 @@ class Fleet(ABC):
         much longer.
         """
 
+    def terminate(self) -> None:
+        """End every client without waiting for it to finish its step or to close its envs."""
+        self.stop()
+
+    def is_being_debugged(self) -> bool:
+        """Whether a client stands at a debugger's prompt, so that no deadline may pass."""
+        return False
+
     def output(self, first_slot: int) -> str:
         """The end of what the latest client from that slot has printed, for errors to show."""
         return ""
