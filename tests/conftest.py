@@ -2,7 +2,6 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -26,16 +25,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-
-
-@pytest.fixture(autouse=True)
-def only_this_test_module(request):
-    """`Local` records every module of the project that is imported, which takes a second for all
-    the tests. So each test runs with only its own file imported, as a user's program would."""
-    others = [n for n in sys.modules if n.startswith("tests.") and ".test_" in n]
-    hidden = {name: sys.modules.pop(name) for name in others if name != request.module.__name__}
-    yield
-    sys.modules.update(hidden)
 
 
 @pytest.fixture(params=LINKS)

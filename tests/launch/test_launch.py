@@ -133,7 +133,7 @@ def test_a_process_that_cannot_start_ends_the_clients_before_it(monkeypatch):
 
     monkeypatch.setattr(subprocess, "Popen", only_once)
     with pytest.raises(BridgeError, match=r"Cannot start a client process.*no more processes"):
-        BridgeServer(2, launcher=Local(Counter, 2))
+        BridgeServer(2, launcher=Local(Counter, 2, environ={"GPU": "{index}"}))  # two templates
     assert started[0].returncode is not None
 
 
@@ -222,9 +222,10 @@ def test_a_client_that_is_sent_sigterm_closes_its_env_and_is_not_said_to_have_su
     with BridgeServer(1, launcher=Local(Holder, env_kwargs={"folder": tmp_path})) as server:
         server.reset()
         (pid,) = pids(server)
-        process = server._clients.fleet._running[0].process
+        child = server._clients.fleet._running[0]
         os.kill(pid, signal.SIGTERM)
-        assert process.wait() == 143
+        until(child.has_ended)
+        assert child.code == 143
         with pytest.raises(ClientLost, match="SIGTERM"):
             server.step([[0.0]])
     assert (tmp_path / f"closed {pid}").exists()

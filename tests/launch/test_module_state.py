@@ -1,17 +1,16 @@
 """What a script sets in modules reaches `Local`'s clients, as it reaches a forked child."""
 
 import importlib
-import re
 import sys
 import textwrap
 
 import pytest
 
-from stepwire import BridgeServer
+from stepwire import BridgeError, BridgeServer
 from stepwire.launch import Local
-from stepwire.launch._trainer_state.own_code import own_and_library_modules
+from stepwire.launch._trainer_state.module_state import ModuleState
+from stepwire.launch._trainer_state.modules import own_modules
 from stepwire.launch._trainer_state.packing import Packer
-from stepwire.launch._trainer_state.snapshot import pack_own_modules
 from tests.helpers.support import pids
 
 CONFIG = """
@@ -171,7 +170,7 @@ def test_a_client_and_its_replacement_see_what_a_fork_sees(write, spawn, tmp_pat
     assert "cannot be sent" not in output
 
 
-def test_a_change_that_cannot_be_sent_is_named_once_and_set_up_is_done_again(write, caplog):
+def test_set_up_is_done_again_and_a_change_that_cannot_be_sent_stops_the_start(write):
     write(
         simulator="""
         import os, threading
@@ -197,10 +196,12 @@ def test_a_change_that_cannot_be_sent_is_named_once_and_set_up_is_done_again(wri
     simulator = importlib.import_module("simulator")
     simulator.make()
     simulator.toggle()
-    simulator.FEED = (number for number in range(3))
     with BridgeServer(2, launcher=Local(simulator.make, 2)) as server:
         assert set(server.call("get", "simulator")) == set(pids(server))
-    assert sorted(re.findall(r"simulator\.(\w+) \(", caplog.text)) == ["FEED", "handle", "started"]
+    simulator.FEED = (number for number in range(3))
+    ways_out = r"(?s)value of simulator\.FEED \(.*factory.*start_method='fork'.*module_values=False"
+    with pytest.raises(BridgeError, match=ways_out):
+        BridgeServer(2, launcher=Local(simulator.make, 2)).wait()
 
 
 def test_a_folder_that_pip_has_filled_holds_libraries_whatever_its_name(
@@ -208,10 +209,10 @@ def test_a_folder_that_pip_has_filled_holds_libraries_whatever_its_name(
 ):
     write(vendored="VALUE = 1")
     importlib.import_module("vendored")
-    assert "vendored" in own_and_library_modules()[0]
+    assert "vendored" in own_modules()
     (tmp_path / "vendored-1.0.dist-info").mkdir()
     monkeypatch.syspath_prepend(tmp_path / "the script's folder")
-    assert "vendored" in own_and_library_modules()[1]
+    assert "vendored" not in own_modules()
 
 
 def test_a_large_value_is_packed_once_and_only_if_the_env_may_import_it(write):
@@ -223,11 +224,11 @@ def test_a_large_value_is_packed_once_and_only_if_the_env_may_import_it(write):
     importlib.import_module("replay_buffer")
     packer = Packer()
     packer.add(importlib.import_module("maze").make)
-    pack_own_modules(packer)
+    ModuleState.record(packer)
     assert sum(len(part) > 4 << 20 for part in packer.parts) == 1
 
 
-def test_a_large_value_that_was_left_out_is_named_if_the_env_does_import_it(write, caplog):
+def test_a_large_value_that_was_left_out_is_still_checked_if_the_env_does_import_it(write):
     write(
         hidden_map="import numpy\nMAP, SIZE = numpy.zeros(1 << 20), 1",
         seeker="""
@@ -240,4 +241,6 @@ def test_a_large_value_that_was_left_out_is_named_if_the_env_does_import_it(writ
     importlib.import_module("hidden_map").SIZE = 4
     with BridgeServer(1, launcher=Local("seeker:make")) as server:
         assert server.call("get", "length") == [4]
-    assert "hidden_map.MAP (it is large" in caplog.text
+    sys.modules["hidden_map"].MAP[7] = 1
+    with pytest.raises(BridgeError, match=r"hidden_map\.MAP \(it is large"):
+        BridgeServer(1, launcher=Local("seeker:make")).wait()

@@ -52,7 +52,7 @@ class Harness:
     def start(self, token: str = "") -> None:
         self.end()
         ours = {"STEPWIRE_CONNECT": str(self.address), "STEPWIRE_TOKEN": token}
-        self._command = ClientProcess(self._line, {**os.environ, **ours}, self._poller)
+        self._command = ClientProcess(self._line, {**os.environ, **ours})
 
     def wait(self, done: Callable[[], object], due: str) -> None:
         command, deadline = self._command, time.monotonic() + self._timeout

@@ -5,9 +5,9 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from stepwire._errors import BridgeError
-from stepwire._processes import supervisor
 
 
 def command(module: str, flags: Sequence[str] = ()) -> list[str]:
@@ -23,20 +23,16 @@ def command(module: str, flags: Sequence[str] = ()) -> list[str]:
     return [_python(), *flags, "-c", program, *map(str, sys.path)]
 
 
-def under_subreaper(client: list[str], grace: float) -> list[str]:
-    """The same command, but whatever it starts ends with it, and it ends with the trainer."""
-    return [*subreaper("run_client", grace), *client]
-
-
-def subreaper(function: str, grace: float) -> list[str]:
-    """Runs that function of the subreaper's, with any words that are added as its last argument."""
+def supervisor(function: str, grace: float, flags: Sequence[str] = ()) -> list[str]:
+    """Runs that function of the supervisor's. Any words that are added are its last argument."""
     module = "windows_supervisor" if sys.platform == "win32" else "supervisor"
     # Imported and not run by its path, since stepwire may be in a zip file.
     program = (
-        f"import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; import {module}; "
-        f"sys.exit({module}.{function}({os.getpid()}, {grace}, sys.argv[2:]))"
+        "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; "
+        f"from stepwire._processes.{module} import {function}; "
+        f"{function}({os.getpid()}, {grace}, sys.argv[2:])"
     )
-    return [_python(), "-S", "-c", program, os.path.dirname(supervisor.__file__)]
+    return [_python(), *flags, "-S", "-c", program, str(Path(__file__).parents[2])]
 
 
 def interpreter_flags() -> list[str]:

@@ -6,7 +6,10 @@
 import ctypes
 import os
 import sys
+import time
 from functools import cache
+
+_CHECK_EVERY = 0.25
 
 if sys.platform == "win32":
     import _winapi
@@ -57,12 +60,15 @@ elif sys.platform == "darwin":
         return False
 
 else:
-    from pathlib import Path
+
+    def _read(path: str) -> bytes:
+        with open(path, "rb") as file:
+            return file.read()
 
     @cache
     def machine() -> str:
         try:
-            boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+            boot = _read("/proc/sys/kernel/random/boot_id").decode().strip()
             # /proc may show another namespace than ours, or hide other users' processes.
             if os.readlink("/proc/self") == str(os.getpid()):
                 return f"{boot} {os.readlink('/proc/self/ns/pid')} {os.geteuid()}"
@@ -72,7 +78,7 @@ else:
 
     def _is_gone(pid: int) -> bool:
         try:
-            return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] in (b"Z", b"X")
+            return _read(f"/proc/{pid}/stat").rpartition(b") ")[2][:1] in (b"Z", b"X")
         except OSError as error:
             return isinstance(error, (FileNotFoundError, ProcessLookupError))
 
@@ -80,3 +86,13 @@ else:
 def has_ended(its_machine: str, pid: int) -> bool:
     """True only if the process is known to be gone."""
     return bool(its_machine) and its_machine == machine() and _is_gone(pid)
+
+
+def outlive(owner: int, parent: int | None = None) -> None:
+    """Return once `owner` has ended. It is this process's parent, unless `parent` stands between.
+
+    Where processes cannot be looked up, the parent's end is taken for the owner's.
+    """
+    can_look = sys.platform == "win32" or machine()
+    while not _is_gone(owner) if can_look else os.getppid() == (parent or owner):
+        time.sleep(_CHECK_EVERY)

@@ -2,14 +2,10 @@
 
 import os
 import signal
-import sys
 import threading
 from typing import Any, NoReturn
 
-if sys.platform == "win32":
-    from stepwire._processes.windows_supervisor import outlive as outlive
-else:
-    from stepwire._processes.supervisor import outlive as outlive
+from stepwire._processes.lookup import outlive
 
 
 class SIGTERM(SystemExit):

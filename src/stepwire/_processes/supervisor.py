@@ -1,7 +1,7 @@
-"""A small program that runs another, and then ends whatever that one has started.
+"""A small process that runs a child, and then ends whatever that one has started.
 
-It stands between a `CommandEnv` and bash, and between the trainer and each client of `Local` or
-`Command`. It starts once for each of them, so it imports little, and nothing of stepwire.
+One stands above each client of `Local`, `Command` and `stepwire check`, and above each command of
+a `CommandEnv`. It starts once for each of them, so it imports little.
 """
 
 import contextlib
@@ -13,18 +13,116 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from typing import NoReturn
+
+from stepwire._processes import lookup
+from stepwire._processes.board import Board, Report
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_CHECK_EVERY = 0.25
-# The file of a program's output begins with its id, and then has at most this much of the end.
-PID_BYTES, OUTPUT_BYTES = 16, 16 << 10
+_OUTPUT_BYTES = 16 << 10
 
 
-def outlive(parent: int) -> None:
-    """Return once this process's parent has ended."""
-    while os.getppid() == parent:
-        time.sleep(_CHECK_EVERY)
+def run_program(owner: int, grace: float, words: list[str]) -> NoReturn:
+    """Run a program of the board that is our standard input. `words` begin with a place and turn.
+
+    The place's part holds the program's path, arguments and variables, which might not suit this
+    Python, and whether its output is kept. Only the end is, so no flood fills a disk.
+    """
+    board = Board(0)
+    report = Report(board, *map(int, words))
+    path, arguments, variables, keeps_output = marshal.loads(board.parts()[report.place])
+    if not keeps_output:  # it reads the board itself
+        supervise(owner, grace, report)
+        _execute(path, [*arguments, *words], variables)
+    reading, writing = os.pipe()
+    supervise(owner, grace, report, lambda: keep_end(reading, report), writing)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(writing, 1)
+    os.dup2(writing, 2)
+    _execute(path, arguments, variables)
+
+
+def run_script(owner: int, grace: float, words: list[str]) -> NoReturn:
+    """Run bash on the script that is our standard input."""
+    supervise(owner, grace)
+    # This leaves the script's own commands an empty standard input.
+    _execute("bash", ["bash", "-c", 'eval "$(cat)"'], dict(os.environ))
+
+
+def _execute(path: str, arguments: list[str], variables: dict[str, str]) -> NoReturn:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(path, arguments, variables)
+    except OSError as error:
+        advice = "It must be built for this machine, or begin with #! and a program that exists"
+        os.write(2, os.fsencode(f"Cannot run {path}: {error.strerror}. {advice}."))
+        os._exit(126)
+
+
+def keep_end(pipe: int, report: Report) -> None:
+    end = b""
+    while data := os.read(pipe, 1 << 16):
+        report.words = end = (end + data)[-_OUTPUT_BYTES:]
+
+
+def supervise(
+    owner: int,
+    grace: float,
+    report: Report | None = None,
+    read_output: Callable[[], None] = lambda: None,
+    *childs_own: int,
+) -> None:
+    """Fork, and return only in the child. This process ends after all that the child started.
+
+    SIGTERM and SIGINT are passed on to the child's group, and SIGALRM kills that. When `owner` has
+    gone, the child gets SIGTERM, and is killed after `grace` seconds. `childs_own` are descriptors
+    that this process closes, so that `read_output` can come to an end.
+    """
+    # Out of the owner's group, Ctrl-C reaches only the owner, which says stop. A session of its
+    # own would do that too, but Linux schedules sessions apart, and then none yields to another.
+    with contextlib.suppress(PermissionError):  # it leads a session already
+        os.setpgid(0, 0)
+    # Orphans become our children, even those that left the child's group, as daemons do.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no status can be had
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    passed_on = {
+        signal.SIGTERM: signal.SIGTERM,
+        signal.SIGINT: signal.SIGINT,
+        signal.SIGALRM: signal.SIGKILL,
+    }
+    parent = os.getppid()
+    if report:
+        report.wait_for_place()
+    signal.pthread_sigmask(signal.SIG_BLOCK, passed_on)  # until there is a group to send them to
+    if report:
+        report.supervisor = os.getpid()
+        if not report.is_wanted:
+            _end_as(-signal.SIGKILL, report)
+    if not (child := _fork_bound_to_us(report)):
+        return
+    for descriptor in childs_own:
+        os.close(descriptor)
+    for number in passed_on:
+        signal.signal(number, lambda got, _: send_signal(-child, passed_on[signal.Signals(got)]))
+
+    def watch() -> None:
+        lookup.outlive(owner, parent)
+        send_signal(child, signal.SIGTERM)
+        time.sleep(grace)
+        send_signal(-child, signal.SIGKILL)
+
+    # The threads keep the signals blocked, so that they interrupt the wait below.
+    threading.Thread(target=watch, daemon=True).start()
+    reader = threading.Thread(target=read_output, daemon=True)
+    if childs_own:
+        reader.start()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, passed_on)
+    code = _wait_and_clear(child)
+    if childs_own:
+        reader.join(grace)
+    _end_as(code, report)
 
 
 def send_signal(target: int, number: int) -> None:
@@ -35,24 +133,24 @@ def send_signal(target: int, number: int) -> None:
 
 def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+        ctypes.pythonapi.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
-def _adopt_orphans() -> None:
-    """They become our children, even those that left the program's group, as daemons do."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no status can be had
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-
-
-def _children() -> list[int]:
-    if os.path.realpath("/proc/self") != f"/proc/{os.getpid()}":
-        return []  # there is no /proc, or its ids are another namespace's
-    found = []
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
-            if int(stat.read().rpartition(b") ")[2].split()[1]) == os.getpid():
-                found.append(int(name))
-    return found
+def _fork_bound_to_us(report: Report | None) -> int:
+    """In a group of its own. On Linux it is killed if we are, so it never runs unwatched."""
+    parent = os.getpid()
+    if child := os.fork():
+        with contextlib.suppress(OSError):  # it has done so itself
+            os.setpgid(child, child)
+        return child
+    os.setpgid(0, 0)
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+    if report:
+        report.pid = os.getpid()
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    return 0
 
 
 def _wait_and_clear(leader: int) -> int:
@@ -69,144 +167,19 @@ def _wait_and_clear(leader: int) -> int:
     return os.waitstatus_to_exitcode(ended[1])
 
 
-def run_script(script: int) -> int:
-    """Run bash on the script in that descriptor, until it exits or our standard input closes.
-
-    That closes when the env's time limit has passed, or the client has died.
-    """
-    _adopt_orphans()
-    os.set_inheritable(script, False)
-    shell = os.posix_spawnp(
-        "bash",
-        ["bash", "-c", 'eval "$(cat)"'],  # which leaves the command an empty standard input
-        os.environ,
-        file_actions=[(os.POSIX_SPAWN_DUP2, script, 0)],
-        setpgroup=0,
-        setsigdef=[signal.SIGPIPE, signal.SIGXFSZ],  # Python ignores them
-    )
-
-    def watch() -> None:
-        os.read(0, 1)
-        send_signal(-shell, signal.SIGKILL)
-
-    signal.signal(signal.SIGTERM, lambda *_: send_signal(-shell, signal.SIGKILL))
-    threading.Thread(target=watch, daemon=True).start()
-    code = _wait_and_clear(shell)
-    return code if code >= 0 else 128 - code
+def _children() -> list[int]:
+    if not lookup.machine():
+        return []  # there is no /proc, or its ids are another namespace's
+    found = []
+    for name in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else ()):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
+            if int(stat.read().rpartition(b") ")[2].split()[1]) == os.getpid():
+                found.append(int(name))
+    return found
 
 
-def run_client(trainer: int, grace: float, command: list[str]) -> int:
-    """Run one of `Local`'s clients, and end in the way that it did."""
-    return _end_as(_supervise(trainer, grace, lambda: os.execvp(command[0], command)))
-
-
-def run_program(trainer: int, grace: float, words: list[str]) -> int:
-    """Run one of `Command`'s clients, and end in the way that it did.
-
-    Standard input is a file of every client's path, arguments and variables, of which `words` has
-    an index. Those variables might not suit this Python. Standard output is a file too, which is
-    given the end of the program's output, so that no flood fills a disk or keeps the trainer busy.
-    """
-    import fcntl
-
-    index = int(words[0])
-    path, arguments, variables = marshal.loads(os.pread(0, os.fstat(0).st_size, 0))[index]
-    # Held until this process ends. So a replacement waits until the ports and files are free.
-    fcntl.lockf(0, fcntl.LOCK_EX, 1, index)
-    reading, writing = os.pipe()
-
-    def become_program() -> None:
-        os.pwrite(1, b"%d" % os.getpid(), 0)
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(writing, 1)
-        os.dup2(writing, 2)
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them
-            signal.signal(number, signal.SIG_DFL)
-        try:
-            os.execve(path, arguments, variables)
-        except OSError as error:
-            advice = "It must be built for this machine, or begin with #! and a program that exists"
-            os.write(2, os.fsencode(f"Cannot run {path}: {error.strerror}. {advice}."))
-            os._exit(126)
-
-    def keep_end() -> None:
-        end = b""
-        while data := os.read(reading, 1 << 16):
-            end = (end + data)[-OUTPUT_BYTES:]
-            with contextlib.suppress(OSError):  # a full disk must not block the program
-                os.pwrite(1, end, PID_BYTES)
-
-    keeper = threading.Thread(target=keep_end, daemon=True)
-    code = _supervise(trainer, grace, become_program, keeper)
-    os.close(writing)
-    keeper.join(grace)
-    return _end_as(code)
-
-
-def _supervise(
-    trainer: int, grace: float, execute: Callable[[], object], *threads: threading.Thread
-) -> int:
-    """Fork a client, start the threads, and return its code once all that it started has ended.
-
-    SIGTERM and SIGINT are passed on to its group, and SIGALRM kills that. When the trainer has
-    gone, the client gets SIGTERM, and is killed after `grace` seconds.
-    """
-    # Out of the trainer's group, Ctrl-C reaches only the trainer, which says stop. A session of its
-    # own would do that too, but Linux schedules sessions apart, and then none yields to another.
-    os.setpgid(0, 0)
-    _adopt_orphans()
-    passed_on = {
-        signal.SIGTERM: signal.SIGTERM,
-        signal.SIGINT: signal.SIGINT,
-        signal.SIGALRM: signal.SIGKILL,
-    }
-    signal.pthread_sigmask(signal.SIG_BLOCK, passed_on)  # until there is a group to send them to
-    client = _start_bound_to_us(execute)
-    for number in passed_on:
-        signal.signal(number, lambda got, _: send_signal(-client, passed_on[signal.Signals(got)]))
-
-    def watch() -> None:
-        outlive(trainer)
-        send_signal(client, signal.SIGTERM)
-        time.sleep(grace)
-        send_signal(-client, signal.SIGKILL)
-
-    # The threads keep the signals blocked, so that they interrupt the wait below.
-    for thread in (threading.Thread(target=watch, daemon=True), *threads):
-        thread.start()
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, passed_on)
-    return _wait_and_clear(client)
-
-
-def _start_bound_to_us(execute: Callable[[], object]) -> int:
-    """In a group of its own. On Linux it is killed if we are, so it never runs unwatched."""
-    parent = os.getpid()
-    if child := os.fork():
-        with contextlib.suppress(OSError):  # it has done so itself
-            os.setpgid(child, child)
-        return child
-    os.setpgid(0, 0)
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(1)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    execute()
-    os._exit(1)
-
-
-def _end_as(code: int) -> int:
-    """Die of the signal that the client died of, or else return its status."""
-    if code >= 0:
-        return code
-    import resource
-
-    number = -code
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would overwrite the client's
-    if number != signal.SIGKILL:
-        signal.signal(number, signal.SIG_DFL)
-    signal.raise_signal(number)
-    return 128 + number
-
-
-if __name__ == "__main__":
-    sys.exit(run_script(int(sys.argv[1])))
+def _end_as(code: int, report: Report | None) -> NoReturn:
+    """With a shell's status for that code."""
+    if report:
+        report.code = code
+    os._exit(code if code >= 0 else 128 - code)

@@ -1,7 +1,7 @@
 """`supervisor` for Windows, which has no process groups to signal and nothing to adopt.
 
 This process puts itself in a job object, and so all that it starts. Only it holds the job, so
-however it ends, Windows then ends the rest. It imports nothing of stepwire.
+however it ends, Windows then ends the rest.
 """
 
 import sys
@@ -9,15 +9,17 @@ import sys
 assert sys.platform == "win32"
 
 import _winapi
-import contextlib
 import ctypes
 import marshal
-import mmap
 import os
 import subprocess
 import threading
 from ctypes import wintypes
 from typing import Any, NoReturn
+
+from stepwire._processes.board import Board, Report
+from stepwire._processes.lookup import outlive
+from stepwire._processes.supervisor import keep_end
 
 _EXTENDED_LIMITS = 9
 _KILL_ON_JOB_CLOSE = 0x2000
@@ -41,52 +43,31 @@ class _Limits(ctypes.Structure):
     )
 
 
-def outlive(parent: int) -> None:
-    """Return once that process has ended."""
-    with contextlib.suppress(OSError):  # it has already
-        handle = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent)
-        _winapi.WaitForSingleObject(handle, _winapi.INFINITE)
-
-
-def run_client(trainer: int, grace: float, command: list[str]) -> NoReturn:
-    """Run one of `Local`'s clients, and end with its status."""
-    _winapi.ExitProcess(_start(trainer, grace, command, stdin=0).wait())
-
-
-def run_program(trainer: int, grace: float, words: list[str]) -> NoReturn:
-    """Run one of `Command`'s clients, with the files that `supervisor.run_program` describes."""
-    from supervisor import OUTPUT_BYTES, PID_BYTES  # type: ignore[import-not-found]
-
-    with mmap.mmap(os.dup(0), 0) as programs:  # to Windows' mmap, descriptor 0 means no file
-        path, arguments, variables = marshal.loads(programs)[int(words[0])]
+def run_program(owner: int, grace: float, words: list[str]) -> NoReturn:
+    """As `supervisor.run_program`."""
+    board = Board(os.dup(0))  # to Windows' mmap, descriptor 0 means no file
+    report = Report(board, *map(int, words))
+    path, arguments, variables, keeps_output = marshal.loads(board.parts()[report.place])
     reading, writing = os.pipe()
-
-    def keep_end() -> None:
-        end = b""
-        while data := os.read(reading, 1 << 16):
-            end = (end + data)[-OUTPUT_BYTES:]
-            with contextlib.suppress(OSError):  # a full disk must not block the program
-                os.lseek(1, PID_BYTES, os.SEEK_SET)
-                os.write(1, end)
-
-    keeper = threading.Thread(target=keep_end, daemon=True)
-    keeper.start()
-    streams = {"stdin": subprocess.DEVNULL, "stdout": writing, "stderr": writing}
+    reader = threading.Thread(target=keep_end, args=(reading, report), daemon=True)
+    reader.start()
+    streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": writing, "stderr": writing}
+    if not keeps_output:  # it reads the board itself
+        arguments, streams = [*arguments, *words], {"stdin": 0}
+    _contain(owner, grace)
     try:
-        code = _start(trainer, grace, arguments, executable=path, env=variables, **streams).wait()
+        code = subprocess.call(arguments, executable=path, env=variables, **streams)
     except OSError as error:
         code = 126
         os.write(writing, f"Cannot run {path}: {error.strerror}.".encode(errors="replace"))
     os.close(writing)
-    keeper.join(grace)
+    reader.join(grace)
     _winapi.ExitProcess(code)
 
 
-def _start(
-    trainer: int, grace: float, command: list[str], **options: Any
-) -> "subprocess.Popen[bytes]":
-    """When the trainer has gone, the client has `grace` seconds to end by itself."""
-    # The client inherits this. So Ctrl-C reaches only the trainer, which says stop.
+def _contain(owner: int, grace: float) -> None:
+    """When the owner has gone, the child has `grace` seconds to end by itself."""
+    # The child inherits this. So Ctrl-C reaches only the owner, which says stop.
     _kernel.SetConsoleCtrlHandler(None, True)
     job = wintypes.HANDLE(_kernel.CreateJobObjectW(None, None))
     limits = _Limits(flags=_KILL_ON_JOB_CLOSE)
@@ -96,9 +77,8 @@ def _start(
     _kernel.AssignProcessToJobObject(job, wintypes.HANDLE(_winapi.GetCurrentProcess()))
 
     def watch() -> None:
-        outlive(trainer)
+        outlive(owner)
         threading.Event().wait(grace)
         _winapi.ExitProcess(1)
 
     threading.Thread(target=watch, daemon=True).start()
-    return subprocess.Popen(command, **options)

@@ -1,25 +1,20 @@
 """Clients that are programs of any kind, on this machine."""
 
 import logging
-import marshal
 import os
 import shutil
-import subprocess
 import sysconfig
-import tempfile
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from stepwire._errors import BridgeError
 from stepwire._launcher import Fleet, Launcher, LaunchSpec, Share, show_output
 from stepwire._numbers import check_number
-from stepwire._processes.command_lines import subreaper
-from stepwire._processes.supervisor import OUTPUT_BYTES, PID_BYTES
+from stepwire._processes.children import Child, Program, Spawned
 from stepwire._wording import name_slots
 from stepwire.launch._environ import Environ, Variables, as_text, fill
-from stepwire.launch._jobs import GRACE
-from stepwire.launch._local_clients.children import Child, Children
 from stepwire.launch._local_clients.inheritance import flags_and_variables
+from stepwire.launch._process_fleet import ProcessFleet
 
 log = logging.getLogger("stepwire")
 
@@ -50,12 +45,12 @@ class Command(Launcher):
         shares = plan.shares(self._clients)
         return _Programs(shares, [self._program(plan, share) for share in shares])
 
-    def _program(self, plan: LaunchSpec, share: Share) -> "_Program":
+    def _program(self, plan: LaunchSpec, share: Share) -> Program:
         # A program in Python hashes as its replacement will, and holds back none of its output.
         inherited = {"PYTHONUNBUFFERED": "1", **flags_and_variables()[1]}
         variables = inherited | plan.environ(share) | self._variables.of(share, plan.address)
         words = [fill(word, share, plan.address) for word in self._words]
-        return _Program(_find(words[0], variables), words, variables)
+        return Program(_find(words[0], variables), words, variables)
 
 
 def _find(name: str, variables: Mapping[str, str]) -> str:
@@ -78,59 +73,19 @@ def _find(name: str, variables: Mapping[str, str]) -> str:
     raise BridgeError(f"Cannot run {name!r}: {why}.")
 
 
-class _Program(NamedTuple):
-    path: str
-    arguments: list[str]
-    variables: dict[str, str]
-
-
-class _PrintingChild(Child):
-    """Also owns the file that holds the program's id and the end of its output."""
-
-    def __init__(self, arguments: list[str], **options: Any) -> None:
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        try:
-            self._file.write(b" " * PID_BYTES)
-            options.update(stdout=self._file, stderr=self._file)
-            process: subprocess.Popen[Any] = subprocess.Popen(arguments, **options)
-            super().__init__(process)
-        except BaseException:
-            self.close()
-            raise
-
-    def _read(self, start: int, size: int) -> bytes:
-        self._file.seek(start)
-        return self._file.read(size)
-
-    def client_pid(self) -> int:
-        return int(self._read(0, PID_BYTES).strip() or 0)
-
-    def output(self) -> str:
-        start = max(PID_BYTES, os.fstat(self._file.fileno()).st_size - OUTPUT_BYTES)
-        return self._read(start, OUTPUT_BYTES).decode(errors="replace")
-
-    def close(self) -> None:
-        self._file.close()
-
-
-class _Programs(Children[_PrintingChild]):
+class _Programs(ProcessFleet):
     """Owns each client's command line and variables, as they were when the run began."""
 
-    descriptors_each = 2  # its link and its output
-
-    def __init__(self, shares: Sequence[Share], programs: Sequence[_Program]) -> None:
+    def __init__(self, shares: Sequence[Share], programs: Sequence[Program]) -> None:
         self._shares, self._programs = shares, programs
-        self._replaced: list[tuple[Share, _PrintingChild]] = []  # and not yet accounted for
+        self._replaced: list[tuple[Share, Child]] = []  # and not yet accounted for
         super().__init__([share.first_slot for share in shares])
 
     def _prepare(self) -> None:
-        self._file = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self._file.write(marshal.dumps([tuple(program) for program in self._programs]))
-        self._file.flush()
+        self._places.write([program.pack() for program in self._programs])
 
-    def _start(self, index: int, predecessor: int) -> _PrintingChild:
-        share, arguments = self._shares[index], [*subreaper("run_program", GRACE), str(index)]
-        child = _PrintingChild(arguments, stdin=self._file, cwd=self._folder)
+    def _start(self, index: int) -> Child:
+        share, child = self._shares[index], Spawned(self._places, index, cwd=self._folder)
         if old := self._latest.get(share.first_slot):
             self._replaced.append((share, old))
         return child
@@ -139,15 +94,9 @@ class _Programs(Children[_PrintingChild]):
         """The server replaces a client as soon as it misses it, so its last words come later."""
         for share, child in [each for each in self._replaced if each[1].has_ended()]:
             self._replaced.remove((share, child))
-            if shown := show_output(child.output()):
+            if shown := show_output(child.words()):
                 log.warning("The client of %s was replaced.%s", name_slots(share.slots), shown)
-            child.close()
 
     def output(self, first_slot: int) -> str:
         child = self._latest.get(first_slot)
-        return child.output() if child else ""
-
-    def stop(self, closing: Collection[int] = (), grace: float = GRACE) -> None:
-        for child in [*self._latest.values(), *(child for _, child in self._replaced)]:
-            self._resources.callback(child.close)
-        super().stop(closing, grace)
+        return child.words() if child else ""

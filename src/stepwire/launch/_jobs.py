@@ -13,14 +13,13 @@ from stepwire._client.join_policy import ServerGone
 from stepwire._client.making import EnvSource
 from stepwire._client.run import launcher_secret, run_client
 from stepwire._errors import BridgeError
+from stepwire._processes.children import GRACE
 from stepwire.launch._trainer_state.gymnasium_registry import PackedRegistry
 from stepwire.launch._trainer_state.packing import PYTHON, Packer, Unpacker
 
 log = logging.getLogger("stepwire")
 
-# How long a client that has been told to stop gets if it was busy, and so may be stuck.
-GRACE = 2.0
-# And if it was idle. Closing envs may be writing videos, one after another.
+# How long an idle client gets to close its envs, which may be writing videos one after another.
 CLOSING = 60.0
 # Address space that is given back to write the traceback of a client that has run out of it.
 _RESERVE = 4 << 20

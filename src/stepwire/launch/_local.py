@@ -13,13 +13,14 @@ from stepwire._links.region import can_share_memory
 from stepwire._processes import cores
 from stepwire.launch._env_launcher import EnvLauncher
 from stepwire.launch._environ import Environ
-from stepwire.launch._local_clients.local_fleet import Processes
+from stepwire.launch._local_clients.local_fleet import ForksOfTrainer, FreshClients
 
 log = logging.getLogger("stepwire")
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 # A longer list of factories shares processes, or it might not fit in memory.
 _MOST_WITH_A_PROCESS_EACH = 64
+_START_METHODS = ("spawn", "forkserver", *["fork"] * hasattr(os, "fork"))
 
 
 class Local(EnvLauncher):
@@ -28,6 +29,8 @@ class Local(EnvLauncher):
     By default a list of up to 64 factories gets a process each, and anything else one per core.
     `environ` holds more variables for them, as for `Command`.
     With `pickle`, values and spaces that have no form on the wire are pickled.
+    They are forks of a fresh interpreter, or with `start_method="fork"` of this process.
+    Without `module_values`, what the script has set in modules stays here.
     """
 
     def __init__(
@@ -38,11 +41,22 @@ class Local(EnvLauncher):
         env_kwargs: Mapping[str, Any] | None = None,
         environ: Environ = None,
         pickle: bool = True,
+        start_method: str | None = None,
+        module_values: bool = True,
     ) -> None:
         super().__init__(env, clients, env_kwargs, environ)
-        if not isinstance(pickle, bool):
-            raise TypeError(f"pickle must be True or False, not {pickle!r}")
+        for name, value in (("pickle", pickle), ("module_values", module_values)):
+            if not isinstance(value, bool):
+                raise TypeError(f"{name} must be True or False, not {value!r}")
+        if start_method not in (None, *_START_METHODS):
+            raise ValueError(
+                f"the start method must be one of {', '.join(_START_METHODS)} on this system, or "
+                f"None, not {start_method!r}"
+            )
+        if start_method == "fork" and not module_values:
+            raise ValueError("a fork has all module values, so module_values cannot be False")
         self.trusts_clients = pickle
+        self._forks, self._module_values = start_method == "fork", module_values
 
     def default_listen(self) -> str:
         return f"shm://{secrets.token_hex(8)}" if can_share_memory() else "tcp://127.0.0.1:0"
@@ -68,4 +82,6 @@ class Local(EnvLauncher):
         chosen = set(os.environ).union(*(job.environ for job in jobs))
         if len(jobs) != listed and chosen.isdisjoint(_THREAD_LIMITS):
             limits = dict.fromkeys(_THREAD_LIMITS, str(max(1, usable // len(jobs))))
-        return Processes(jobs, limits)
+        if self._forks:
+            return ForksOfTrainer(jobs, limits)
+        return FreshClients(jobs, limits, self._module_values)

@@ -17,10 +17,11 @@ from stepwire._client.making import EnvSource
 from stepwire._errors import BridgeError
 from stepwire._launcher import Fleet, LaunchSpec
 from stepwire._links.address import Address
+from stepwire._processes.children import GRACE
 from stepwire._wording import name_slots, printable
 from stepwire.launch._env_launcher import EnvLauncher
 from stepwire.launch._environ import Environ
-from stepwire.launch._jobs import GRACE, Job, wait_for_closing
+from stepwire.launch._jobs import Job, wait_for_closing
 
 log = logging.getLogger("stepwire")
 

@@ -1,16 +1,15 @@
-"""Runs one command under a subreaper process, within limits on time and output."""
+"""Runs one command under a supervisor, within limits on time and output."""
 
 import os
 import selectors
+import signal
 import subprocess
-import sys
 import tempfile
 import time
 
-from stepwire._processes import supervisor
+from stepwire._processes import command_lines
 
-_SUBREAPER = [sys.executable, "-I", "-S", supervisor.__file__]
-_GRACE = 5.0  # for the subreaper to end everything
+_GRACE = 5.0  # for the supervisor to end everything
 
 
 class _Output:
@@ -46,32 +45,31 @@ def run_shell(
     with tempfile.TemporaryFile() as file:
         file.write(script)
         file.seek(0)
-        subreaper = subprocess.Popen(
-            [*_SUBREAPER, str(file.fileno())],
-            stdin=subprocess.PIPE,
+        supervisor = subprocess.Popen(
+            command_lines.supervisor("run_script", 0, ["-I"]),
+            stdin=file,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            pass_fds=[file.fileno()],
             cwd=folder,
             env=variables,
             start_new_session=True,  # it must outlive a signal to our group, to clean up
         )
-    assert subreaper.stdin and subreaper.stdout and subreaper.stderr
-    with subreaper, selectors.DefaultSelector() as streams:
-        streams.register(subreaper.stdout, selectors.EVENT_READ, stdout)
-        streams.register(subreaper.stderr, selectors.EVENT_READ, stderr)
+    assert supervisor.stdout and supervisor.stderr
+    with supervisor, selectors.DefaultSelector() as streams:
+        streams.register(supervisor.stdout, selectors.EVENT_READ, stdout)
+        streams.register(supervisor.stderr, selectors.EVENT_READ, stderr)
         try:
             in_time = _drain(streams, seconds)
         finally:
-            subreaper.stdin.close()
+            supervisor.send_signal(signal.SIGALRM)
             if not _drain(streams, _GRACE):
-                subreaper.kill()
-    code = subreaper.returncode if subreaper.returncode >= 0 else 128 - subreaper.returncode
+                supervisor.kill()
+    code = supervisor.returncode if supervisor.returncode >= 0 else 128 - supervisor.returncode
     return code if in_time else None, stdout.text(), stderr.text()
 
 
 def _drain(streams: selectors.BaseSelector, seconds: float) -> bool:
-    """Whether the streams ended in time. The subreaper holds them open until it exits."""
+    """Whether the streams ended in time. The supervisor holds them open until it exits."""
     deadline = time.monotonic() + seconds
     while streams.get_map() and (left := deadline - time.monotonic()) > 0:
         for stream, _ in streams.select(left):

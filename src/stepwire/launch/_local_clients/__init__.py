@@ -1,1 +1,1 @@
-"""The processes that `Local` and `Command` start on this machine."""
+"""`Local`'s clients: how they start, what they inherit, and how they are debugged."""

@@ -27,8 +27,9 @@ class ImportRecord:
         self._earlier = dict(takewhile(any, _RECORD.iter_unpack(memory)))
         self._recorded = set(self._earlier)
 
-    def install(self) -> None:
-        for module in list(sys.modules.values()):
+    def install(self, forked: bool) -> None:
+        """What a client has from a template, its replacement has from there too."""
+        for module in [] if forked else list(sys.modules.values()):
             self._check(getattr(module, "__spec__", None))
         sys.meta_path.insert(0, self)
 

@@ -9,7 +9,7 @@ import multiprocessing
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from multiprocessing import context, process, reduction, resource_tracker, spawn, util
 from typing import Any
 
@@ -81,7 +81,7 @@ class Descriptors:
             if lock is not None and lock.name is None and sys.platform != "win32":
                 raise TypeError(
                     "it holds a Queue, Value, Lock or the like that only a fork can inherit. Take "
-                    "that from multiprocessing.get_context('spawn') instead"
+                    "that from multiprocessing.get_context('spawn'), or pass start_method='fork'"
                 )
         reducer = reduction.ForkingPickler._extra_reducers.get(kind)  # type: ignore[attr-defined]
         module = getattr(reducer, "__module__", None)
@@ -95,11 +95,15 @@ class Descriptors:
         """A descriptor that becomes readable in a client when the trainer has gone."""
         if sys.platform == "win32":
             return None
-        ends = os.pipe()
-        self.inherited.append(ends[0])
-        for end in ends:
+        reading, self._writing = os.pipe()
+        self.inherited.append(reading)
+        for end in (reading, self._writing):
             self._closing.callback(os.close, end)
-        return ends[0]
+        return reading
+
+    def close_trainers_end(self) -> None:
+        """In a fork of the trainer, which would keep the sentinel from becoming readable."""
+        os.close(self._writing)
 
     def close(self) -> None:
         self._closing.close()
@@ -126,6 +130,7 @@ class ProcessSettings:
             for each in loggers
             if isinstance(each, logging.Logger) and each.level
         }
+        self._disabled = logging.root.manager.disable
         # Categories go by name: a class would import its package, such as torch, in every client.
         self._filters: list[Any] = [
             (action, message, (category.__module__, category.__name__), *rest)
@@ -134,14 +139,12 @@ class ProcessSettings:
         ]
         self._float_errors: Any = {k: v for k, v in np.geterr().items() if v not in ("call", "log")}
         self._recursion_limit = sys.getrecursionlimit()
-        self._sentinel = descriptors.sentinel()
         # With a tracker of its own, a client would unlink the trainer's SharedMemory as it ends.
         tracker = resource_tracker._resource_tracker._fd  # type: ignore[attr-defined]
         self._tracker = tracker and descriptors.duplicate_for_child(tracker)
         self._inherited = list(descriptors.inherited)
 
-    def run_as(self, identity: multiprocessing.Process, work: Callable[[], None]) -> int:
-        """Do the work as that process of `multiprocessing`'s, and clean up as one does."""
+    def install(self) -> None:
         spawn.prepare(self._preparation)
         if "" in sys.path and (first := self._preparation["orig_dir"]) not in (None, os.getcwd()):
             sys.path.insert(sys.path.index(""), first)  # the trainer has changed folder since
@@ -149,14 +152,13 @@ class ProcessSettings:
         os.environ.update(self._variables)
         for name, level in self._levels.items():
             logging.getLogger(name).setLevel(level)
+        logging.disable(self._disabled)
         self._filter_warnings()
         np.seterr(**self._float_errors)
         sys.setrecursionlimit(self._recursion_limit)
         resource_tracker._resource_tracker._fd = self._tracker  # type: ignore[attr-defined]
         for descriptor in self._inherited:
             os.set_inheritable(descriptor, False)
-        identity._target = work  # type: ignore[attr-defined]
-        return int(identity._bootstrap(self._sentinel))  # type: ignore[attr-defined]
 
     def _filter_warnings(self) -> None:
         warnings.resetwarnings()

@@ -1,103 +1,134 @@
-"""`Local`'s fleet: gives its processes their work, and reads their reports."""
+"""`Local`'s fleets: give their processes their work, and have a template fork them."""
 
 import contextlib
-import logging
 import multiprocessing
-import subprocess
+import sys
 from collections.abc import Mapping, Sequence
+from functools import partial
 
-from stepwire._processes.command_lines import command, under_subreaper
-from stepwire.launch._jobs import GRACE, Job, pack_jobs
-from stepwire.launch._local_clients import shared_file
-from stepwire.launch._local_clients.children import Child, Children
+from stepwire._errors import BridgeError
+from stepwire._launcher import Share
+from stepwire._processes.children import Child, Program, Spawned
+from stepwire._processes.command_lines import command
+from stepwire._processes.template import Template
+from stepwire._wording import printable
+from stepwire.launch._jobs import Job, pack_jobs
+from stepwire.launch._local_clients import template_main
+from stepwire.launch._local_clients.client_main import Inheritance, Plan
+from stepwire.launch._local_clients.console import Console
+from stepwire.launch._local_clients.coverage_data import CoverageData
 from stepwire.launch._local_clients.inheritance import (
     Descriptors,
     ProcessSettings,
     flags_and_variables,
 )
+from stepwire.launch._process_fleet import ProcessFleet
+from stepwire.launch._trainer_state.generators import Generators
 from stepwire.launch._trainer_state.module_state import ModuleState
 from stepwire.launch._trainer_state.packing import Packer
 
-log = logging.getLogger("stepwire")
+# On macOS, a fork of a process that has imported numpy can crash in the system's libraries.
+HAS_SAFE_FORK = sys.platform == "linux"
+_TROUBLE_LIMIT = 20_000
 
 
-class _ReportingChild(Child):
-    """A client that tells its id and its trouble through the shared file."""
-
-    def __init__(self, process: "subprocess.Popen[bytes]", report: shared_file.Report) -> None:
-        super().__init__(process)
-        self.report = report
-
-    def client_pid(self) -> int:
-        return self.report.pid
-
-    def trouble(self) -> str:
-        return self.report.trouble
-
-
-class Processes(Children[_ReportingChild]):
+class _LocalFleet(ProcessFleet):
     """Owns all that is needed to start a replacement as the first client was started."""
 
     def __init__(self, jobs: Sequence[Job], variables: Mapping[str, str]) -> None:
-        flags, inherited = flags_and_variables()
-        self._command = under_subreaper(command("_local_clients.client_main", flags), GRACE)
-        self._jobs, self._variables = jobs, {**inherited, **variables}
-        self._turns = [0] * len(jobs)
-        self._warned_of_seeding = False
-        self._uncarried: set[str] = set()
+        self._jobs, self._variables = jobs, variables
         super().__init__([job.slots.start for job in jobs])
 
+    def _plans(self) -> list[Plan]:
+        closing = self._resources.enter_context
+        self._descriptors = closing(contextlib.closing(Descriptors()))
+        self._console = closing(contextlib.closing(Console()))
+        coverage = closing(contextlib.closing(CoverageData()))
+        shared = self._descriptors.sentinel(), self._console.address, coverage.settings
+        # A daemon could have no children. Each Process takes the trainer's next number.
+        return [Plan(multiprocessing.Process(daemon=False), *shared) for _ in self._jobs]
+
+    def _trouble(self, child: Child) -> str:
+        return printable(child.words(), _TROUBLE_LIMIT, lines=True)
+
+    def is_being_debugged(self) -> bool:
+        return self._console.is_taken()
+
+
+class ForksOfTrainer(_LocalFleet):
+    """Its template is a fork of the trainer, so nothing needs to be carried."""
+
     def _prepare(self) -> None:
-        jobs = self._jobs
-        self._descriptors = self._resources.enter_context(contextlib.closing(Descriptors()))
+        plans = self._plans()
+        self._places.write([])
+        parts = self._places.file.fileno(), self._descriptors, self._variables, self._jobs, plans
+        self._template = Template.of_this_process(partial(template_main.as_fork, *parts))
+        self._resources.callback(self._template.close)
+
+    def _start(self, index: int) -> Child:
+        if self._template.process.poll() is not None:
+            raise BridgeError(
+                "A lost client cannot be replaced, since the fork of the trainer from which the "
+                "clients come has been killed, and the trainer has changed since it was made."
+            )
+        return self._template.start(self._places, index)
+
+
+class FreshClients(_LocalFleet):
+    """Its clients come from fresh interpreters, and are given what they need of the trainer."""
+
+    def __init__(
+        self, jobs: Sequence[Job], variables: Mapping[str, str], module_values: bool
+    ) -> None:
+        self._flags, inherited = flags_and_variables()
+        self._module_values = module_values
+        self._templates: dict[frozenset[tuple[str, str]], Template] = {}
+        super().__init__(jobs, {**inherited, **variables})
+
+    def _prepare(self) -> None:
+        jobs, plans = self._jobs, self._plans()
         packer = Packer(self._descriptors.reduce)
+        alone = command("_local_clients.client_main", self._flags)
+        for job in jobs:
+            packer.add_bytes(
+                Program(alone[0], alone, {**self._variables, **job.environ}, False).pack()
+            )
         with self._descriptors.spawning():
             packed = pack_jobs(jobs, packer)
-            settings = ProcessSettings(self._descriptors)
-            state = ModuleState(packer)
-            # A daemon could have no children. Each Process takes the trainer's next number.
-            self._parts = [
-                packer.add((settings, state, multiprocessing.Process(daemon=False), job))
-                for job in packed
+            inheritance = Inheritance(ProcessSettings(self._descriptors), Generators())
+            parts = [
+                packer.add((plan, inheritance, job))
+                for plan, job in zip(plans, packed, strict=True)
             ]
-        self._file = self._resources.enter_context(shared_file.create(packer.parts, len(jobs)))
-        self._reports = self._resources.enter_context(
-            shared_file.map_reports(self._file, len(jobs))
-        )
+        if HAS_SAFE_FORK:  # they import their libraries while the modules are recorded
+            modules = template_main.worth_importing(packer.mentioned)
+            self._command = [*command("_local_clients.template_main", self._flags), *modules]
+            for job in jobs:
+                self._template_of(job)
+        packer.add((ModuleState.record(packer) if self._module_values else None, parts))
+        self._places.write(packer.parts)
 
-    def _start(self, index: int, predecessor: int) -> _ReportingChild:
-        self._turns[index] += 1
-        turn = self._turns[index]
-        process = subprocess.Popen(
-            [*self._command, *map(str, (index, self._parts[index], turn, predecessor))],
-            stdin=self._file,
-            env={**self._variables, **self._jobs[index].environ},
-            cwd=self._folder,
-            pass_fds=self._descriptors.inherited,
-        )
-        return _ReportingChild(process, shared_file.Report(self._reports, index, turn))
-
-    def _report(self) -> None:
-        self._warn_of_seeding()
-        self._warn_of_uncarried()
-
-    def _warn_of_seeding(self) -> None:
-        seeders = (child.report.seeded for child in self._latest.values())
-        if not self._warned_of_seeding and (seeder := next(filter(None, seeders), "")):
-            self._warned_of_seeding = True
-            log.warning(
-                "Envs that share a process call %s, so they draw from one generator, and the run "
-                "depends on the number of clients. Give Local as many clients as there are envs, "
-                "or use each env's own np_random.",
-                seeder,
+    def _template_of(self, job: Job) -> Template:
+        """Libraries read variables as they are imported, so each `environ` has its own."""
+        key = _chosen_variables(job)
+        if key not in self._templates or self._templates[key].process.poll() is not None:
+            is_shared = sum(_chosen_variables(each) == key for each in self._jobs) > 1
+            self._templates[key] = Template.fresh(
+                self._command,
+                self._descriptors.inherited,
+                stdin=self._places.file,
+                env={**self._variables, **(dict(key) if is_shared else job.environ)},
+                cwd=self._folder,
             )
+            self._resources.callback(self._templates[key].close)
+        return self._templates[key]
 
-    def _warn_of_uncarried(self) -> None:
-        lines = {line for child in self._latest.values() for line in child.report.uncarried}
-        if new := sorted(lines - self._uncarried):
-            self._uncarried |= lines
-            log.warning(
-                "The trainer's value of %s cannot be sent, so clients keep what their own import "
-                "gave them. If the env needs it, set it in the env's factory.",
-                " and of ".join(new),
-            )
+    def _start(self, index: int) -> Child:
+        if HAS_SAFE_FORK:
+            return self._template_of(self._jobs[index]).start(self._places, index)
+        return Spawned(self._places, index, cwd=self._folder, pass_fds=self._descriptors.inherited)
+
+
+def _chosen_variables(job: Job) -> frozenset[tuple[str, str]]:
+    """Without those that only say which client it is."""
+    return frozenset(item for item in job.environ.items() if item[0] not in Share(0, 0, 0).environ)

@@ -11,7 +11,7 @@ from typing import Any
 
 from stepwire._errors import BridgeError
 from stepwire._processes.command_lines import command
-from stepwire._processes.sigterm import outlive
+from stepwire._processes.lookup import outlive
 from stepwire._wording import printable
 
 log = logging.getLogger("stepwire")

@@ -20,7 +20,7 @@ from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec
 
 from stepwire._errors import BridgeError
-from stepwire.launch._trainer_state.own_code import SCRIPT_NAMES
+from stepwire.launch._trainer_state.modules import SCRIPT_NAMES
 from stepwire.launch._trainer_state.packing import Packer, Unpacker
 from stepwire.launch._trainer_state.pettingzoo_registry import PackedPettingZoo
 

@@ -35,7 +35,7 @@ class ImportHooks:
         if name not in self._hooks:
             return None
         spec = find_spec_after(self, name, path, target)
-        if spec and spec.loader:
+        if spec and hasattr(spec.loader, "exec_module"):
             spec.loader = _Loader(spec.loader, partial(self._run, name))  # type: ignore[assignment]
         return spec
 

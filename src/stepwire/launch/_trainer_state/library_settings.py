@@ -1,24 +1,18 @@
-"""Carries what a script has set in installed libraries, whose modules are too many to record.
+"""Finds what a script has set in installed libraries, whose modules are too many to record.
 
 That is the usual process-wide settings, and what statements at the script's top level assign.
 """
 
 import ast
 import contextlib
-import operator
+import inspect
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterator
 from functools import partial
-from types import FunctionType, ModuleType
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from stepwire.launch._trainer_state.own_code import own_and_library_modules
-from stepwire.launch._trainer_state.packing import Packer, Unpacker
-from stepwire.launch._trainer_state.script import assigned_in
-from stepwire.launch._trainer_state.snapshot import look_up
+from stepwire.launch._trainer_state.modules import SCRIPT_NAMES, look_up
 
 # By module: the function that reads a setting, and the one that takes its result.
 _USUAL = {
@@ -35,93 +29,70 @@ _USUAL = {
 }
 
 
-@dataclass(frozen=True)
-class Setting:
+class Setting(NamedTuple):
+    module: str  # after whose import it is applied
     name: str
-    source: int | str  # the part with a function that is given the module, or why there is none
+    value: Any
+    apply: Callable[[Any], None]
 
 
-# A module's name, a setting's name, and what puts the setting in place in that module.
-_Found = tuple[str, str, Callable[[ModuleType], None]]
+def script_source() -> str:
+    """Empty for a notebook or `python -c`."""
+    with contextlib.suppress(OSError, TypeError):
+        return inspect.getsource(sys.modules["__main__"])
+    return ""
 
 
-def pack_settings(packer: Packer, syntax: list[ast.AST]) -> dict[str, list[Setting]]:
-    """By the module after whose import they are applied."""
-    settings: dict[str, list[Setting]] = {}
-    for module, name, apply in (*_usual(), *_seeds(syntax), *_assignments(syntax)):
-        try:
-            source: int | str = packer.add(apply)
-        except Exception as error:
-            source = str(error)
-        settings.setdefault(module, []).append(Setting(name, source))
-    return settings
+def top_level_targets() -> list[ast.Attribute | ast.Subscript]:
+    """Such as `config.SCALE`, if assigned outside functions, classes and the `__main__` guard."""
+    nodes: list[ast.AST] = []
+    with contextlib.suppress(SyntaxError):  # an edit is in progress
+        nodes.append(ast.parse(script_source()))
+    for node in nodes:
+        nodes += filter(_always_runs, ast.iter_child_nodes(node))
+    targets = (node for node in nodes if isinstance(node, (ast.Attribute, ast.Subscript)))
+    return [node for node in targets if isinstance(node.ctx, ast.Store)]
 
 
-def apply_settings(
-    settings: list[Setting],
-    unpacker: Unpacker,
-    tell: Callable[[str], None],
-    module: ModuleType,
-    execute: Callable[[], None],
-) -> None:
-    execute()
-    for setting in settings:
-        try:
-            if isinstance(setting.source, str):
-                raise TypeError(setting.source)
-            unpacker.load(setting.source)(module)
-        except Exception as error:
-            tell(f"{setting.name} ({error})")
+def _always_runs(node: ast.AST) -> bool:
+    if isinstance(node, ast.If):
+        return "__name__" not in ast.unparse(node.test)
+    return not isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda))
 
 
-def _usual() -> Iterator[_Found]:
+def usual_settings() -> Iterator[Setting]:
     for module, pairs in _USUAL.items():
         for read, write in pairs:
             # It may not be imported, or be a version that lacks the setting or refuses to read it.
             with contextlib.suppress(AttributeError, RuntimeError):
                 value = getattr(sys.modules.get(module), read)()
-                yield module, f"{module}.{read}()", partial(_set, read, write, value)
+                yield Setting(
+                    module, f"{module}.{read}()", value, partial(_set, module, read, write)
+                )
 
 
-def _set(read: str, write: str, value: Any, module: ModuleType) -> None:
-    current = getattr(module, read)()
+def _set(module: str, read: str, write: str, value: Any) -> None:
+    current = look_up(module, read)()
     if write == "set_num_threads":  # no more than this client's share of the cores
         value = min(value, current)
     if value != current:
-        getattr(module, write)(value)
+        look_up(module, write)(value)
 
 
-def _seeds(syntax: list[ast.AST]) -> Iterator[_Found]:
-    """After `np.random.seed(0)` at the top level, every kind of child starts from that seed.
-
-    After one elsewhere only a fork does, and clients that draw the same numbers are seldom meant.
-    """
-    if not any(isinstance(s, ast.Call) and "seed" in ast.unparse(s.func) for s in syntax):
-        return
-    # `np.random.seed` takes the sequence away.
-    if np.random.get_bit_generator().seed_seq is None:  # type: ignore[attr-defined]
-        yield "numpy.random", "its seed", operator.methodcaller("set_state", np.random.get_state())
-    # The seed that torch picks for itself has 64 bits.
-    if (torch := sys.modules.get("torch")) and torch.initial_seed() < 1 << 32:
-        yield "torch", "its seed", operator.methodcaller("set_rng_state", torch.get_rng_state())
-
-
-def _assignments(syntax: list[ast.AST]) -> Iterator[_Found]:
-    """Such as `CartPoleEnv.metadata["render_fps"] = 5`, each with the value that is there now."""
-    targets = assigned_in(syntax)
-    libraries = own_and_library_modules()[1] if targets else {}
+def assignments(targets: list[Any], carried: Container[str]) -> Iterator[Setting]:
+    """Such as `cv2.config.LIMIT = 5`, each with the value that is there now."""
     for target in targets:
         try:
             module, path, owner = _locate(ast.unparse(target.value).split("."))
             is_item = isinstance(target, ast.Subscript)
-            key = (
-                target.attr if isinstance(target, ast.Attribute) else ast.literal_eval(target.slice)
-            )
+            key = ast.literal_eval(target.slice) if is_item else target.attr
             value = owner[key] if is_item else getattr(owner, key)
         except Exception:  # it is not in a module or a class, or the script has not got that far
             continue
-        if module in libraries and module.partition(".")[0] not in sys.stdlib_module_names:
-            yield module, ast.unparse(target), partial(_assign, path, key, is_item, value)
+        others = module in carried or module in ("", *SCRIPT_NAMES)
+        if not others and module.partition(".")[0] not in sys.stdlib_module_names:
+            apply = partial(_assign, module, path, key, is_item)
+            yield Setting(module, ast.unparse(target), value, apply)
 
 
 def _locate(names: list[str]) -> tuple[str, str, Any]:
@@ -139,11 +110,9 @@ def _locate(names: list[str]) -> tuple[str, str, Any]:
     return module, ".".join(path), value
 
 
-def _assign(path: str, key: Any, is_item: bool, value: Any, module: ModuleType) -> None:
-    owner = look_up(module.__name__, path)
+def _assign(module: str, path: str, key: Any, is_item: bool, value: Any) -> None:
+    owner = look_up(module, path)
     if is_item:
         owner[key] = value
-    elif isinstance(value, FunctionType) and getattr(owner, key, None) is value:
-        raise TypeError("its name means something else in a new process")
     else:
         setattr(owner, key, value)

@@ -1,31 +1,191 @@
 """What a training script has set in modules, which a client gets without running the script."""
 
-from collections.abc import Callable
+import contextlib
+import linecache
+import re
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
+from types import ModuleType
+from typing import Any, NoReturn
 
-from stepwire.launch._trainer_state.importing import AroundImport, ImportHooks
-from stepwire.launch._trainer_state.library_settings import apply_settings, pack_settings
+from stepwire.launch._trainer_state import library_settings
+from stepwire.launch._trainer_state.anatomy import Anatomy
+from stepwire.launch._trainer_state.checking import Checker, Difference
+from stepwire.launch._trainer_state.generators import keeping_generators
+from stepwire.launch._trainer_state.importing import ImportHooks
+from stepwire.launch._trainer_state.library_settings import Setting
+from stepwire.launch._trainer_state.modules import (
+    LibraryGlobals,
+    env_modules,
+    imported,
+    own_modules,
+)
 from stepwire.launch._trainer_state.packing import Packer, Unpacker
 from stepwire.launch._trainer_state.restoring import Restorer
-from stepwire.launch._trainer_state.script import assigned_in, top_level_syntax
-from stepwire.launch._trainer_state.snapshot import pack_own_modules
+from stepwire.launch._trainer_state.set_up_runs import SetUps
+from stepwire.launch._trainer_state.snapshot import Recorder, Snapshot
+
+# A statement, or a call such as `import_module(...)`. A false match only sends more than is needed.
+_IMPORT = re.compile(r"(?:from\s+\S+\s+)?import\w*\s*(?:\([^)]*\)|.*)")
 
 
+@dataclass(frozen=True)
 class ModuleState:
-    """Owns the numbers of the parts that hold it. A client loads one when it imports the module."""
+    """Where the trainer's values are in the parts. Loading this runs no code of the user's."""
 
-    def __init__(self, packer: Packer) -> None:
-        syntax = top_level_syntax()
-        self._libraries = pack_settings(packer, syntax)
-        self._assigned = {getattr(target, "attr", "") for target in assigned_in(syntax)}
-        self._own = pack_own_modules(packer)
+    parts: list[int]  # of each table
+    tables: dict[str, int]  # of each carried module
+    settings: list[Setting]  # each with a table in the place of its value
+    imported: set[str]  # apart from the standard library
+    own_files: list[str]
+    script: str  # its source, or a notebook's cells
+    assigned: set[str]  # the attributes that the script's top level assigns
 
-    def install(self, unpacker: Unpacker, tell: Callable[[str], None]) -> None:
-        """`tell` is given each value that differs from the trainer's and cannot be had."""
-        restorer = Restorer(unpacker, self._assigned, tell)
-        hooks: dict[str, AroundImport] = {
-            name: partial(apply_settings, settings, unpacker, tell)
-            for name, settings in self._libraries.items()
+    @classmethod
+    def record(cls, packer: Packer) -> "ModuleState":
+        """Call it after the envs are packed, which tells what they name."""
+        own = own_modules()
+        of_envs = env_modules() - own
+        modules, carried = imported(), own | of_envs
+        recorder, anatomy = Recorder(packer, carried), Anatomy(carried)
+        targets = library_settings.top_level_targets()
+        found = *library_settings.usual_settings(), *library_settings.assignments(targets, carried)
+        settings = [s._replace(value=recorder.record({0: s.value}, fresh=s.value)) for s in found]
+        needed = _needed(own, packer.mentioned)
+        needed |= {name for name in of_envs if name.partition(".")[0] in packer.mentioned}
+        tables = {
+            name: recorder.record(anatomy.dissect(sys.modules[name])[1], whole=name in needed)
+            for name in sorted(filter(carried.__contains__, modules), key=lambda n: n not in needed)
         }
-        hooks |= {name: partial(restorer.run_import, part) for name, part in self._own.items()}
-        ImportHooks(hooks).install()
+        cells = getattr(sys.modules["__main__"], "_ih", [])  # IPython's inputs
+        script = "\n".join([library_settings.script_source(), *sys.orig_argv, *map(str, cells)])
+        files = [modules[name]["__file__"] for name in own]
+        assigned = {getattr(target, "attr", "") for target in targets}
+        others = {n for n in modules if n.partition(".")[0] not in sys.stdlib_module_names}
+        return cls(recorder.tables, tables, settings, others, files, script, assigned)
+
+
+def _needed(own: set[str], words: set[str]) -> set[str]:
+    """The own modules that import statements lead to from these words, which it adds to."""
+    needed: set[str] = set()
+    while new := {name for name in own - needed if name.rpartition(".")[2] in words}:
+        needed |= new
+        for name in new:
+            source = "".join(linecache.getlines(str(sys.modules[name].__file__)))
+            words.update(re.findall(r"\w+", " ".join([name, *_IMPORT.findall(source)])))
+    return needed
+
+
+class ModuleCarrier:
+    """Gives each module that a client imports the trainer's values, and then checks them.
+
+    It owns the batch: the modules of the import that is under way, which are checked at its end.
+    """
+
+    def __init__(self, state: ModuleState, unpacker: Unpacker) -> None:
+        self._state, self._tables = state, dict(state.tables)
+        snapshot, self._anatomy = Snapshot(unpacker, state.parts), Anatomy(state.tables)
+        self._libraries = LibraryGlobals(state.tables)
+        self._checker = Checker(snapshot, self._anatomy)
+        self._restorer = Restorer(snapshot, self._anatomy, self._checker, self._libraries)
+        self._set_ups = SetUps(self._anatomy, self._restorer, state.assigned, self._sources)
+        self._batch: dict[str, tuple[int, Any]] = {}
+        self._guarded: list[Any] = []  # checked objects that a later import might change again
+        self._depth = 0
+        self._fatal: Exception | None = None
+
+    def settle_unchanged(self) -> None:
+        """In a template: spare every client the modules that are like the trainer's already."""
+        self._libraries.update()
+        for name in [name for name in imported() if name in self._tables]:
+            differences, pairs = self._check({name: (self._tables[name], sys.modules[name])})
+            if not differences:
+                self._checker.settle(pairs)
+                del self._tables[name]
+
+    def install(self, stop: Callable[[str], NoReturn]) -> None:
+        """`stop` is given what differs from the trainer's and cannot be had."""
+        self._stop = stop
+        waiting = self._tables.keys() | {setting.module for setting in self._state.settings}
+        present = [name for name in imported() if name in waiting]
+        absent = (self._state.imported | waiting) - sys.modules.keys()
+        ImportHooks({name: partial(self._run_import, name) for name in absent}).install()
+        with self._in_batch():
+            for name in present:
+                self._restore(sys.modules[name], name)
+
+    def _run_import(self, name: str, module: ModuleType, execute: Callable[[], None]) -> None:
+        with self._in_batch():
+            self._execute(execute) if name in self._tables else execute()
+            self._restore(module, name)
+
+    @contextlib.contextmanager
+    def _in_batch(self) -> Iterator[None]:
+        """The trainer's values already hold what these imports do to other modules."""
+        self._depth += 1
+        try:
+            if self._depth > 1:
+                yield
+                return
+            with keeping_generators():
+                try:
+                    with self._restorer.undoing(self._guarded):
+                        yield
+                finally:
+                    self._finish_batch()
+        finally:
+            self._depth -= 1
+
+    def _execute(self, execute: Callable[[], None]) -> None:
+        try:
+            execute()
+        except Exception as error:
+            if not self._restorer.changes or error is self._fatal:
+                raise
+            # It may have refused to register a name that the trainer's table has already.
+            with self._restorer.undoing(()):
+                for change in self._restorer.changes.values():
+                    self._restorer.set_members(change.owner, change.fresh)
+                try:
+                    execute()
+                except Exception as again:
+                    self._fatal = again
+                    raise again from None
+
+    def _restore(self, module: ModuleType, name: str) -> None:
+        if name in self._tables:
+            self._batch[name] = self._tables[name], module
+            self._restorer.restore(module, self._tables[name])
+        for setting in [each for each in self._state.settings if each.module == name]:
+            holder: dict[int, Any] = {}
+            self._batch[setting.name] = setting.value, holder
+            self._restorer.restore(holder, setting.value)
+            try:
+                setting.apply(holder[0])
+            except Exception as error:
+                self._stop(f"{setting.name} ({error if holder else 'it cannot be copied'})")
+
+    def _check(self, batch: dict[str, tuple[int, Any]]) -> tuple[list[Difference], dict[Any, Any]]:
+        dissect = self._anatomy.dissect
+        return self._checker.check({n: (t, dissect(owner)[1]) for n, (t, owner) in batch.items()})
+
+    def _finish_batch(self) -> None:
+        differences, pairs = self._check(self._batch)
+        if differences:  # a value may have needed a module that was only half imported
+            self._restorer.forget_pairs()
+            for table, owner in list(self._batch.values()):
+                self._restorer.restore(owner, table)
+            differences, pairs = self._check(self._batch)
+        self._checker.settle(pairs)
+        self._restorer.forget_pairs()
+        self._guarded += [owner for _, owner in self._batch.values()]
+        self._guarded += [each for each in pairs.values() if type(each) in (list, dict, set, type)]
+        self._batch = {}
+        if differences := self._set_ups.arrange(pairs.values(), differences):
+            self._stop(", ".join(list(dict.fromkeys(map(str, differences)))[:5]))
+
+    def _sources(self, but: str) -> Iterator[str]:
+        yield self._state.script
+        yield from ("".join(linecache.getlines(f)) for f in self._state.own_files if f != but)

@@ -18,26 +18,13 @@ import cloudpickle
 import numpy as np
 
 from stepwire._errors import BridgeError
-from stepwire.launch._trainer_state.own_code import SCRIPT_NAMES
+from stepwire.launch._trainer_state.modules import SCRIPT_NAMES
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 LARGE = 1 << 16
 
 # Gives an object's reduction, as `__reduce__` would, or NotImplemented.
 Reducer = Callable[[Any], Any]
-
-
-class NotSmall(Exception):
-    """A value that was to be packed only if it is small."""
-
-
-class _SmallFile(io.BytesIO):
-    """Stops a pickle as soon as it has grown large."""
-
-    def write(self, data: Any) -> int:
-        if self.tell() + memoryview(data).nbytes > LARGE:
-            raise NotSmall
-        return super().write(data)
 
 
 class Packer:
@@ -49,25 +36,16 @@ class Packer:
         self._reducer = reducer
         self._large: dict[int, tuple[int, Any]] = {}  # by id; the value is kept so that ids last
 
-    def add(
-        self,
-        value: Any,
-        names: Sequence[Any] = (),
-        *,
-        reducer: Reducer | None = None,
-        small_only: bool = False,
-    ) -> int:
+    def add(self, value: Any, names: Sequence[Any] = ()) -> int:
         """Returns the part's number. What `names` such as "__main__:Env" refer to goes along."""
-        file = _SmallFile() if small_only else io.BytesIO()
+        file = io.BytesIO()
         self.mention(*(name for name in names if isinstance(name, str) and ":" in name))
         with _script_by_value():
-            _Pickler(file, self, reducer or self._reducer).dump((value, _named_in_script(names)))
-        self.parts.append(file.getvalue())
-        return len(self.parts) - 1
+            _Pickler(file, self, self._reducer).dump((value, _named_in_script(names)))
+        return self.add_bytes(file.getvalue())
 
-    def add_plain(self, value: Any) -> int:
-        """For `load_plain`: a value that needs no more than `pickle`."""
-        self.parts.append(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+    def add_bytes(self, data: bytes) -> int:
+        self.parts.append(data)
         return len(self.parts) - 1
 
     def mention(self, *names: Any) -> None:
@@ -81,7 +59,7 @@ class Packer:
         elif kind not in (bytes, bytearray, str) or len(value) < LARGE:
             return None
         if id(value) not in self._large:
-            self._large[id(value)] = self.add_plain(value), value
+            self._large[id(value)] = self.add_bytes(pickle.dumps(value, -1)), value
         return self._large[id(value)][0]
 
 
@@ -90,10 +68,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(self, file: io.BytesIO, packer: Packer, reducer: Reducer) -> None:
         super().__init__(file)
-        self._packer, self._reducer, self._small_only = packer, reducer, type(file) is _SmallFile
+        self._packer, self._reducer = packer, reducer
 
     def persistent_id(self, value: Any) -> int | None:
-        return None if self._small_only else self._packer.add_if_large(value)
+        return self._packer.add_if_large(value)
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, FunctionType):
@@ -155,27 +133,24 @@ class Unpacker:
     """Owns what a client has loaded from the parts, so that a later part does not undo it."""
 
     def __init__(self, parts: Sequence[bytes | memoryview], python: str = PYTHON) -> None:
-        self._parts, self._python = parts, python
+        self.parts, self._python = parts, python
         self._large: dict[int, Any] = {}
-        self._globals: dict[int, dict[str, Any]] = {}
+        self.globals: dict[int, dict[str, Any]] = {}  # of the script, by their id in the trainer
         self._classes: list[type] = []
 
     def load(self, part: int) -> Any:
-        value, named = _Unpickler(io.BytesIO(self._parts[part]), self).load()
+        value, named = _Unpickler(io.BytesIO(self.parts[part]), self).load()
         vars(sys.modules["__main__"]).update(named)
         return value
 
-    def load_plain(self, part: int) -> Any:
-        return pickle.loads(self._parts[part])
-
     def load_large(self, part: int) -> Any:
         if part not in self._large:
-            self._large[part] = self.load_plain(part)
+            self._large[part] = pickle.loads(self.parts[part])
         return self._large[part]
 
     def find(self, module: str, name: str, find: Callable[[str, str], Any]) -> Any:
         if (module, name) == (__name__, _shared_globals.__name__):
-            return self._globals.setdefault
+            return self.globals.setdefault
         if not module.startswith("cloudpickle."):
             return find(module, name)
         # Only what is sent by value needs cloudpickle, and another Python's bytecode crashes.

@@ -1,198 +1,192 @@
-"""Gives a client's own modules the values that `snapshot` recorded, as each is imported."""
+"""Changes a client's objects until they are like the trainer's, in place wherever that can be.
+
+It does its best and reports nothing, since `checking` has the last word.
+"""
 
 import contextlib
-import pickle
-from collections.abc import Callable
-from types import ModuleType, SimpleNamespace
-from typing import Any
+import importlib
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
-import cloudpickle
-import xxhash
+import numpy as np
 
-from stepwire.launch._trainer_state.packing import Unpacker
-from stepwire.launch._trainer_state.set_up import marks_of_set_up
-from stepwire.launch._trainer_state.snapshot import (
-    PROCESS_BOUND,
-    TOO_LARGE,
-    Node,
-    function_in,
-    label_of,
-    look_up,
-    members_of,
+from stepwire.launch._trainer_state.anatomy import (
+    ABSENT,
+    Anatomy,
+    Members,
+    contents,
+    fill,
+    has_identity,
+    is_argument,
+    is_identical,
+    make,
+    same_atom,
 )
+from stepwire.launch._trainer_state.checking import Checker
+from stepwire.launch._trainer_state.modules import LibraryGlobals, look_up
+from stepwire.launch._trainer_state.snapshot import Node, Reference, Snapshot
 
-_ABSENT = object()
+# They are filled last. Nothing is made from their contents, and most cycles lead through them.
+_LATER = ("class", "function", "cell")
 
 
-class _Unavailable(Exception):
-    """The trainer's value cannot be had here."""
+class Change(NamedTuple):
+    """An object that differed from the trainer's."""
+
+    owner: Any
+    name: Any  # the key under which it was found
+    fresh: Members  # as this client's import had left them
 
 
 class Restorer:
-    """Owns the pairing of the trainer's objects with this client's, and the changes to those."""
+    """Owns the changes that it has made, and the pairs of objects that are not yet checked."""
 
-    def __init__(self, unpacker: Unpacker, assigned: set[str], tell: Callable[[str], None]) -> None:
-        self._unpacker, self._tell = unpacker, tell
-        self._assigned = assigned  # by the script itself, so they are settings
-        self._paired: dict[int, Any] = {}  # by the trainer's id
-        self._taken: dict[int, Any] = {}  # by ours
-        # Each changed object, with its members as its import left them, and as they should be.
-        self._changed: dict[int, tuple[Any, dict[Any, Any], dict[Any, Any]]] = {}
-        self._depth = 0
-        self._unfinished: list[tuple[ModuleType, dict[str, Any]]] = []
-        self._missed: dict[str, str] = {}
-        self._fatal: Exception | None = None
+    def __init__(
+        self, snapshot: Snapshot, anatomy: Anatomy, checker: Checker, libraries: LibraryGlobals
+    ) -> None:
+        self._snapshot, self._anatomy, self._checker = snapshot, anatomy, checker
+        self._libraries = libraries
+        self.changes: dict[int, Change] = {}  # by the owner's id
+        self._later: deque[tuple[Any, Node, Any]] = deque()
+        self._edits = 0
+        self.forget_pairs()
 
-    def run_import(self, part: int, module: ModuleType, execute: Callable[[], None]) -> None:
-        """The trainer's values already hold what this import does to other modules."""
-        if not self._depth:
-            for key, (owner, fresh, _) in self._changed.items():
-                self._changed[key] = owner, fresh, members_of(owner)  # with the env's own changes
-        self._depth += 1
-        try:
-            self._execute(execute)
-            self._unfinished.append((module, self._unpacker.load_plain(part)))
-            self._restore(*self._unfinished[-1], last_try=False)
-            while self._depth == 1 and self._unfinished:
-                self._restore(*self._unfinished[0], last_try=True)
-        finally:
-            self._depth -= 1
+    def forget_pairs(self) -> None:
+        self._paired: dict[Reference, Any] = {}
+        self._taken: set[int] = set()
 
-    def _execute(self, execute: Callable[[], None]) -> None:
-        try:
-            execute()
-        except Exception as error:
-            if not self._changed or error is self._fatal:
-                raise
-            # It may have refused to register a name that the trainer's table has already.
-            for owner, fresh, _ in self._changed.values():
-                _set_members(owner, fresh)
+    def restore(self, owner: Any, table: int) -> None:
+        """Give a module or a dict the members with which that table begins."""
+        self._libraries.update()
+        self._later.append((owner, self._snapshot[table, 0], None))
+        while self._later:
+            with contextlib.suppress(Exception):
+                self._update(*self._later.popleft())
+
+    def _update(self, owner: Any, node: Node, name: Any, is_new: bool = False) -> None:
+        edits, before = self._edits, self._anatomy.dissect(owner)[1]
+        wanted, failed = {}, False
+        for key, reference in node.members.items():
+            mine = before.get(key, ABSENT)
             try:
-                execute()
-            except Exception as again:
-                self._fatal = again
-                raise again from None
-        finally:
-            for owner, _, wanted in self._changed.values():
-                _set_members(owner, wanted)
+                value = mine if is_argument(key) else self._value_for(reference, mine, key)
+            except Exception:
+                value, failed = mine, True
+            if value is not ABSENT:
+                wanted[key] = value
+        (kind, *_), now = self._anatomy.dissect(owner)  # an import may have changed it meanwhile
+        kind = kind if node.label == ("module",) else node.label[0]
+        if kind == "reduced":  # its members are made anew each time
+            now = before
+        same = is_identical(
+            wanted, now if kind == "dict" else {k: now[k] for k in wanted if k in now}
+        )
+        same = same and len(wanted) == len(now)
+        if (failed or not same) and not is_new:
+            self.changes.setdefault(id(owner), Change(owner, name, before))
+        # A set's or a dict's hashes, and whatever a state stands for, follow a changed member.
+        if not same or (self._edits != edits and kind in ("reduced", "set", "dict")):
+            self._edits += kind not in _LATER
+            fill(owner, kind, wanted, now)
+            if wanted.get(("digest",)) != now.get(("digest",)):
+                data = np.frombuffer(self._snapshot.unpacker.parts[node.source], owner.dtype)
+                _overwrite(owner, data.reshape(owner.shape))
 
-    def _restore(self, module: ModuleType, nodes: dict[str, Any], last_try: bool) -> None:
-        """A value may name a module that is only half imported, so a failure is tried again."""
-        self._update(module, nodes, module.__name__)
-        missed = [path for path in self._missed if path.startswith(module.__name__ + ".")]
-        if last_try or not missed:
-            self._unfinished = [each for each in self._unfinished if each[0] is not module]
-        for path in missed:
-            reason = self._missed.pop(path)
-            if last_try:
-                self._tell(f"{path} ({reason})")
+    def _value_for(self, reference: Any, mine: Any, name: Any) -> Any:
+        if type(reference) is not tuple:
+            return mine if same_atom(reference, mine) else reference
+        for pairs in (self._checker.settled, self._paired):
+            if reference in pairs:
+                return pairs[reference]
+        node = label, members, _ = self._snapshot[reference]
+        if label[0] == "named":
+            return _not_none(look_up(*label[1:]))
+        my_label, my_members = self._anatomy.dissect(mine)
+        fits = my_label == label and (label[0] == "opaque" or self._is_free(mine))
+        if label[0] in ("opaque", "large"):
+            return self._pair(reference, _not_none(mine if fits else None))
 
-    def _update(self, owner: Any, nodes: dict[Any, Any], path: str) -> None:
-        before, wanted, failed = members_of(owner), {}, set()
-        for key, node in nodes.items():
-            mine = before.get(key, _ABSENT)
-            try:
-                wanted[key] = self._value_for(node, mine, f"{path}.{key}")
-            except _Unavailable as error:
-                failed.add(key)
-                if mine is not _ABSENT:
-                    wanted[key] = mine
-                if not _seems_unchanged(node, mine):
-                    self._missed[f"{path}.{key}"] = str(error)
-        for name in set(marks_of_set_up(owner, before, wanted, failed)) - self._assigned:
-            wanted[name] = before[name]
-            self._missed[f"{path}.{name}"] = "it records a set-up that each process does for itself"
-        if not _are_identical(before, wanted):
-            _set_members(owner, wanted)
-            fresh = self._changed.get(id(owner), (owner, before))[1]
-            self._changed[id(owner)] = owner, fresh, wanted
-
-    def _value_for(self, node: Any, mine: Any, path: str) -> Any:
-        if type(node) is not Node:
-            same = type(mine) is type(node) and pickle.dumps(mine) == pickle.dumps(node)
-            return mine if same else node
-        if node.identity in self._paired:
-            return self._paired[node.identity]
-        if node.members is None:
-            value = self._fetch(node, mine)
-            if value is not mine and isinstance(node.source, int) and self._fits(node, mine):
-                value = mine if (ours := _digest(mine)) and ours == _digest(value) else value
-            return self._pair(node, value)
-        if node.label == ("builtins", "tuple"):
-            old = members_of(mine) if type(mine) is tuple else {}
-            new = [self._value_for(n, old.get(i, _ABSENT), path) for i, n in node.members.items()]
-            same = type(mine) is tuple and _are_identical(old, dict(enumerate(new)))
-            return self._pair(node, mine if same else tuple(new))
-        is_new = not self._fits(node, mine)
-        value = self._pair(node, self._fetch(node, mine) if is_new else mine)
-        self._update(value, node.members, path)
-        if lacking := [each for each in self._missed if each.startswith(path + ".")]:
-            del self._paired[node.identity], self._taken[id(value)]  # for the next try
-            if is_new and node.is_class_of_it:
-                reasons = [self._missed.pop(each) for each in lacking]
-                raise _Unavailable(reasons[0])
+        is_tuple, edits = label[0] in ("tuple", "frozenset"), self._edits
+        candidates = my_members if fits else {}
+        arguments = {
+            key: self._value_for(each, candidates.get(key, ABSENT), name)
+            for key, each in members.items()
+            if is_tuple or is_argument(key)
+        }
+        if reference in self._paired:  # by way of a cycle
+            return self._paired[reference]
+        mine_had = {k: v for k, v in candidates.items() if is_tuple or is_argument(k)}
+        fits = fits and is_identical(arguments, mine_had) and (is_tuple or self._edits == edits)
+        if fits and ("state",) in members and not has_identity(mine):  # others may share it
+            state = my_members.get(("state",), ABSENT)
+            fits = self._value_for(members["state",], state, name) is state and self._edits == edits
+        value = self._pair(reference, mine if fits else self._make(node, arguments))
+        if label[0] in _LATER:
+            self._later.append((value, node, name))
+        elif not is_tuple:
+            self._update(value, node, name, is_new=not fits)
         return value
 
-    def _fits(self, node: Node, mine: Any) -> bool:
-        return mine is not _ABSENT and id(mine) not in self._taken and label_of(mine) == node.label
+    def _is_free(self, mine: Any) -> bool:
+        """Whether it may be changed: it stands for no other object, and is no library's."""
+        taken = id(mine) in self._taken or id(mine) in self._checker.settled_ids
+        is_value = not has_identity(mine) and not self._anatomy.is_users(type(mine).__module__)
+        return is_value or not (taken or self._libraries.name_of(mine))
 
-    def _pair(self, node: Node, value: Any) -> Any:
-        self._paired[node.identity] = self._taken[id(value)] = value
+    def _pair(self, reference: Reference, value: Any) -> Any:
+        self._paired[reference] = value
+        self._taken.add(id(value))
         return value
 
-    def _fetch(self, node: Node, mine: Any) -> Any:
-        source = node.source
-        if isinstance(source, str):
-            raise _Unavailable(source)
+    def _make(self, node: Node, arguments: Members) -> Any:
+        (kind, *_), _, source = node
+        unpacker, names = self._snapshot.unpacker, None
+        if kind in ("tuple", "frozenset"):
+            return (tuple if kind == "tuple" else frozenset)(contents(arguments))
+        if kind == "class":
+            return unpacker.load(source) if type(source) is int else look_up(*source)
+        if kind == "function" and source:
+            names = unpacker.globals.setdefault(source[0], {"__name__": source[1]})
+            for submodule in source[2]:
+                importlib.import_module(submodule)
+        elif kind == "function":
+            names = vars(importlib.import_module(node.label[1]))
+        return make(node.label, list(arguments.values()), names)
+
+    def set_members(self, owner: Any, members: Members) -> None:
+        (kind, *_), now = self._anatomy.dissect(owner)
+        if not is_identical(members, now):
+            fill(owner, kind, members, now)
+
+    @contextlib.contextmanager
+    def undoing(self, others: Iterable[Any]) -> Iterator[None]:
+        """For code whose effects the trainer's values already hold: takes back what it changes.
+
+        That is in the objects that have differed, which are all that it can have changed there
+        and left so, and in `others`.
+        """
+        owners = {id(each): each for each in others}
+        owners |= {key: change.owner for key, change in self.changes.items()}
+        arrays = [(each, each.copy()) for each in owners.values() if isinstance(each, np.ndarray)]
+        saved = [(each, self._anatomy.dissect(each)[1]) for each in owners.values()]
         try:
-            value = self._unpacker.load(source) if isinstance(source, int) else look_up(*source)
-        except Exception as error:
-            raise _Unavailable(f"{type(error).__name__}: {error}") from None
-        if node.is_class_of_it:
-            return (value if value in (list, dict, SimpleNamespace) else object).__new__(value)
-        if value is mine and label_of(value) != node.label:
-            raise _Unavailable("its name means something else in a new process")
-        return value
+            yield
+        finally:
+            for array, copy in arrays:
+                if array.flags.writeable and not np.array_equal(array, copy):
+                    _overwrite(array, copy)
+            for owner, members in saved:
+                self.set_members(owner, members)
 
 
-def _seems_unchanged(node: Node, mine: Any) -> bool:
-    """A lock that could not be sent, where the import made a lock here too, is taken for that."""
-    if not isinstance(node.source, str) or node.source == TOO_LARGE or label_of(mine) != node.label:
-        return False
-    return node.source == PROCESS_BOUND or _digest(mine) is None
+def _not_none(value: Any) -> Any:
+    if value is None:
+        raise LookupError("this client has nothing of the kind")
+    return value
 
 
-def _are_identical(first: dict[Any, Any], second: dict[Any, Any]) -> bool:
-    return list(first) == list(second) and all(first[key] is second[key] for key in first)
-
-
-def _set_members(owner: Any, members: dict[Any, Any]) -> None:
-    now = members_of(owner)
-    if _are_identical(now, members):
-        return
-    if type(owner) is list:
-        owner[:] = members.values()
-    elif type(owner) is dict:
-        owner.clear()  # for the order of its keys
-        owner.update(members)
-    else:
-        target: Any = function_in(owner) or owner
-        # Past a frozen dataclass's refusal, or whatever else a class does on assignment.
-        base: Any = type if isinstance(owner, type) else object
-        for name in now.keys() - members.keys():
-            if isinstance(name, str):
-                base.__delattr__(target, name)
-        for name, value in members.items():
-            if isinstance(name, int):
-                target.__closure__[name].cell_contents = value
-            elif now.get(name, _ABSENT) is not value:
-                base.__setattr__(target, name, value)
-
-
-def _digest(value: Any) -> bytes | None:
-    """Of its pickle, if it has one. Many objects have no `==` that compares their contents."""
-    digest = xxhash.xxh3_128()
-    with contextlib.suppress(Exception):
-        cloudpickle.dump(value, SimpleNamespace(write=digest.update))
-        return digest.digest()
-    return None
+def _overwrite(array: Any, data: Any) -> None:
+    writeable, array.flags.writeable = array.flags.writeable, True
+    np.asarray(array)[...] = data
+    array.flags.writeable = writeable

@@ -1,50 +1,176 @@
-"""Finds the values which only say that a process has done a one-time set-up.
+"""Has a module's one-time set-up run again in a client.
 
 After `if not started: start(); started = True`, only the trainer has started anything. A client
-that took its flag, or its handle from `if handle is None: handle = connect()`, would never start.
+gets the trainer's values all the same. But when it first comes to such an `if`, the block runs if
+the client's own flag would let it, and what that does to the values is then taken back. So the
+set-up adds only what it does outside them, and the handles which belong to a process.
 """
 
-import dis
-from collections.abc import Iterator
-from types import FunctionType, ModuleType
-from typing import Any
+import ast
+import copy
+import linecache
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
 
-from stepwire.launch._trainer_state.snapshot import function_in
+_HOOK = "__stepwire_set_up__"
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+# A call of one of these shows nothing outside the process, so it may be made twice, or not at all.
+_PURE = frozenset(
+    [
+        "abs",
+        "all",
+        "any",
+        "bool",
+        "dict",
+        "float",
+        "get",
+        "getattr",
+        "globals",
+        "hasattr",
+        "int",
+        "isinstance",
+        "len",
+        "list",
+        "max",
+        "min",
+        "range",
+        "round",
+        "set",
+        "sorted",
+        "str",
+        "sum",
+        "tuple",
+        "type",
+        "vars",
+    ]
+)
 
 
-def marks_of_set_up(
-    owner: Any, fresh: dict[Any, Any], wanted: dict[Any, Any], failed: set[Any]
-) -> Iterator[str]:
-    """Among the members of a module or class, as imported and as the trainer has them."""
-    suspects = {
-        name
-        for name, value in fresh.items()
-        if (value is False and wanted.get(name) is True)
-        or (value is None and type(wanted.get(name)) in (int, bool))
-    }
-    if not suspects or not isinstance(owner, (ModuleType, type)):
-        return
-    values = list(fresh.values())
-    values += [each for value in values if isinstance(value, type) for each in vars(value).values()]
-    for function in filter(None, map(function_in, values)):
-        written, once = _assigned_by(function, isinstance(owner, ModuleType))
-        changed = {name for name in written if wanted.get(name) is not fresh.get(name)}
-        # If its work was to set other values, and they have arrived, then it is done here too.
-        if changed <= suspects & once or written & failed:
-            yield from suspects & once
+class Guard(NamedTuple):
+    """An `if` whose block is skipped once its function has changed what it tests."""
+
+    statement: ast.If
+    runs: ast.expr  # true if the block is to run
+    block: list[ast.stmt]
+    flags: set[str]  # the names that it tests and its function changes
+    stored: set[str]  # the names that the block changes
 
 
-def _assigned_by(function: FunctionType, in_module: bool) -> tuple[set[str], set[str]]:
-    """The names that it assigns, and those that it reads and then sets to True or by a call."""
-    scope, distance = ("GLOBAL", 1) if in_module else ("ATTR", 2)  # from the value to its store
-    steps = list(dis.get_instructions(function))
-    read, written, once = set(), set(), set()
-    for index, step in enumerate(steps):
-        if step.opname == f"LOAD_{scope}":
-            read.add(step.argval)
-        elif step.opname == f"STORE_{scope}":
-            written.add(step.argval)
-            value = steps[index - distance]
-            if step.argval in read and (value.argval is True or value.opname.startswith("CALL")):
-                once.add(step.argval)
-    return written, once
+class GuardedFunction:
+    """Owns a function's syntax, in which it finds the guards."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self._function, code = function, function.__code__
+        self._module = ast.parse(
+            "".join(linecache.getlines(code.co_filename, function.__globals__))
+        )
+        self._definitions = [
+            node
+            for node in ast.walk(self._module)
+            if isinstance(node, _FUNCTIONS)
+            and min(each.lineno for each in [node, *node.decorator_list]) == code.co_firstlineno
+        ]
+        self.guards = [guard for node in self._definitions for guard in _guards_in(node)]
+
+    def call_before(self, guards: list[Guard], hooks: list[Callable[..., None]]) -> bool:
+        """Have `hook(runs, block)` called before each. False if its source is not its code's."""
+        if self._compiled() != self._function.__code__:
+            return False
+        (definition,) = self._definitions
+        known = self._function.__globals__.setdefault(_HOOK, [])
+        for guard, hook in zip(guards, hooks, strict=True):
+            holder = next(b for b in _blocks(definition) if guard.statement in b)
+            at = holder.index(guard.statement)
+            holder[at:at] = _call_of_hook(len(known), guard, definition)
+            known.append(hook)
+        self._function.__code__ = self._compiled()
+        return True
+
+    def _compiled(self) -> Any:
+        wanted = self._function.__code__
+        codes = [compile(self._module, wanted.co_filename, "exec", dont_inherit=True)]
+        for code in codes:
+            if (code.co_name, code.co_firstlineno) == (wanted.co_name, wanted.co_firstlineno):
+                return code
+            codes += [each for each in code.co_consts if isinstance(each, CodeType)]
+        return None
+
+
+def _blocks(node: Any) -> Iterator[list[ast.stmt]]:
+    """The lists of statements in a function, without those of the functions inside it."""
+    for field in ("body", "orelse", "finalbody", "handlers", "cases"):
+        yield (block := getattr(node, field, []))
+        for each in block:
+            if not isinstance(each, (*_FUNCTIONS, ast.ClassDef)):
+                yield from _blocks(each)
+
+
+def _guards_in(definition: Any) -> Iterator[Guard]:
+    changed = _changed_by(definition.body)
+    for holder in _blocks(definition):
+        for at, statement in enumerate(holder):
+            if not isinstance(statement, ast.If) or _calls(statement.test) - _PURE:
+                continue
+            returns = isinstance(statement.body[-1], ast.Return)
+            otherwise = statement.orelse + holder[at + 1 :] * returns
+            negated = ast.copy_location(ast.UnaryOp(ast.Not(), statement.test), statement.test)
+            for runs, block in ((statement.test, statement.body), (negated, otherwise)):
+                if (flags := _words(statement.test) & changed) and _may_set_up(block):
+                    yield Guard(statement, runs, block, flags, _changed_by(block))
+
+
+def _may_set_up(block: list[ast.stmt]) -> bool:
+    """Whether it can reach beyond its module, and can run as a function of its own."""
+    nodes = [node for statement in block for node in ast.walk(statement)]
+    leaves = (ast.Raise, ast.Break, ast.Continue)
+    if any(isinstance(n, (ast.Yield, ast.YieldFrom, ast.Await)) for n in nodes) or any(
+        isinstance(statement, leaves) for statement in block
+    ):
+        return False
+    stores = [n for n in nodes if isinstance(n, (ast.Attribute, ast.Subscript)) and _is_store(n)]
+    imports = [n for n in nodes if isinstance(n, (ast.Import, ast.ImportFrom))]
+    return bool(stores or imports or set().union(*map(_calls, block)) - _PURE)
+
+
+def _is_store(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "ctx", None), ast.Store)
+
+
+def _words(tree: ast.AST) -> set[str]:
+    """The names, attributes and strings in it."""
+    found = (getattr(n, "id", getattr(n, "attr", getattr(n, "value", 0))) for n in ast.walk(tree))
+    return {word for word in found if isinstance(word, str)}
+
+
+def _calls(tree: ast.AST) -> set[str]:
+    called = (node.func for node in ast.walk(tree) if isinstance(node, ast.Call))
+    return {getattr(each, "id", getattr(each, "attr", "")) for each in called}
+
+
+def _changed_by(block: list[ast.stmt]) -> set[str]:
+    """The words in what it assigns to, and in the statements that are only a method's call."""
+    nodes = [node for statement in block for node in ast.walk(statement)]
+    targets = [node for node in nodes if _is_store(node)]
+    for call in (node.value for node in nodes if isinstance(node, ast.Expr)):
+        if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute):
+            targets.append(call.func.value)
+        elif isinstance(call, ast.Call) and getattr(call.func, "id", "") == "setattr":
+            targets += call.args[:2]
+    return set().union(*map(_words, targets))
+
+
+def _call_of_hook(number: int, guard: Guard, definition: Any) -> list[ast.stmt]:
+    """The block becomes a function, so that its local variables and its `return` stay inside."""
+    nodes = [node for block in _blocks(definition) for node in block]
+    scopes = [ast.unparse(node) for node in nodes if isinstance(node, (ast.Global, ast.Nonlocal))]
+    arguments = [each.arg for each in ast.walk(definition.args) if isinstance(each, ast.arg)]
+    copied = ", ".join(f"{name}={name}" for name in arguments)
+    text = f"def __block__({copied}): {'; '.join([*scopes, 'pass'])}\n"
+    block, call = new = ast.parse(f"{text}{_HOOK}[{number}](lambda: 0, __block__)").body
+    for node in (each for statement in new for each in ast.walk(statement)):
+        ast.copy_location(node, guard.statement)
+    own = [each for each in guard.block if not isinstance(each, (ast.Global, ast.Nonlocal))]
+    block.body += copy.deepcopy(own)  # type: ignore[attr-defined]
+    call.value.args[0].body = copy.deepcopy(guard.runs)  # type: ignore[attr-defined]
+    return new

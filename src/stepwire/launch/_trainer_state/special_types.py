@@ -1,0 +1,139 @@
+"""The types of Python, numpy and torch that `pickle` cannot take apart, or would copy wrongly."""
+
+import contextvars
+import ctypes
+import functools
+import gc
+import importlib
+import io
+import logging
+import re
+import sys
+import threading
+import types
+import weakref
+from typing import Any
+
+import numpy as np
+
+# Their objects stand for something that the system has given to one process.
+_BOUND_PACKAGES = frozenset(
+    [
+        "asyncio",
+        "concurrent",
+        "mmap",
+        "multiprocessing",
+        "selectors",
+        "socket",
+        "sqlite3",
+        "ssl",
+        "subprocess",
+        "zmq",
+    ]
+)
+_BOUND = (ctypes.CDLL, logging.Handler, threading.Thread, weakref.finalize)
+_LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
+_CACHED: type = type(functools.cache(int))
+
+
+def bound_to_process(value: Any) -> tuple[str, ...] | None:
+    """The label of an object of which each process has its own. It has what a result could show."""
+    kind = type(value)
+    if issubclass(kind, io.IOBase) and kind not in (io.StringIO, io.BytesIO):
+        is_read = not value.closed and getattr(value, "mode", "") in ("r", "rb")
+        return "opaque", "file", f"{value.name} at {_position(value)}" if is_read else ""
+    if kind is np.memmap and value.filename:
+        return "opaque", "numpy.memmap", f"{value.filename} {value.offset} {value.shape}"
+    if issubclass(kind, _BOUND) or str(kind.__module__).partition(".")[0] in _BOUND_PACKAGES:
+        shown = without_addresses(value) if kind.__name__ == "Synchronized" else ""
+        return "opaque", f"{kind.__module__}.{kind.__name__}", shown
+    return None
+
+
+def _position(file: Any) -> int | None:
+    try:
+        return int(file.tell())
+    except OSError:  # a pipe, or a text file that is being iterated
+        return None
+
+
+def without_addresses(value: Any) -> str:
+    return re.sub(r"0x[0-9a-fA-F]+|\d{9,}", "", repr(value))
+
+
+def visible_part(value: Any) -> tuple[str, dict[Any, Any]]:
+    """Of an object that cannot be copied: what it shows of itself, and any members."""
+    if type(value) is types.GeneratorType and (frame := value.gi_frame):
+        return f"{value.__qualname__} at {frame.f_lasti}", dict(frame.f_locals)
+    if type(value) is contextvars.ContextVar:
+        return value.name, {"value": value.get(None)}
+    try:
+        return without_addresses(value), {}
+    except Exception:
+        return "", {}
+
+
+def reduction_of(value: Any) -> Any:
+    """As `__reduce__` would give it, or None if the type has no need of ours."""
+    kind, torch = type(value), sys.modules.get("torch")
+    if kind in (staticmethod, classmethod):
+        return kind, (value.__func__,)
+    if kind is property:
+        return kind, (value.fget, value.fset, value.fdel)
+    if kind is types.MethodType:  # its name may lead to another function by now
+        return kind, (value.__func__, value.__self__)
+    if kind is types.MappingProxyType:
+        return kind, tuple(gc.get_referents(value))
+    if kind is _CACHED:  # what it has stored is a set-up, which each process does for itself
+        return _cached, (value.__wrapped__, *value.cache_parameters().values())
+    if kind in (_LOCK, _RLOCK):
+        return _lock, (kind is _RLOCK,)
+    if kind is threading.local:
+        return kind, (), vars(value)
+    if kind is weakref.ref:
+        return kind, (value(),)
+    if kind in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
+        return kind, (), None, None, list(value.items())
+    if kind is weakref.WeakSet:
+        return kind, (set(value),)
+    if issubclass(kind, np.dtype) and value.isbuiltin == 1:
+        return np.dtype, (value.char,)
+    if issubclass(kind, np.ndarray) and (root := _root_of(value)) is not value:
+        offset = value.ctypes.data - root.ctypes.data
+        layout = value.shape, value.dtype, offset, value.strides, value.flags.writeable
+        return _view, (kind, root, *layout)
+    # torch's own reduction holds an address, and does not show which tensors share their memory.
+    if torch and kind is torch.TypedStorage:
+        return _typed_storage, (value._untyped_storage, value.dtype)
+    if torch and kind is torch.UntypedStorage:
+        data = torch.empty(0, dtype=torch.uint8, device=value.device).set_(value)
+        return _storage, (data.cpu().numpy(), str(value.device))
+    return None
+
+
+def _root_of(array: Any) -> Any:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def _view(kind: Any, root: Any, shape: Any, dtype: Any, offset: int, *rest: Any) -> Any:
+    view = np.ndarray.__new__(kind, shape, dtype, np.asarray(root).ravel("K"), offset, rest[0])
+    view.flags.writeable = rest[1]
+    return view
+
+
+def _cached(function: Any, maxsize: int | None, typed: bool) -> Any:
+    return functools.lru_cache(maxsize, typed)(function)
+
+
+def _lock(reentrant: bool) -> Any:
+    return threading.RLock() if reentrant else threading.Lock()
+
+
+def _typed_storage(untyped: Any, dtype: Any) -> Any:
+    return sys.modules["torch"].TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
+
+
+def _storage(data: Any, device: str) -> Any:
+    return importlib.import_module("torch").from_numpy(data).to(device, copy=True).untyped_storage()
