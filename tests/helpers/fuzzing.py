@@ -106,7 +106,7 @@ def _websocket(before, data):
     def ignore(*arguments):
         pass
 
-    pending, *_ = _pending(action_space=BOX)
+    pending, *_ = _pending(action_space=BOX, insecure=True)  # its socket has no owner
     pieces = [piece for piece in (before, data[:7], data[7:]) if piece]
 
     def recv_into(view):

@@ -41,4 +41,9 @@ def _checked(check: Callable[[], object], value: Any) -> Any:
 def add_trust(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tls-ca", metavar="FILE", help="for wss://, the certificate to trust")
     parser.add_argument("--curve-key", metavar="FILE", help="for tcp://, the server's public key")
+    parser.add_argument(
+        "--insecure",
+        action="store_true",
+        help="with no token, trust a server of another user of this machine",
+    )
     parser.epilog = "The token, if the trainer has one, is read from STEPWIRE_TOKEN."

@@ -31,7 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        connection = Connection(args.address, None, tls_ca=args.tls_ca, curve_key=args.curve_key)
+        connection = Connection(
+            args.address, None, tls_ca=args.tls_ca, curve_key=args.curve_key, insecure=args.insecure
+        )
     except ValueError as error:
         raise BridgeError(str(error)) from None
     try:

@@ -9,6 +9,7 @@ from typing import Any
 
 from stepwire import _links
 from stepwire._errors import BridgeError, ProtocolError
+from stepwire._links import owners
 from stepwire._links.address import Address
 from stepwire._links.base import KEEPALIVE, KEEPALIVE_RANGE, Link, LinkSettings
 from stepwire._links.poller import Poller
@@ -33,6 +34,8 @@ class Connection:
         tls_ca: str | None = None,
         curve_key: str | None = None,
         secret: str | None = None,
+        *,
+        insecure: bool = False,
     ) -> None:
         """`secret` is for one of Local's own children, and makes each side trust the other."""
         check_number("keepalive", keepalive, *KEEPALIVE_RANGE)
@@ -42,6 +45,7 @@ class Connection:
             if given and self.address.scheme != scheme:
                 raise ValueError(f"{name} is for {scheme}://, and would not protect {connect}")
         self.token = auth.find_token(token)
+        self._insecure = _is_insecure(insecure)
         self.settings = LinkSettings(
             m.SUBPROTOCOL, keepalive=keepalive, tls_ca=tls_ca, curve_key=curve_key
         )
@@ -85,6 +89,13 @@ class Connection:
     def _shake_hands(self, introduce: Callable[[bytes], m.Join | m.Watch]) -> Any:
         nonces = auth.nonce()
         answer = self._ask(m.Hello([m.VERSION], nonces))
+        if answer is not None and type(answer) is not m.Stop:
+            try:
+                self._check_owner()
+            except OSError:  # of a server that was never identified, only a stop counts
+                answer = next((each for each in self.inbox if type(each) is m.Stop), None)
+                self._forget()
+                self.why_down = "the connection closed"
         if type(answer) is m.Challenge:
             nonces += answer.nonce
             introduction = introduce(auth.prove(self.token, b"client", nonces))
@@ -103,6 +114,19 @@ class Connection:
                 f"The server at {self.address} is not the one that started this client."
             )
         return answer
+
+    def _check_owner(self) -> None:
+        """Without a token, that is all there is to know a server by. Raises OSError if it left."""
+        if self.token or self._insecure or not owners.can_tell():
+            return
+        if not self.link:
+            raise ConnectionResetError
+        if who := owners.stranger(self.link, on_this_machine_only=True):
+            raise BridgeError(
+                f"The server at {self.address} belongs to {who}, so it may not be yours. Give both "
+                "the same STEPWIRE_TOKEN. Or, if you trust every user of this machine, pass "
+                "--insecure, which in Python is insecure=True."
+            )
 
     def _ask(self, message: m.Message) -> Any:
         deadline = time.monotonic() + self.settings.handshake_timeout
@@ -149,6 +173,12 @@ class Connection:
 
     def on_upgrade(self, native: bool, authorization: str) -> bool:
         return False
+
+
+def _is_insecure(given: bool) -> bool:
+    if given not in (False, True):
+        raise ValueError(f"insecure must be False or True, not {given!r}")
+    return given or os.environ.get("STEPWIRE_INSECURE") == "1"
 
 
 def _disown_connections() -> None:

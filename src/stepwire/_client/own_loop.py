@@ -44,6 +44,7 @@ class Client:
         restore_state: Callable[[int, Any], object] | None = None,
         first_slot: int | None = None,
         token: str | None = None,
+        insecure: bool = False,
         stay: bool = False,
         connect_timeout: float | None = None,
         reconnect_timeout: float = RECONNECT_TIMEOUT,
@@ -64,7 +65,9 @@ class Client:
         self.num_envs = len(targets)
         self._policy = JoinPolicy(first_slot, stay, connect_timeout, reconnect_timeout)
         self._envs = AskedEnvs(observation_space, action_space, targets, save_state, restore_state)
-        self._connection = Connection(connect, token, keepalive, tls_ca, curve_key)
+        self._connection = Connection(
+            connect, token, keepalive, tls_ca, curve_key, insecure=insecure
+        )
         self._serving: tuple[m.Advance, Rounds] | None = None  # the trainer's request
         self._next: Request | None = None  # its next round, if that is worked out already
         self._open: dict[int, str] = {}  # "reset" or "step", for each env that owes a result

@@ -31,6 +31,7 @@ def run_client(
     first_slot: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     token: str | None = None,
+    insecure: bool = False,
     stay: bool = False,
     connect_timeout: float | None = None,
     reconnect_timeout: float = RECONNECT_TIMEOUT,
@@ -46,7 +47,8 @@ def run_client(
     connect, num_envs, first_slot = with_defaults(connect, num_envs, first_slot)
     check_number("num_envs", num_envs, 1, whole=True, optional=True)
     policy = JoinPolicy(first_slot, stay, connect_timeout, reconnect_timeout)
-    connection = Connection(connect, token, keepalive, tls_ca, curve_key, launcher_secret.get())
+    secret = launcher_secret.get()
+    connection = Connection(connect, token, keepalive, tls_ca, curve_key, secret, insecure=insecure)
     launcher_secret.set(None)  # a client that an env itself runs is no child of that launcher
 
     def make() -> Envs:

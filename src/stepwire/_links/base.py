@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from stepwire._errors import ProtocolError, TooLarge
 from stepwire._links.address import Address
@@ -38,6 +39,19 @@ class LinkSettings:
         return self.keepalive * SILENT_PERIODS
 
 
+class End(NamedTuple):
+    """One end of a TCP connection."""
+
+    host: IPv4Address | IPv6Address
+    port: int
+
+    @classmethod
+    def of(cls, host: str, port: int) -> "End":
+        """An IPv4 address is the same on an IPv6 socket as on its own kind."""
+        address = ip_address(host.partition("%")[0])
+        return cls(getattr(address, "ipv4_mapped", None) or address, port)
+
+
 class Receiver(Protocol):
     """Hears what happens on one link. Nothing is called after the link's `close`."""
 
@@ -51,7 +65,10 @@ class Receiver(Protocol):
         """The link is down."""
 
     def on_upgrade(self, native: bool, authorization: str) -> bool:
-        """Whether to accept a WebSocket. What is sent from here follows the handshake."""
+        """Whether a WebSocket's API key will do. What is sent from here follows the handshake.
+
+        It raises IncompatibleClient to refuse the peer for another reason.
+        """
 
 
 class Link(ABC):
@@ -76,6 +93,10 @@ class Link(ABC):
 
     def tolerate_silence(self, seconds: float) -> None:  # noqa: B027
         """Change how long the peer's machine may be unreachable, where the link can."""
+
+    def tcp_ends(self) -> tuple[End, End] | None:
+        """Ours and the peer's, or None if it is not on TCP. Raises OSError once it has ended."""
+        return None
 
     def too_large(self, size: int) -> TooLarge:
         return TooLarge(

@@ -6,7 +6,7 @@ import socket
 import sys
 
 from stepwire._links.address import Address
-from stepwire._links.base import SILENT_PERIODS
+from stepwire._links.base import SILENT_PERIODS, End
 
 _TCP_MAXRT = 5  # Windows' TCP_USER_TIMEOUT, in seconds. Python has no name for it.
 
@@ -21,6 +21,11 @@ def listening_socket(address: Address) -> socket.socket:
         backlog=1024,
         dualstack_ipv6=six and socket.has_dualstack_ipv6(),
     )
+
+
+def ends(sock: socket.socket) -> tuple[End, End]:
+    """Its own and its peer's. Raises OSError if it is not connected."""
+    return End.of(*sock.getsockname()[:2]), End.of(*sock.getpeername()[:2])
 
 
 def try_option(sock: socket.socket, level: int, option: int | None, value: int) -> bool:

@@ -24,10 +24,10 @@ from websockets.protocol import Protocol, State
 from websockets.server import ServerProtocol
 from websockets.uri import parse_uri
 
-from stepwire._errors import BridgeError, ProtocolError
+from stepwire._errors import BridgeError, IncompatibleClient, ProtocolError
 from stepwire._links import tcp, tls
 from stepwire._links.address import Address
-from stepwire._links.base import SILENT_PERIODS, Link, LinkSettings, Receiver
+from stepwire._links.base import SILENT_PERIODS, End, Link, LinkSettings, Receiver
 from stepwire._links.poller import Poller
 from stepwire._links.stream import Acceptor, Stream
 from stepwire._wire.arrays import Buffer
@@ -67,6 +67,9 @@ class _WebSocket(Stream):
     def tolerate_silence(self, seconds: float) -> None:
         tcp.keep_alive(self.sock, seconds)
         tcp.limit_retransmission(self.sock, seconds)
+
+    def tcp_ends(self) -> tuple[End, End]:
+        return tcp.ends(self.sock)
 
     def measure(self, data: bytes) -> int:
         if not self._upgraded:
@@ -196,12 +199,16 @@ class _ServerSide(_WebSocket):
         native = self.protocol.subprotocol is not None
         if response.status_code == 403:
             refusal += "; list it in allowed_origins to let that web page in"
-        elif not refusal and not self.receiver.on_upgrade(native, authorization):
-            refusal = (
-                "its API key is missing or is not the token. For a PlugRL client that cannot send "
-                "one, give the trainer no token, and use an SSH tunnel or insecure=True"
-            )
-            response = self.protocol.reject(401, "Send the trainer's token as the API key.\n")
+        try:
+            if not refusal and not self.receiver.on_upgrade(native, authorization):
+                refusal = (
+                    "its API key is missing or is not the token. For a PlugRL client that cannot "
+                    "send one, give the trainer no token, and use an SSH tunnel or insecure=True"
+                )
+                response = self.protocol.reject(401, "Send the trainer's token as the API key.\n")
+        except IncompatibleClient as error:
+            refusal = str(error)
+            response = self.protocol.reject(403, f"This client is refused: {refusal}.\n")
         self.protocol.send_response(response)
         self.drain()
         if refusal:

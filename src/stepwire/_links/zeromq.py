@@ -4,6 +4,7 @@ ZeroMQ reconnects silently and may drop messages when it does. So a client uses 
 connection only, and a link here means what it means elsewhere: in order, or down.
 """
 
+import contextlib
 import os
 import secrets
 import socket
@@ -18,9 +19,9 @@ from zmq.backend import Socket as _Backend
 from zmq.utils.monitor import recv_monitor_message
 
 from stepwire._errors import BridgeError
-from stepwire._links import tcp
+from stepwire._links import owners, tcp
 from stepwire._links.address import Address
-from stepwire._links.base import Link, LinkSettings, Receiver
+from stepwire._links.base import End, Link, LinkSettings, Receiver
 from stepwire._links.poller import Poller
 from stepwire._links.stream import close_listening
 from stepwire._wire.arrays import Buffer
@@ -38,6 +39,8 @@ _QUEUE_LENGTH = 16
 _PROBE_EVERY = 0.5
 _PROBE_AT_MOST_EVERY = 0.05
 _LINGER_MS = 1000
+_CLOSED = "the connection closed"
+_UP = zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
 _DOWN = zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
 
 
@@ -49,10 +52,10 @@ def _send_message(sock: Any, message: Any, buffers: Sequence[Any]) -> None:
     _send(sock, message, _NOW)
 
 
-def _receive_message(sock: Any, link: Link) -> list[Buffer] | int:
-    """A message's frames, or only its size if it is too large."""
+def _receive_message(sock: Any, link: Link, header: bytes | None = None) -> list[Buffer] | int:
+    """A message's frames, or only its size if it is too large. `header` is one already read."""
     # The header is copied: pyzmq swallows a Ctrl-C that comes while it frees a frame.
-    parts = [sock.recv(_NOW)]
+    parts = [sock.recv(_NOW) if header is None else header]
     size = len(parts[0])
     while _get(sock, _HAS_MORE):
         frame = sock.recv(0, False)
@@ -67,6 +70,18 @@ def _deliver(link: Link, message: list[Buffer] | int) -> None:
         link.receiver.on_protocol_error(link.too_large(message))
     elif len(message[0]) or len(message) > 1:  # an empty message is a probe
         link.receiver.on_message(message)
+
+
+def _ends_of(fd: int) -> tuple[End, End] | None:
+    """ZeroMQ's thread may close `fd` at any time, and then the number may go to anything else."""
+    try:
+        sock = socket.socket(fileno=fd)
+        try:
+            return tcp.ends(sock) if sock.family in (socket.AF_INET, socket.AF_INET6) else None
+        finally:
+            sock.detach()
+    except OSError:
+        return None
 
 
 def _load_keys(path: str) -> tuple[bytes, bytes | None]:
@@ -85,6 +100,19 @@ class _Peer(Link):
     def __init__(self, router: "_Router", identity: bytes, limit: int) -> None:
         self.router, self.identity, self.limit = router, identity, limit
         self.peer = "a ZeroMQ peer"
+        self._ends: tuple[End, End] | None = None
+
+    def note_source(self, frame: Any) -> None:
+        """Note which connection its first frame came by."""
+        if owners.can_tell():
+            with contextlib.suppress(zmq.ZMQError):  # the oldest ZMTP does not say
+                self._ends = _ends_of(frame.get(zmq.SRCFD))
+
+    def tcp_ends(self) -> tuple[End, End]:
+        # The descriptor was this peer's only if the peer has been connected all along.
+        if not self._ends or not self.router.reaches(self.identity):
+            raise ConnectionResetError(_CLOSED)
+        return self._ends
 
     def send(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:
         self.router.send(self.identity, message, buffers)
@@ -160,13 +188,15 @@ class _Router:
             return True
         link = self.peers[identity] = _Peer(self, identity, self._limit)
         link.receiver = self._accept(link)
-        _deliver(link, _receive_message(self._sock, link))
+        first = self._sock.recv(_NOW, copy=False)
+        link.note_source(first)
+        _deliver(link, _receive_message(self._sock, link, first.bytes))
         # It may have come to replace one that has gone.
         self._probe(time.monotonic(), _PROBE_AT_MOST_EVERY)
         return True
 
-    def send(self, identity: bytes, message: Buffer, buffers: Sequence[Buffer] = ()) -> bool:
-        """Returns False if the peer is gone."""
+    def send(self, identity: bytes, message: Buffer, buffers: Sequence[Buffer] = ()) -> int:
+        """Returns 0, or the error's number, which is EAGAIN if the peer's queue is full."""
         try:
             if self._sending:  # Ctrl-C came between two frames, so end that message first
                 _send(self._sock, b"", _NOW)
@@ -175,22 +205,31 @@ class _Router:
             _send_message(self._sock, message, buffers)
         except zmq.ZMQError as error:
             self._sending = False
-            return error.errno == zmq.EAGAIN
+            return error.errno or zmq.EHOSTUNREACH
         self._sending = False
-        return True
+        return 0
+
+    def reaches(self, identity: bytes) -> bool:
+        """Whether that peer is connected, and reads what it is sent."""
+        _get(self._sock, _EVENTS)  # takes the news from ZeroMQ's thread, which a send may put off
+        return self.send(identity, b"") == 0
 
     def _probe(self, now: float, every: float = _PROBE_EVERY) -> None:
         """A ROUTER tells that a peer has gone only when asked to send it something."""
         if now < self._probed_at + every:
             return
         self._probed_at = now
-        gone = [link for link in self.peers.values() if not self.send(link.identity, b"")]
+        gone = [
+            link
+            for link in self.peers.values()
+            if self.send(link.identity, b"") not in (0, zmq.EAGAIN)
+        ]
         if gone:
             self._receive_last_words()
         for link in gone:
             if self.peers.get(link.identity) is link:  # its last words may have closed it
                 link.close()
-                link.receiver.on_closed("the connection closed")
+                link.receiver.on_closed(_CLOSED)
 
     def _receive_last_words(self) -> None:
         """A peer that has gone may have messages in its queue, and the queues are read in turn."""
@@ -226,7 +265,8 @@ class _Dealer(Link):
         if server_key:
             sock.curve_serverkey = server_key
             sock.curve_publickey, sock.curve_secretkey = zmq.curve_keypair()
-        self._monitor = sock.get_monitor_socket(_DOWN | zmq.EVENT_HANDSHAKE_SUCCEEDED)
+        self._monitor = sock.get_monitor_socket(_UP | _DOWN)
+        self._connected_fd = -1
         self._poller, self._open, self._greeted = poller, True, False
         self._repeated: Sequence[Buffer] = ()
         self._lent: list[Any] = []
@@ -245,19 +285,31 @@ class _Dealer(Link):
 
     def _check(self) -> None:
         while self._open and self._monitor.poll(0):
-            event = recv_monitor_message(self._monitor)["event"]
+            news = recv_monitor_message(self._monitor)
+            event = news["event"]
+            if event == zmq.EVENT_CONNECTED:
+                self._connected_fd = int(news["value"])
+                continue
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self._greeted = True
                 continue
             while self._receive():  # its last words
                 pass
             if self._open:
-                reason = "the connection closed" if self._greeted else "Connection refused"
+                reason = _CLOSED if self._greeted else "Connection refused"
                 if event == zmq.EVENT_DISCONNECTED and not self._greeted:
                     reason = "the handshake failed; check the scheme, and the CURVE key if any"
                 self._greeted = False
                 self.close()
                 self.receiver.on_closed(reason)
+
+    def tcp_ends(self) -> tuple[End, End]:
+        self._check()
+        ends = _ends_of(self._connected_fd) if self._greeted else None
+        self._check()  # ZeroMQ reports the end of a connection before it frees the descriptor
+        if not ends or not self._open:
+            raise ConnectionResetError(_CLOSED)
+        return ends
 
     def send(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:
         if buffers and buffers is self._repeated:

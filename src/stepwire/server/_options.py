@@ -155,7 +155,10 @@ class Options:
             )
         self.token = auth.find_token(self.token)
         self.token_is_made = bool(not self.token and self.launcher and self.launcher.makes_token)
-        if self.token_is_made:
+        self.requires_token = bool(self.token) or self.token_is_made  # of every peer
+        if self.launcher and not self.token:
+            # Even where others need none, it is how the launcher's clients and the server know
+            # each other.
             self.token = secrets.token_urlsafe(32)
         self.addresses = [Address.parse(text) for text in self._listen()]
         self._check_protection()
@@ -244,7 +247,7 @@ class Options:
                 local = each.is_local
             except OSError as error:
                 raise BridgeError(f"Cannot listen on {each}: {error.strerror}.") from None
-            if not local and not self.token and not self.insecure:
+            if not local and not self.requires_token and not self.insecure:
                 keyless = " A PlugRL client that cannot send an API key needs one of the last two."
                 raise BridgeError(
                     f"Other machines can reach {each}, and any of them could join. Set a token "

@@ -72,8 +72,10 @@ class Admission:
         return self.run_spaces.action_dim(self._seated)
 
     def token_of(self, is_shown: Callable[[str], bool]) -> str | None:
-        """The launched program's own token that a client shows, or else the run's."""
-        return next(filter(is_shown, list(self.own_tokens)), self._options.token)
+        """The token that a client shows, or else the one that it lacks, if it needs one."""
+        options = self._options
+        known = filter(None, [*self.own_tokens, options.token])
+        return next(filter(is_shown, known), options.token if options.requires_token else None)
 
     def admit_join(
         self, link: Link, scheme: str, join: m.Join, exchange: TokenExchange, token: str | None

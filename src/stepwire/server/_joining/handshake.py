@@ -19,6 +19,7 @@ from stepwire.server._connection import dismiss
 from stepwire.server._joining.admission import Admission
 from stepwire.server._joining.introductions import TokenExchange
 from stepwire.server._joining.resyncs import Resyncs
+from stepwire.server._joining.tokenless import check_tokenless
 from stepwire.server._options import Options
 from stepwire.server._state import NoRoom
 
@@ -109,6 +110,7 @@ class Handshake:
             self._api_key = self._pending.admission.token_of(is_shown)
             if not is_shown(self._api_key):
                 return False
+            self._check_owner(self._api_key, wants_slots=True)
             self._dialect = plugrl.PlugRLDialect
             self._allow(options.max_message_bytes)
             self._link.tolerate_silence(options.link_settings.silence * _PLUGRL_PATIENCE)
@@ -148,6 +150,7 @@ class Handshake:
             return
         token = admission.token_of(partial(exchange.proves, proof=message.proof))
         exchange.check(token, message.proof)
+        self._check_owner(token, wants_slots=isinstance(message, m.Join))
         if isinstance(message, m.Watch):
             self._link.send(m.frame(m.Status(self._pending.status(), exchange.proof(token))))
             self._link.close()
@@ -155,6 +158,13 @@ class Handshake:
             self._allow(self._options.max_message_bytes)
             admission.admit_join(self._link, self._scheme, message, exchange, token)
         del self._pending.handshakes[self]
+
+    def _check_owner(self, token: str | None, *, wants_slots: bool) -> None:
+        if not token:
+            try:
+                check_tokenless(self._options, self._link, wants_slots=wants_slots)
+            except OSError:
+                raise IncompatibleClient("it hung up before its user could be looked up") from None
 
     def on_protocol_error(self, error: ProtocolError) -> None:
         if not isinstance(error, TooLarge):

@@ -18,7 +18,7 @@ def join_command(
 ) -> str:
     """What a user runs to fill slots. `first_slot` is that of a lost client."""
     address = addresses[0].reachable(socket.gethostname())
-    words = ["STEPWIRE_TOKEN=..."] if options.token else []
+    words = ["STEPWIRE_TOKEN=..."] if options.requires_token else []
     words += ["stepwire client ENV --num-envs", str(num_envs)]
     words += ["--connect", shlex.quote(str(address))]
     if first_slot is not None:
@@ -44,7 +44,7 @@ def _for_plugrl(
     else:
         clients = f"start PlugRL clients with {envs} in all"
     text = f"\nOr {clients}, for the server {usable[0].reachable(socket.gethostname())}"
-    if options.token:
+    if options.requires_token:
         text += (
             "\nA PlugRL client must send the token as its API key. If it cannot, give the trainer "
             "no token, and use an SSH tunnel or insecure=True."
