@@ -173,7 +173,7 @@ def test_variables_that_would_break_a_python_are_only_the_programs():
     assert failure(launcher).endswith("| /its/own")
 
 
-def test_a_program_that_floods_and_never_connects_is_shown_and_ended(monkeypatch, capsys):
+def test_a_program_that_floods_and_never_connects_is_shown_and_ended(monkeypatch, caplog):
     monkeypatch.setattr(prompt, "_LAUNCHER_PATIENCE", 0)
     launcher = shell("yes retrying | head -c 900000; echo $$ > pid; exec sleep 600")
     with BridgeServer(1, launcher=launcher, timeout=0.1) as server:
@@ -181,7 +181,7 @@ def test_a_program_that_floods_and_never_connects_is_shown_and_ended(monkeypatch
         assert os.stat(f"/proc/{psutil.Process(pid).ppid()}/fd/1").st_size < 20_000
         with pytest.raises(BridgeTimeout, match=r"(?s)connect to STEPWIRE_CONNECT.*\| retrying"):
             server.reset()
-    assert "| retrying" in capsys.readouterr().err and gone([pid])
+    assert "| retrying" in caplog.text and gone([pid])
 
 
 @pytest.mark.parametrize("victim", ["trainer", "watcher"])

@@ -148,12 +148,12 @@ async def test_a_client_that_splits_its_envs_is_told_that_it_broke_lockstep(clos
     ],
 )
 def test_the_notice_and_the_timeout_invite_plugrl_clients_where_they_can_serve(
-    closing, capsys, options, advice
+    closing, caplog, options, advice
 ):
     server = closing(BridgeServer(3, **{"listen": "ws://127.0.0.1:0", "timeout": 0, **options}))
     with pytest.raises(BridgeTimeout) as caught:
         server.wait()
-    for text in (capsys.readouterr().err, str(caught.value)):
+    for text in (caplog.text, str(caught.value)):
         assert "stepwire client ENV" in text and "hunter2" not in text
         assert advice in text if advice else "PlugRL" not in text
 

@@ -60,11 +60,11 @@ def test_a_client_may_start_first_and_says_what_it_waits_for(link, closing, clie
     assert closing(BridgeServer(1, listen=where)).call("get", "pid") == [process.pid]
 
 
-def test_the_waiting_trainer_shows_the_slots_and_a_command_but_not_the_token(closing, capsys):
+def test_the_waiting_trainer_shows_the_slots_and_a_command_but_not_the_token(closing, caplog):
     server = closing(BridgeServer(3, port=0, timeout=0.1, token="hunter2"))
     with pytest.raises(BridgeTimeout, match="No client took slots 0-2") as caught:
         server.wait()
-    shown = capsys.readouterr().err
+    shown = caplog.text
     assert "0 of 3 slots" in shown
     assert f"stepwire client ENV --num-envs 3 --connect {server.addresses[0]}" in shown
     assert "hunter2" not in shown + str(caught.value)

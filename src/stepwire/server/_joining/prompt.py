@@ -1,13 +1,15 @@
 """What the trainer shows while it waits for clients."""
 
+import logging
 import shlex
 import socket
-import sys
 import time
 from collections.abc import Callable, Sequence
 
 from stepwire._links.address import Address
 from stepwire.server._options import Options
+
+log = logging.getLogger("stepwire")
 
 _LAUNCHER_PATIENCE = 10.0
 _PAUSE = 2.0
@@ -82,4 +84,4 @@ class JoinPrompt:
         else:
             return
         self._shown = filled
-        print(text, file=sys.stderr, flush=True)
+        log.warning("%s", text)  # the lowest level that a program sees without setting up logging
