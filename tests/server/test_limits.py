@@ -5,20 +5,24 @@ import os
 import struct
 import subprocess
 import sys
+import threading
 
 import msgpack
 import numpy as np
 import psutil
 import pytest
 import zmq
+from gymnasium.spaces import MultiBinary
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
-from stepwire import BridgeServer
+from stepwire import BridgeServer, ClientLost
 from tests.helpers import plugrl_client
+from tests.helpers.envs import Counter
 from tests.helpers.proxy import dial
 from tests.helpers.raw import BOX, RawClient, frame
 from tests.helpers.support import ROOT, address, until
+from tests.helpers.threads import Threads
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS and shm://")
 
@@ -90,6 +94,103 @@ def test_a_join_past_a_limit(capped, closing, join, limit):
     answer = closing(RawClient(capped["ws"], **join)).answer
     assert answer["code"] == "refused"
     assert limit in answer["reason"]
+
+
+def large(mib, **changes):
+    return {"type": "box", "dtype": "|u1", "shape": [mib * MIB], "low": 0, "high": 1, **changes}
+
+
+def as_values(spaces):
+    return [{"$": "space", "space": space} for space in spaces]
+
+
+def stacked(space):
+    return {"type": "sequence", "space": space, "stack": True}
+
+
+def with_agents(spaces, ids=None):
+    opaque = {"type": "opaque", "name": "Agents"}
+    return {
+        "num_envs": len(spaces),
+        "features": ["same_step", "agents"],
+        "agents": {"ids": ids or list(range(len(spaces))), "spaces": spaces},
+        "observation_space": opaque,
+        "action_space": opaque,
+    }
+
+
+MANY_NUMBERS = {"type": "multi_discrete", "shape": [12 * MIB], "n": 2}
+MANY_COPIES = [nested(10, {"type": "discrete", "n": n}, stacked) for n in range(1, 200)]
+LONG_NAMES = {"type": "dict", "spaces": [["a" * 400_000, tuple_of(*[BOX] * 1000)]]}
+COSTLY = {
+    "many boxes": ({"observation_space": tuple_of(*[large(100)] * 1000)}, "too large"),
+    "many multi-discretes": ({"action_space": tuple_of(*[MANY_NUMBERS] * 3)}, "too large"),
+    "copies": ({"action_space": nested(3, large(60), stacked)}, "too large"),
+    "a large text": (
+        {
+            "action_space": nested(
+                10, {"type": "text", "max_length": 1, "charset": "a" * 5000}, stacked
+            )
+        },
+        "too large",
+    ),
+    "a second space": ({"observation_space": large(100), "action_space": large(300)}, "too large"),
+    "both spaces": ({"observation_space": large(100), "action_space": large(200)}, "too large"),
+    "no room for finals": ({"observation_space": large(200)}, "end together"),
+    "agents": (
+        with_agents([[large(60, high=n), large(60, high=n)] for n in range(1, 5)]),
+        "too large",
+    ),
+    "agents' copies": (with_agents([[each, BOX] for each in MANY_COPIES]), "too many parts"),
+    "agents' ids": (with_agents([[BOX, BOX]] * 2, as_values([large(200)] * 2)), "too large"),
+    "metadata": ({"metadata": {"a": as_values([large(100)] * 1000)}}, "too large"),
+    "copies in metadata": ({"metadata": {"a": as_values(MANY_COPIES)}}, "too many parts"),
+    "leaves' names": ({"observation_space": LONG_NAMES}, "very long keys"),
+}
+
+
+@pytest.mark.parametrize("case", COSTLY)
+def test_a_small_join_that_declares_a_lot_is_refused_before_it_is_built(capped, closing, case):
+    join, complaint = COSTLY[case]
+    assert complaint in closing(RawClient(capped["ws"], **join)).answer["reason"]
+
+
+def test_a_large_space_that_cannot_be_the_run_s_is_not_built(capped, closing):
+    assert closing(RawClient(capped["ws"])).answer["type"] == "welcome"
+    answer = closing(RawClient(capped["ws"], observation_space=large(100))).answer
+    assert f"space of {100 * MIB} bytes and the run's Box" in answer["reason"]
+
+
+def test_many_agents_that_share_a_space_of_many_parts_are_quick_to_read(capped, closing):
+    space = tuple_of(*[{"type": "discrete", "n": 2}] * 4000)
+    join = {"features": ["agents"], "agents": {"ids": list(range(20_000))}, "num_envs": 20_000}
+    answer = closing(RawClient(capped["ws"], observation_space=space, **join)).answer
+    assert "end together" in answer["reason"]
+
+
+class Boastful(Counter):
+    """Its info has as many large spaces as it is told, at no cost to itself."""
+
+    count = 1
+
+    def reset(self, **options):
+        return super().reset(**options)[0], {"spaces": [MultiBinary(100 * MIB)] * self.count}
+
+
+def test_the_spaces_in_a_frame_count_together(closing):
+    server = closing(BridgeServer(1, launcher=Threads(Boastful)))
+    assert server.reset().infos[0] == {"spaces": [MultiBinary(100 * MIB)]}
+    server.call("set", "count", [3])
+    with pytest.raises(ClientLost, match="together larger than max_message_bytes"):
+        server.reset()
+
+
+def test_the_spaces_in_a_result_count_together(closing):
+    server = closing(BridgeServer(1, port=0))
+    client, infos = closing(RawClient(server.addresses[0])), [{"a": as_values([large(100)] * 3)}]
+    threading.Thread(target=lambda: client.reply(client.receive(), infos=infos)).start()
+    with pytest.raises(ClientLost, match="together larger than max_message_bytes"):
+        server.reset()
 
 
 def last_words(sock):

@@ -308,12 +308,16 @@ def test_where_users_cannot_be_told_apart_loopback_is_open_without_a_launcher(no
 
 
 @needs_root
-def test_on_linux_a_client_of_the_same_user_may_still_join_beside_local(user, closing, tmp_path):
-    server = closing(BridgeServer(1, launcher=Late(tmp_path), listen=address("tcp"), insecure=True))
+def test_on_linux_a_client_of_the_same_user_may_still_join_beside_local(
+    user, closing, tmp_path, caplog
+):
+    launcher = Late(tmp_path)
+    server = closing(BridgeServer(1, launcher=launcher, listen=address("tcp"), insecure=True))
     assert "the launcher did not start it" in user(MALLORY, join, server.addresses[0]).hear()
     Client(Counter, server.addresses[0])
     assert server.call("get", "pid") == [os.getpid()]
-    (tmp_path / "go").touch()
+    launcher.go()
+    until(lambda: caplog.text.count("Turned away") == 2)
 
 
 def test_local_s_client_obeys_no_server_but_its_own_even_without_pickles(closing, tmp_path):

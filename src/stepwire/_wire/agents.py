@@ -44,7 +44,7 @@ class Agents:
 
     def __init__(self, ids: Sequence[Any], each: Sequence[Spaces]) -> None:
         self.ids, self.spaces = list(ids), list(each)
-        self.alike = all(map(each[0].equals, each[1:]))
+        self.alike = all(map(each[0].equals, set(each) - {each[0]}))
         any_agent = Spaces(Layout(_ANY_AGENT, "observation"), Layout(_ANY_AGENT, "action"))
         self.of_a_slot = each[0] if self.alike else any_agent
 
@@ -55,7 +55,8 @@ class Agents:
         return printable(", ".join(map(str, self.ids)), 200)
 
     def equals(self, other: "Agents") -> bool:
-        return self.ids == other.ids and all(map(Spaces.equals, self.spaces, other.spaces))
+        pairs = set(zip(self.spaces, other.spaces, strict=False))  # most agents share theirs
+        return self.ids == other.ids and all(ours.equals(theirs) for ours, theirs in pairs)
 
     def declare(self, codec: values.Codec) -> msgspec.Raw:
         def describe(layout: Layout) -> msgspec.Raw:
@@ -69,6 +70,15 @@ class Agents:
                 f"{error}. Make its possible_agents text, numbers or tuples of those"
             ) from None
         return msgspec.Raw(m.to_msgpack(_Declared(ids, own)))
+
+    @staticmethod
+    def descriptions(data: msgspec.Raw) -> list[tuple[bytes, str]]:
+        """What `read` would ask to have built."""
+        return [
+            (bytes(description), root)
+            for pair in decode(_DECLARED, data).spaces or ()
+            for description, root in zip(pair, ("observation", "action"), strict=True)
+        ]
 
     @classmethod
     def read(

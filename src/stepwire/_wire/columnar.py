@@ -11,7 +11,7 @@ from itertools import accumulate, compress, pairwise
 from typing import Any
 
 from stepwire._errors import ProtocolError, Topic
-from stepwire._wire import frames
+from stepwire._wire import frames, space_sizes
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer, decode
 from stepwire._wire.columns import Columns, InfoRows, Reply
@@ -65,6 +65,7 @@ class ColumnarDialect(NativeDialect):
         at, extras, zeros = fixed.size + extra, None, self._zeros
         if extra:
             extras = decode(frames.EXTRAS, data[fixed.size : at])
+            space_sizes.check_values(data[fixed.size : at], self._max_message_bytes)
             self._learn(extras.shapes)
         if infos != zeros:
             at = self._read_infos(columns, infos, data, at)

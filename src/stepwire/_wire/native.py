@@ -5,7 +5,7 @@ from operator import or_
 from typing import Any
 
 from stepwire._errors import ProtocolError, Topic
-from stepwire._wire import digests
+from stepwire._wire import digests, space_sizes
 from stepwire._wire import messages as m
 from stepwire._wire.agents import ORDER
 from stepwire._wire.arrays import Buffer, decode, size_topic
@@ -35,12 +35,13 @@ class NativeDialect(Dialect):
         verified: bool = False,
         vector_mode: object = None,
         slots_per_env: int = 1,
+        max_message_bytes: int = space_sizes.MAX_BYTES,
     ) -> None:
         """`vector_mode` is the autoreset mode of the VectorEnv that the client serves, if any."""
         self.size, self.layout, self.codec, self.features = size, layout, codec, features
         self.casts_actions = Feature.ANY_DTYPE not in features
         self._digested, self._verified, self._vector_mode = digested, verified, vector_mode
-        self._slots_per_env = slots_per_env
+        self._slots_per_env, self._max_message_bytes = slots_per_env, max_message_bytes
 
     @staticmethod
     def stop_message(code: Dismissal, reason: str) -> tuple[bytes, str]:
@@ -71,6 +72,7 @@ class NativeDialect(Dialect):
     def decode(self, parts: Sequence[Buffer], request: m.Request | None) -> Reply | m.Leave:
         header, rest = m.split(parts)
         reply = decode(m.FROM_CLIENT, header)
+        space_sizes.check_values(header, self._max_message_bytes)
         kind = type(reply)
         if kind is m.Leave:
             pass

@@ -95,7 +95,9 @@ def _array_bytes(kind: str, data: Any) -> int:
         n = data["n"]
         return math.prod(parse_shape(n if isinstance(n, list) else [n]))
     if kind in ("box", "multi_discrete"):
-        return math.prod(parse_shape(data["shape"])) * parse_dtype(data.get("dtype", "<i8")).itemsize
+        return (
+            math.prod(parse_shape(data["shape"])) * parse_dtype(data.get("dtype", "<i8")).itemsize
+        )
     return 0
 
 
@@ -110,6 +112,12 @@ def measure_values(message: Buffer) -> Iterator[Size]:
             yield measure(value.get("space"), _DEEPEST, MAX_BYTES)
         elif type(value) is dict:
             pending += value.values()
+
+
+def check_values(message: Buffer, max_message_bytes: int) -> None:
+    """`check_together`, for a message that may have spaces among its values, as few have."""
+    if _find_tag(message):
+        check_together(measure_values(message), max_message_bytes)
 
 
 def check_together(sizes: Iterable[Size], max_message_bytes: int) -> None:

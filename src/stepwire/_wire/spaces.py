@@ -1,7 +1,6 @@
 """Gymnasium spaces as plain msgpack data."""
 
 import json
-import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,13 +9,12 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from stepwire import _compat
-from stepwire._errors import ProtocolError, TooLarge
+from stepwire._errors import ProtocolError
+from stepwire._wire import space_sizes
 from stepwire._wire.arrays import Array, parse_array, parse_dtype, parse_shape
 from stepwire._wording import printable
 
-MAX_PARTS = 4096
-MAX_BYTES = 256 << 20
-
+MAX_BYTES = space_sizes.MAX_BYTES
 
 KINDS = (
     spaces.Box,
@@ -144,108 +142,78 @@ def _numbers(array: Array) -> Any:
 
 def build(data: Any, depth: int, max_bytes: int, unpickle: Callable[[bytes], Any]) -> Space[Any]:
     """The space that a peer described, if it is well formed and of a sane size."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return _Builder(max_bytes, unpickle).build(data, depth, 1)
-    except ProtocolError:
-        raise
-    except Exception as error:  # Gymnasium's constructors raise all kinds
-        detail = printable(f"{type(error).__name__}: {error}", 200)
-        raise ProtocolError(f"a malformed space ({detail})") from None
+    space_sizes.measure(data, depth, max_bytes)
+    with space_sizes.blaming_the_space(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return _build(data, unpickle)
 
 
-class _Builder:
-    """Builds one space. It owns what is left of the limits on its parts and bytes."""
+def _build(data: Any, unpickle: Callable[[bytes], Any]) -> Space[Any]:
+    if data["type"] == "pickle":
+        space: Space[Any] = unpickle(data["data"])
+    else:
+        space = _construct(data, lambda part: _build(part, unpickle))
+    if "generator" in data:
+        space._np_random = np.random.default_rng(0)  # `np_random` would seed its parts anew
+        space._np_random.bit_generator.state = json.loads(data["generator"])
+    return space
 
-    def __init__(self, max_bytes: int, unpickle: Callable[[bytes], Any]) -> None:
-        self.unpickle = unpickle
-        self.parts_left = MAX_PARTS
-        self.bytes_left = max_bytes
 
-    def build(self, data: Any, depth: int, copies: int) -> Space[Any]:
-        space = self._build(data, depth, copies)
-        if "generator" in data:
-            space._np_random = np.random.default_rng(0)  # `np_random` would seed its parts anew
-            space._np_random.bit_generator.state = json.loads(data["generator"])
-        return space
+def _construct(data: Any, inner: Callable[[Any], Any]) -> Space[Any]:
+    """Whatever this allocates must be counted in `space_sizes`."""
+    kind = data["type"]
+    if kind == "opaque":
+        return OpaqueSpace(printable(data["name"], 100))
+    if kind == "dict":
+        mapping = spaces.Dict([(key, inner(part)) for key, part in data["spaces"]])
+        # It orders the batched space, and so what a seeded one samples.
+        mapping.sort_keys = bool(data.get("sort_keys", True))
+        return mapping
+    if kind == "tuple":
+        return spaces.Tuple([inner(part) for part in data["spaces"]])
+    if kind == "one_of":
+        if not _compat.OneOf:
+            raise ProtocolError("a OneOf space needs Gymnasium 1.0 or later on both sides")
+        one_of: Space[Any] = _compat.OneOf([inner(part) for part in data["spaces"]])
+        return one_of
+    if kind == "sequence":
+        return spaces.Sequence(inner(data["space"]), stack=bool(data.get("stack")))
+    if kind == "graph":
+        edges = data.get("edges")
+        return spaces.Graph(inner(data["nodes"]), edges and inner(edges))
+    if kind == "text":
+        charset = data.get("charset", spaces.text.alphanumeric)
+        if isinstance(charset, bytes):
+            charset = charset.decode(errors="surrogatepass")
+        shortest = data.get("min_length", 0)
+        return spaces.Text(data["max_length"], min_length=shortest, charset=charset)
+    if kind == "multi_binary":
+        return spaces.MultiBinary(data["n"])
+    if kind in ("box", "discrete", "multi_discrete"):
+        return _construct_numeric(kind, data)
+    raise ProtocolError(f"unknown space type '{printable(kind, 40)}'")
 
-    def _build(self, data: Any, depth: int, copies: int) -> Space[Any]:
-        self.parts_left -= copies
-        if self.parts_left < 0:
-            raise ProtocolError(f"a space has more than {MAX_PARTS} parts")
-        if depth <= 0:
-            raise ProtocolError("a space is nested too deeply; raise max_depth if that is meant")
 
-        def inner(part: Any, copied: bool = False) -> Any:
-            # Graph and a stacked Sequence keep a second copy of what they hold.
-            return self.build(part, depth - 1, copies * 2 if copied else copies)
+def _construct_numeric(kind: str, data: Any) -> Space[Any]:
+    dtype: Any = parse_dtype(data["dtype"] if kind == "box" else data.get("dtype", "<i8"))
+    if dtype.kind not in "biuf":
+        raise ProtocolError(f"a space cannot have the dtype {dtype}")
+    if kind == "discrete":
+        return _compat.discrete(data["n"], data.get("start", 0), dtype)
+    shape = parse_shape(data["shape"])
 
-        kind = data["type"]
-        if kind == "pickle":
-            pickled: Space[Any] = self.unpickle(data["data"])
-            return pickled
-        if kind == "opaque":
-            return OpaqueSpace(printable(data["name"], 100))
-        if kind == "dict":
-            mapping = spaces.Dict([(key, inner(part)) for key, part in data["spaces"]])
-            # It orders the batched space, and so what a seeded one samples.
-            mapping.sort_keys = bool(data.get("sort_keys", True))
-            return mapping
-        if kind == "tuple":
-            return spaces.Tuple([inner(part) for part in data["spaces"]])
-        if kind == "one_of":
-            if not _compat.OneOf:
-                raise ProtocolError("a OneOf space needs Gymnasium 1.0 or later on both sides")
-            one_of: Space[Any] = _compat.OneOf([inner(part) for part in data["spaces"]])
-            return one_of
-        if kind == "sequence":
-            stack = bool(data.get("stack"))
-            return spaces.Sequence(inner(data["space"], stack), stack=stack)
-        if kind == "graph":
-            edges = data.get("edges")
-            return spaces.Graph(inner(data["nodes"], True), edges and inner(edges, True))
-        if kind == "text":
-            charset = data.get("charset", spaces.text.alphanumeric)
-            if isinstance(charset, bytes):
-                charset = charset.decode(errors="surrogatepass")
-            self.spend(len(charset) * 64 * copies)
-            shortest = data.get("min_length", 0)
-            return spaces.Text(data["max_length"], min_length=shortest, charset=charset)
-        if kind == "multi_binary":
-            n = data["n"]
-            self.spend(math.prod(parse_shape(n if isinstance(n, list) else [n])) * copies)
-            return spaces.MultiBinary(n)
-        if kind in ("box", "discrete", "multi_discrete"):
-            return self.numeric(kind, data, copies)
-        raise ProtocolError(f"unknown space type '{printable(kind, 40)}'")
+    def numbers(value: Any) -> Array:
+        if isinstance(value, bytes):
+            return parse_array(dtype.str, list(shape), value).copy()
+        if isinstance(value, list):
+            return np.fromiter(value, dtype).reshape(shape)
+        return np.full(shape, dtype.type(value), dtype)
 
-    def numeric(self, kind: str, data: Any, copies: int) -> Space[Any]:
-        dtype: Any = parse_dtype(data["dtype"] if kind == "box" else data.get("dtype", "<i8"))
-        if dtype.kind not in "biuf":
-            raise ProtocolError(f"a space cannot have the dtype {dtype}")
-        if kind == "discrete":
-            return _compat.discrete(data["n"], data.get("start", 0), dtype)
-        shape = parse_shape(data["shape"])
-        self.spend(math.prod(shape) * dtype.itemsize * copies)
-
-        def numbers(value: Any) -> Array:
-            if isinstance(value, bytes):
-                return parse_array(dtype.str, list(shape), value).copy()
-            if isinstance(value, list):
-                return np.fromiter(value, dtype).reshape(shape)
-            return np.full(shape, dtype.type(value), dtype)
-
-        if kind == "box":
-            box = spaces.Box(numbers(data["low"]), numbers(data["high"]), shape, dtype)
-            if "bounded" in data:
-                box.bounded_below, box.bounded_above = (
-                    parse_array("|b1", list(shape), raw).copy() for raw in data["bounded"]
-                )
-            return box
-        return spaces.MultiDiscrete(numbers(data["n"]), dtype, start=numbers(data.get("start", 0)))
-
-    def spend(self, size: int) -> None:
-        self.bytes_left -= size
-        if self.bytes_left < 0:
-            raise TooLarge("one value of the space is larger than max_message_bytes")
+    if kind == "box":
+        box = spaces.Box(numbers(data["low"]), numbers(data["high"]), shape, dtype)
+        if "bounded" in data:
+            box.bounded_below, box.bounded_above = (
+                parse_array("|b1", list(shape), raw).copy() for raw in data["bounded"]
+            )
+        return box
+    return spaces.MultiDiscrete(numbers(data["n"]), dtype, start=numbers(data.get("start", 0)))

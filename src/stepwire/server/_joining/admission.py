@@ -3,6 +3,7 @@
 import hmac
 import secrets
 from collections.abc import Callable
+from functools import partial
 
 from stepwire._errors import BridgeError, IncompatibleClient, OptionError, ProtocolError
 from stepwire._launcher import Share
@@ -84,8 +85,9 @@ class Admission:
         returning = seat = self._returning(join, trusted)
         if seat is None:
             granted, codec = self._wanted.intersection(join.features), self._codecs[trusted]
-            client = read_join(join, link.peer, options, self.run_spaces, granted, codec)
-            self._check_room_for_finals(client, link)
+            check = partial(self._check_sizes, join.num_envs, link)
+            client = read_join(join, link.peer, options, self.run_spaces, granted, codec, check)
+            self._check_room_for_finals(join.num_envs, link, client.observations.nbytes)
             seat = self._seat(client, join.first_slot, token)
             self._notices.warn(f"Client {seat}", join.notices)
             if self._core.policy.replaces:
@@ -96,11 +98,16 @@ class Admission:
         link.send(welcome(self._run, seat.client.features & self._wanted, options, *proofs))
         (self._clients.resume if returning else self._clients.attach)(seat, link, scheme)
 
-    def _check_room_for_finals(self, client: ClientInfo, link: Link) -> None:
+    def _check_sizes(self, size: int, link: Link, observation: int, action: int) -> None:
+        """Refuse what would be refused anyway once its spaces had been built."""
+        self._check_room_for_finals(size, link, observation)
+        self.run_spaces.check_sizes(observation, action, self._seated)
+
+    def _check_room_for_finals(self, size: int, link: Link, observation: int) -> None:
         """If all its episodes end together, one reply holds two observations for each env."""
-        options, size = self._options, client.dialect.size
+        options = self._options
         in_the_batch = link.region and options.on_client_lost != "truncate"
-        needed = size * (client.observations.nbytes * (1 if in_the_batch else 2) + _ENV_BYTES)
+        needed = size * (observation * (1 if in_the_batch else 2) + _ENV_BYTES)
         if needed > options.max_message_bytes:
             raise IncompatibleClient(
                 f"when the episodes of its {size} envs end together, its reply has about {needed} "

@@ -1,11 +1,13 @@
 """Reads what a client says of itself. The server and `stepwire check` both use this."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import cache
+from itertools import chain, starmap
 from typing import Any
 
 from stepwire import _compat
 from stepwire._errors import IncompatibleClient, ProtocolError, TooLarge
-from stepwire._wire import auth
+from stepwire._wire import auth, space_sizes
 from stepwire._wire import messages as m
 from stepwire._wire.agents import Agents, Spaces
 from stepwire._wire.arrays import Buffer, decode
@@ -61,8 +63,12 @@ def read_join(
     run_spaces: RunSpaces,
     granted: Collection[str],
     codec: Codec | None = None,
+    check_sizes: Callable[[int, int], None] = lambda observation, action: None,
 ) -> ClientInfo:
-    """`granted` is the features that its `welcome` will tell it to use."""
+    """`granted` is the features that its `welcome` will tell it to use.
+
+    Before anything is built, `check_sizes` is told how many bytes its values have at the least.
+    """
     codec = codec or Codec(options.max_depth)
     size, most = join.num_envs, options.max_envs_per_client
     if not 1 <= size <= most:
@@ -70,10 +76,12 @@ def read_join(
             f"it has {size} envs, and a client may have 1 to {most} (max_envs_per_client)"
         )
 
+    @cache
     def build(description: bytes, root: str) -> Layout:
         return run_spaces.declared(description, root, size, codec)
 
     try:
+        check_sizes(*_measure(join, options))
         observations = build(bytes(join.observation_space), "observation")
         actions = build(bytes(join.action_space), "action")
         agents = None
@@ -99,6 +107,7 @@ def read_join(
         "verified": options.verify,
         "vector_mode": metadata.pop("vector_autoreset_mode", None),
         "slots_per_env": len(agents or (None,)),
+        "max_message_bytes": options.max_message_bytes,
     }
     dialect = (
         ColumnarDialect(size, observations, actions, **checks)
@@ -108,6 +117,24 @@ def read_join(
     name = printable(join.name, 64) or peer
     name = f"{name}, process {join.pid}" if join.pid else name
     return ClientInfo(name, dialect, observations, actions, join, metadata, codec, agents)
+
+
+def _measure(join: m.Join, options: Options) -> tuple[int, int]:
+    """Hold all its spaces against the limits. Returns the bytes of an observation and an action."""
+    of_a_slot = (bytes(join.observation_space), "observation"), (bytes(join.action_space), "action")
+    declared, holding_values = dict.fromkeys(of_a_slot), [bytes(join.metadata)]
+    if Feature.AGENTS in join.features:
+        declared |= dict.fromkeys(Agents.descriptions(join.agents))
+        holding_values.append(bytes(join.agents))
+
+    def measure(description: bytes, root: str) -> space_sizes.Size:
+        limits = options.max_depth, options.max_message_bytes // join.num_envs
+        return space_sizes.measure(decode(m.ANYTHING, description), *limits)
+
+    sizes = chain(starmap(measure, declared), *map(space_sizes.measure_values, holding_values))
+    space_sizes.check_together(sizes, options.max_message_bytes)
+    observation, action = starmap(measure, of_a_slot)
+    return observation.in_arrays, action.in_arrays
 
 
 def platform_notices(join: m.Join) -> list[str]:

@@ -17,6 +17,9 @@ from stepwire._wording import printable
 from stepwire.server._client_info import ClientInfo
 from stepwire.server._options import Options
 
+# A space that cannot fit is still built if it is this small, so that the refusal can show it.
+_QUICK_TO_BUILD = 4 << 20
+
 
 class RunSpaces:
     """It owns the run's spaces: the trainer's, else those that a client declares, else inferred."""
@@ -51,6 +54,16 @@ class RunSpaces:
         leaf = actions.plain if actions else None
         sized = leaf and (self._options.flat_actions or isinstance(leaf.space, Box))
         return math.prod(leaf.shape) if leaf and sized else None
+
+    def check_sizes(self, observation: int, action: int, seated: Sequence[ClientInfo]) -> None:
+        """Of the values of a client that declares spaces, in bytes."""
+        declaring = [client for client in seated if client.dialect.declares_spaces]
+        ours = self.so_far(declaring)
+        for what, its, run in zip(
+            ("observation", "action"), (observation, action), ours, strict=True
+        ):
+            if run and run is not self._assumed and its > max(run.nbytes, _QUICK_TO_BUILD):
+                raise _disagreement(what, f"of {its} bytes", run)
 
     def check(self, newcomer: ClientInfo, seated: Sequence[ClientInfo]) -> None:
         if seated:
@@ -110,9 +123,10 @@ def _check_agents(its: Agents | None, ours: Agents | None) -> None:
         )
 
 
-def _disagreement(what: str, its: Layout, ours: Layout) -> IncompatibleClient:
+def _disagreement(what: str, its: Layout | str, ours: Layout) -> IncompatibleClient:
+    shown = its if isinstance(its, str) else printable(its.space)
     return IncompatibleClient(
-        f"a client's {what} space {printable(its.space)} and the run's {printable(ours.space)} "
+        f"a client's {what} space {shown} and the run's {printable(ours.space)} "
         "disagree. All clients of a run, and the trainer's options, must have the same keys, "
         "shapes and dtypes, and a replacement the lost client's bounds"
     )
