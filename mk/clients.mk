@@ -9,7 +9,7 @@ with_c_library = -Wall -Wextra -Werror -Iclients/c/include -L$(1) -lstepwire -Wl
 .PHONY: test-clients client-tools client-cpp client-sanitized bench-c
 test-clients: $(VENV)/.dev client-sanitized $(C_BUILD)/near_free $(C_BUILD)/Corridor.exe \
 		clients/js/node_modules/.package-lock.json
-	$(BIN)/pytest -q tests/heavy/test_clients.py tests/heavy/test_c_library*.py
+	$(BIN)/pytest -q tests/heavy/test_clients*.py tests/heavy/test_c_library*.py
 
 bench-c: $(VENV)/.dev $(C_BUILD)/near_free
 	$(BIN)/python -m benchmarks.c_library $(C_BUILD)/near_free $(ARGS)

@@ -6,12 +6,14 @@ import { readFileSync, readlinkSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
 import { CartPole } from "./cartpole.js";
 import { Link, LinkLost } from "./link.js";
+import { isStranger } from "./owner.js";
 
 const FEATURES = ["same_step", "seed", "disabled", "next_step", "reset_mask", "mask", "resume"];
 const STEP = 1, RESET = 2;
 const RESUME_MS = 120_000;
 const address = process.env.STEPWIRE_CONNECT || "ws://127.0.0.1:8800";
 const token = process.env.STEPWIRE_TOKEN;
+const insecure = process.env.STEPWIRE_INSECURE === "1";
 
 // Thrown, since the server may say `stop` in place of any message.
 class Stop extends Error {
@@ -44,6 +46,12 @@ async function join(link, { id, run, envs, firstSlot }) {
   const ours = randomBytes(16);
   link.send({ type: "hello", versions: [1], nonce: ours });
   const theirs = (await receive(link)).nonce;
+  if (!token && !insecure && isStranger(link.ends)) {
+    throw new Error(
+      `the server at ${address} may belong to another user. Give both the same STEPWIRE_TOKEN, ` +
+        "or set STEPWIRE_INSECURE=1 if you trust every user of this machine",
+    );
+  }
   const proof = (side) =>
     createHmac("sha256", token).update(side).update(ours).update(theirs).digest();
   const { high } = CartPole;

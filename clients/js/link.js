@@ -9,9 +9,13 @@ export class LinkLost extends Error {}
 export class Link {
   #socket;
   #messages;
+  ends; // The addresses and ports of its TCP connection.
 
   constructor(socket) {
     this.#socket = socket;
+    socket.once("upgrade", ({ socket: { localAddress, localPort, remoteAddress, remotePort } }) => {
+      this.ends = { localAddress, localPort, remoteAddress, remotePort };
+    });
     const stream = createWebSocketStream(socket, { readableObjectMode: true });
     this.#messages = stream.on("error", () => {})[Symbol.asyncIterator](); // receive() reports it.
   }

@@ -24,6 +24,7 @@ from tests.helpers.c_programs import BUILD, PROBE
 from tests.helpers.proxy import Proxy
 from tests.helpers.raw import frame
 from tests.helpers.support import ROOT, address, until
+from tests.helpers.users import ALICE, User, needs_root, train
 
 OK, ERROR, IDLE, TASK = range(4)
 OBSERVATION, ACTION = range(2)
@@ -115,6 +116,14 @@ def test_a_wrong_call_is_the_clients_lasting_error(library, nowhere, capfd, call
     assert library.set_name("later") == ERROR
     assert message in library.error().decode()
     assert capfd.readouterr().err == f"stepwire: {library.error().decode()}\n"
+
+
+@needs_root
+@pytest.mark.parametrize(("insecure", "outcome"), [(0, ERROR), (1, TASK)])
+def test_a_program_may_choose_to_trust_another_user(library, closing, insecure, outcome):
+    library.declare(closing(User(ALICE, train)).hear())
+    library.set_insecure(insecure)
+    assert library.poll(30.0, byref(c_void_p())) == outcome
 
 
 def test_a_wrong_variable_is_named(spawn, nowhere):

@@ -68,6 +68,9 @@ const char* stepwire_error(const stepwire_client* client);
 stepwire_status stepwire_set_address(stepwire_client* client, const char* address);
 /* The default is STEPWIRE_TOKEN. An empty token is no token. */
 stepwire_status stepwire_set_token(stepwire_client* client, const char* token);
+/* On Linux, a client with no token refuses a trainer that another user runs on its machine, unless
+ * that is root or `insecure` is not 0. The default is whether STEPWIRE_INSECURE is 1. */
+stepwire_status stepwire_set_insecure(stepwire_client* client, int insecure);
 /* From 1 to 1,048,576. The default is STEPWIRE_NUM_ENVS, or 1. */
 stepwire_status stepwire_set_num_envs(stepwire_client* client, int num_envs);
 /* Env 0's place in the batch. The default is STEPWIRE_FIRST_SLOT, or the first free place. */

@@ -63,6 +63,10 @@ stepwire_status stepwire_set_token(stepwire_client* client, const char* token) {
                      [&](Settings& settings) { settings.token = not_null(token, "the token"); });
 }
 
+stepwire_status stepwire_set_insecure(stepwire_client* client, int insecure) {
+    return configure(client, __func__, [&](Settings& settings) { settings.insecure = insecure; });
+}
+
 stepwire_status stepwire_set_num_envs(stepwire_client* client, int num_envs) {
     return configure(client, __func__, [&](Settings& settings) {
         settings.given_num_envs = num_envs;

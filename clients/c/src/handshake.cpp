@@ -63,6 +63,14 @@ Json ask(Link& link, const Json& question, const char* due, const std::atomic<bo
     return answer;
 }
 
+// Without a token, that is all there is to know a server by.
+void check_owner(Link& link, const Address& address) {
+    if (const std::string who = link.stranger(); !who.empty())
+        throw std::runtime_error("the server at " + address.text + " belongs to " + who +
+                                 ", so it may not be yours. Give both the same STEPWIRE_TOKEN, or "
+                                 "set STEPWIRE_INSECURE=1 if you trust every user of this machine");
+}
+
 Welcome read_welcome(const Json& message) {
     const Json& features = field(message, "features");
     const auto has = [&](const char* feature) {
@@ -104,6 +112,7 @@ Answer shake_hands(const Address& address, const Settings& settings, Json join,
         {"type", "hello"}, {"versions", Json::array({1})}, {"nonce", Json::binary(nonces)}};
     Json answer = ask(*link, hello, "challenge", cancelled);
     if (field(answer, "type") == "challenge") {
+        if (settings.token.empty() && !settings.insecure) check_owner(*link, address);
         append(nonces, as_bytes(field(answer, "nonce")));
         join["proof"] = Json::binary(prove(settings.token, "client", nonces));
         answer = ask(*link, join, "welcome", cancelled);

@@ -53,6 +53,9 @@ public:
     // That part of the shared memory, or null if the link has none. Throws ProtocolError.
     virtual std::uint8_t* shared_memory(std::uint64_t, std::size_t) { return nullptr; }
 
+    // Who the server is, in words, if it is on this machine and neither this user nor root.
+    virtual std::string stranger() { return ""; }
+
     // The largest message to take. It is small until the server has proved who it is.
     std::size_t limit = 1 << 20;
 

@@ -21,6 +21,7 @@ struct Settings {
     Space observations{"observation"}, actions{"action"};
     std::string address = variable("STEPWIRE_CONNECT", "ws://127.0.0.1:8800");
     std::string token = variable("STEPWIRE_TOKEN");
+    bool insecure = variable("STEPWIRE_INSECURE") == "1";
     std::string name;
     std::optional<int> given_num_envs, given_first_slot;
     double connect_timeout = -1, reconnect_timeout = 120, keepalive = 4;

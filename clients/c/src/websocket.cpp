@@ -12,6 +12,7 @@
 #include <cmath>
 
 #include "link.hpp"
+#include "owner.hpp"
 
 namespace stepwire {
 namespace {
@@ -75,6 +76,12 @@ public:
     } catch (const Poco::Net::WebSocketException& error) {
         if (error.code() == WebSocket::WS_ERR_PAYLOAD_TOO_BIG) check_size(limit + 1);
         throw LinkDown(error.displayText());
+    } catch (const Poco::Exception& error) {
+        throw LinkDown(error.displayText());
+    }
+
+    std::string stranger() override try {
+        return stepwire::stranger(socket_);
     } catch (const Poco::Exception& error) {
         throw LinkDown(error.displayText());
     }
