@@ -22,6 +22,7 @@ namespace Stepwire
 
         [DllImport(Library)] public static extern Status stepwire_set_address(IntPtr client, [MarshalAs(LPUTF8Str)] string address);
         [DllImport(Library)] public static extern Status stepwire_set_token(IntPtr client, [MarshalAs(LPUTF8Str)] string token);
+        [DllImport(Library)] public static extern Status stepwire_set_insecure(IntPtr client, int insecure);
         [DllImport(Library)] public static extern Status stepwire_set_num_envs(IntPtr client, int numEnvs);
         [DllImport(Library)] public static extern Status stepwire_set_first_slot(IntPtr client, int firstSlot);
         [DllImport(Library)] public static extern Status stepwire_set_name(IntPtr client, [MarshalAs(LPUTF8Str)] string name);
