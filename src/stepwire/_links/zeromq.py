@@ -195,8 +195,10 @@ class _Router:
         self._probe(time.monotonic(), _PROBE_AT_MOST_EVERY)
         return True
 
-    def send(self, identity: bytes, message: Buffer, buffers: Sequence[Buffer] = ()) -> int:
-        """Returns 0, or the error's number, which is EAGAIN if the peer's queue is full."""
+    def send(
+        self, identity: bytes, message: Buffer, buffers: Sequence[Buffer] = (), if_full: bool = True
+    ) -> bool:
+        """Returns False if the peer is gone, and `if_full` if its queue is too full to tell."""
         try:
             if self._sending:  # Ctrl-C came between two frames, so end that message first
                 _send(self._sock, b"", _NOW)
@@ -205,25 +207,21 @@ class _Router:
             _send_message(self._sock, message, buffers)
         except zmq.ZMQError as error:
             self._sending = False
-            return error.errno or zmq.EHOSTUNREACH
+            return if_full and error.errno == zmq.EAGAIN
         self._sending = False
-        return 0
+        return True
 
     def reaches(self, identity: bytes) -> bool:
         """Whether that peer is connected, and reads what it is sent."""
         _get(self._sock, _EVENTS)  # takes the news from ZeroMQ's thread, which a send may put off
-        return self.send(identity, b"") == 0
+        return self.send(identity, b"", if_full=False)
 
     def _probe(self, now: float, every: float = _PROBE_EVERY) -> None:
         """A ROUTER tells that a peer has gone only when asked to send it something."""
         if now < self._probed_at + every:
             return
         self._probed_at = now
-        gone = [
-            link
-            for link in self.peers.values()
-            if self.send(link.identity, b"") not in (0, zmq.EAGAIN)
-        ]
+        gone = [link for link in self.peers.values() if not self.send(link.identity, b"")]
         if gone:
             self._receive_last_words()
         for link in gone:
