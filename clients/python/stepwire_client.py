@@ -17,6 +17,7 @@ import hmac
 import importlib
 import importlib.util
 import inspect
+import ipaddress
 import json
 import logging
 import os
@@ -768,10 +769,49 @@ class LinkDown(Exception):
     """The server cannot be reached, which may pass."""
 
 
+def read_table(path: str) -> list[list[str]]:
+    with contextlib.suppress(OSError), open(path) as lines:
+        return [line.split() for line in lines]
+    return []
+
+
+def stands_for_many(uid: str) -> bool:
+    """A user namespace shows all users for whom it has no id as one, which may also be ours."""
+    if [[uid]] != read_table("/proc/sys/kernel/overflowuid"):
+        return False
+    mapped = sum(int(row[2]) for row in read_table("/proc/self/uid_map"))
+    return os.path.exists("/proc/self/uid_map") and mapped < (1 << 32) - 1
+
+
+def stranger(sock: socket.socket) -> str:
+    """Who a peer that has spoken is, if it is on this Linux machine and neither this user nor root.
+
+    Raises OSError if it has gone.
+    """
+    if sys.platform != "linux":
+        return ""
+    ours, theirs = sock.getsockname(), sock.getpeername()
+    # Every socket with these two ports must pass, so its addresses need not be compared.
+    ports = [f":{end[1]:04X}" for end in (theirs, ours)]
+    rows = read_table("/proc/net/tcp") + read_table("/proc/net/tcp6")
+    owners = [(row[7], row[9]) for row in rows if [end[-5:] for end in row[1:3]] == ports]
+    for uid, inode in owners:
+        if inode == "0":  # a socket that no process holds may show as root's
+            raise ConnectionResetError("the connection closed")
+        if stands_for_many(uid):
+            return "a user outside this user namespace"
+        if int(uid) not in (0, os.geteuid()):
+            return f"another user (uid {uid})"
+    host = sock.getpeername()[0]  # which raises if the connection has ended
+    here = host == ours[0] or ipaddress.ip_address(host.partition("%")[0]).is_loopback
+    return "a user who cannot be looked up" if here and not owners else ""
+
+
 class Link:
     """Owns the WebSocket to the server, while there is one."""
 
-    def __init__(self, address: str, tls_ca: str | None) -> None:
+    def __init__(self, address: str, tls_ca: str | None, checks_owner: bool) -> None:
+        self._checks_owner = checks_owner
         self.address, self._websocket, self._pid = address, None, os.getpid()
         try:
             parts = urlsplit(address)
@@ -815,6 +855,13 @@ class Link:
                 redirect_limit=0,
                 timeout=SILENCE,
             )
+            who = self._checks_owner and stranger(sock)
+            if who:
+                raise ClientError(
+                    f"The server at {self.address} belongs to {who}, so it may not be yours. Give "
+                    "both the same STEPWIRE_TOKEN, or pass --insecure if you trust every user of "
+                    "this machine."
+                )
         except ssl.SSLCertVerificationError as error:
             raise ClientError(
                 f"The certificate of {self.address} is not trusted ({error.verify_message}). "
@@ -1055,6 +1102,7 @@ def serve(
     first_slot: int | None = None,
     env_kwargs: dict[str, Any] | None = None,
     token: str | None = None,
+    insecure: bool = False,
     connect_timeout: float | None = None,
     reconnect_timeout: float = 120.0,
     tls_ca: str | None = None,
@@ -1070,7 +1118,8 @@ def serve(
     count = whole_number(num_envs, "num_envs", 1, variables) or 1
     first_slot = whole_number(first_slot, "first_slot", 0, variables)
     token = token or os.environ.get("STEPWIRE_TOKEN")
-    link = Link(connect or told or DEFAULT_ADDRESS, tls_ca)
+    insecure = insecure or os.environ.get("STEPWIRE_INSECURE") == "1"
+    link = Link(connect or told or DEFAULT_ADDRESS, tls_ca, not token and not insecure)
     factory = partial(find_factory(env) if isinstance(env, str) else env, **(env_kwargs or {}))
     resyncs = 0
     while True:
@@ -1120,6 +1169,7 @@ def main() -> None:
     add("--connect-timeout", type=float, metavar="S", help="default: wait for ever")
     add("--reconnect-timeout", type=float, metavar="S", help="default: 120")
     add("--tls-ca", metavar="FILE", help="the certificate that signed a wss:// server's")
+    add("--insecure", action="store_true", help="with no token, trust another user's server")
     options = vars(parser.parse_args())
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)

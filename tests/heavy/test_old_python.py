@@ -29,6 +29,7 @@ from tests.helpers.launching import certificate
 from tests.helpers.proxy import Proxy
 from tests.helpers.support import ROOT, STEPWIRE, address, assert_same, pids, until, weights
 from tests.helpers.trainers import rollout, small
+from tests.helpers.users import ALICE, User, needs_root, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:numpy.core:DeprecationWarning")
 
@@ -374,3 +375,14 @@ def test_today_s_client_serves_the_old_gym_too(closing, local, todays_client, py
 def test_today_s_client_serves_the_old_gym_s_vector_env(closing, local, todays_client):
     env = closing(BridgeVectorEnv(2, launcher=todays_client(GYM_26, "batch")))
     assert_same(rollout(env, 60), rollout(local(GYM_26, "cartpole", env), 60))
+
+
+@needs_root
+def test_it_serves_another_user_only_if_it_is_insecure(spawn, closing):
+    trainer = closing(User(ALICE, train))
+    words = [GYM_26, CLIENT, "gym:CartPole-v1", "--connect", trainer.hear()]
+    wary = spawn(*words)
+    assert f"belongs to another user (uid {ALICE})" in wary.stdout.read()
+    assert wary.wait(30) == 1
+    assert spawn(*words, "--insecure").wait(30) == 0
+    assert trainer.hear()
