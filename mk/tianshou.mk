@@ -10,4 +10,4 @@ bench-pool: $(TIANSHOU)/.installed
 	$(TIANSHOU)/bin/python -m benchmarks.pool $(ARGS)
 
 $(TIANSHOU)/.installed: | $(VENV)/.dev
-	$(call venv_with,$(TIANSHOU),$(TORCH) tianshou==2.1.0)
+	$(call venv_with,$(TIANSHOU),$(TORCH) tianshou==2.1.0 pettingzoo==1.28.0 websocket-client)

@@ -23,6 +23,7 @@ import logging
 import os
 import platform
 import random
+import re
 import signal
 import socket
 import ssl
@@ -49,6 +50,7 @@ DEFAULT_ADDRESS = "ws://127.0.0.1:8800"
 FEATURES = [
     *("same_step", "next_step", "disabled", "no_autoreset", "seed", "mask", "reset_mask"),
     *("chunk", "call", "any_dtype", "resume", "digest", "replay", "contain_errors"),
+    *("keywords", "layers"),
 ]
 SKIP, STEP, RESET = 0, 1, 2  # what a request's `ops` tell each env to do
 IF_TERMINATED, IF_TRUNCATED, ALWAYS = 1, 2, 4  # the bits of a chunk's `reset_if`
@@ -127,7 +129,41 @@ def pack_collection(value: Any, depth: int) -> Any:
             return {"$": name, "items": [pack(item, depth) for item in value]}
     if space_kind(value):
         return {"$": "space", "space": describe(value)}
+    if "gymnasium.EnvSpec" in class_names(value):
+        return {"$": "spec", "fields": pack(spec_fields(value), depth)}
     raise CannotTravel(f"a {type(value).__name__} cannot travel")
+
+
+def spec_fields(spec: Any) -> dict[str, Any]:
+    names = ["id", "reward_threshold", "nondeterministic", "max_episode_steps", "kwargs"]
+    fields = {name: getattr(spec, name) for name in names}
+    wrappers = getattr(spec, "additional_wrappers", None)  # older specs do not list them
+    unnamed = any(getattr(spec, name, False) for name in ("autoreset", "apply_api_compatibility"))
+    if isinstance(spec.entry_point, str) and wrappers is not None and not unnamed:
+        for name in ("entry_point", "order_enforce", "disable_env_checker"):
+            fields[name] = getattr(spec, name)
+        fields["wrappers"] = [[each.name, each.entry_point, each.kwargs] for each in wrappers]
+    return fields
+
+
+def describe_error(error: Exception, room: int) -> dict[str, Any]:
+    """What the trainer needs to raise an error of the same class. Its values get `room` bytes."""
+    kinds = [kind for kind in type(error).__mro__ if issubclass(kind, Exception)]
+    described: dict[str, Any] = {
+        "classes": [sendable(f"{kind.__module__}:{kind.__qualname__}") for kind in kinds[:32]],
+        "attributes": {},
+    }
+    members = [name for name, _ in inspect.getmembers(type(error), inspect.ismemberdescriptor)]
+    for name in ["args", *members, *vars(error)]:
+        if name.startswith("_") or (name == "obj" and isinstance(error, AttributeError)):
+            continue
+        with contextlib.suppress(CannotTravel, ClientError, AttributeError):
+            packed = pack(list(error.args) if name == "args" else getattr(error, name), 16)
+            size = len(name) + len(msgpack.packb(packed))
+            if size <= room:
+                room -= size
+                (described if name == "args" else described["attributes"])[sendable(name)] = packed
+    return described
 
 
 def pack_items(mapping: Any, items: list[list[Any]]) -> Any:
@@ -350,10 +386,18 @@ class Env:
             seeded = "gymnasium.Env" in class_names(self.core) or not callable(self._seed_method)
         self._reset_takes_seed = seeded
         self._reset_takes_options = takes(self.layers, "reset", "options") is not False
+        # An old gym's reset that takes any keyword may pass it on to one that does not.
+        modern = "gymnasium.Env" in class_names(self.core)
+        named = {key: takes(self.layers, "reset", key) for key in ("seed", "options")}
+        self._takes_none = [key for key in named if named[key] or (modern and named[key] is None)]
         self.takes_seed = seeded or callable(self._seed_method)
 
-    def reset(self, seed: int | None, options: Any) -> tuple[Any, Any]:
-        given = {"options": options} if options is not None and self._reset_takes_options else {}
+    def reset(self, seed: int | None, options: Any, keywords: dict[str, Any]) -> tuple[Any, Any]:
+        given = dict(keywords)
+        for key in {"seed", "options"}.difference(self._takes_none):
+            given.pop(key, None)
+        if options is not None and self._reset_takes_options:
+            given["options"] = options
         if seed is not None and self._reset_takes_seed:
             given["seed"] = seed
         elif seed is not None and self.takes_seed:
@@ -507,10 +551,10 @@ class Slot:
         self._ended = False
         self._error: str | None = None  # once its step has raised, until it is reset
 
-    def reset(self, result: Result, seed: int | None = None, options: Any = None) -> None:
+    def reset(self, result: Result, seed: int | None, options: Any, keywords: Any) -> None:
         if "replay" in self._envs.features:
             result.generators.append([self.index, self._saved_state()])
-        observation, info = self.env.reset(seed, options)
+        observation, info = self.env.reset(seed, options, unpack(keywords))
         self._ended, self._error = False, None
         self._show(result, observation, info)
 
@@ -565,7 +609,7 @@ class Slot:
         result.finals.append({"env": self.index, "observation": observation, "info": info})
         if "digest" in self._envs.features:
             result.final_digests[self.index] = self.digest()
-        self.reset(result, seed)
+        self.reset(result, seed, None, {})
 
     def digest(self) -> int:
         return 0 if self.parts is None else self._envs.observations.digest(self.parts)
@@ -641,6 +685,7 @@ class Envs:
                 "message": sendable(str(error) if ours else f"{type(error).__name__}: {error}"),
                 "traceback": "" if ours else sendable(traceback.format_exc()),
                 "missing_attribute": is_call and isinstance(error, AttributeError),
+                "error": {} if ours else describe_error(error, min(self._limit // 16, 1 << 20)),
             }
             stepped = request["type"] in ("step", "chunk")
             return encode({**failure, **(result.outcome() if stepped else notes)})
@@ -666,7 +711,7 @@ class Envs:
             if is_reset or ops[index] == RESET:
                 if states[index] is not None:
                     slot.env.restore(states[index])
-                slot.reset(result, seeds[index], options[index])
+                slot.reset(result, seeds[index], options[index], request.get("keywords") or {})
                 continue
             for sub_step in range(length):
                 slot.step(result, [each[index * length + sub_step] for each in columns], sub_step)
@@ -711,10 +756,10 @@ class Envs:
 
     def _call(self, request: dict[str, Any], notes: dict[str, Any]) -> dict[str, Any]:
         op, name, chosen = request["op"], request["name"], request["envs"]
-        if name.startswith("_") and op != "wrapped":
-            raise ClientError(f"'{name}' begins with an underscore, so it is private")
         args, states = unpack(request.get("args", [])), self._per_env(request, "generators")
         kwargs = {key: unpack(value) for key, value in request.get("kwargs", {}).items()}
+        refuse_private_names(op, name, args, kwargs)
+        layer = {"outermost": 0, "innermost": -1}.get(request.get("layer"))
         values, methods, ran_code = [], [], False
         for position, index in enumerate(chosen):
             self._running, notes["carried_out"] = index, position
@@ -722,9 +767,12 @@ class Envs:
             if states[index] is not None and index not in chosen[:position]:
                 env.restore(states[index])
             if op in ("set", "set_outer"):
-                ran_code |= set_attribute(env, name, args[position], op == "set_outer")
+                where = 0 if op == "set_outer" else layer
+                ran_code |= set_attribute(env, name, args[position], where)
             elif op == "wrapped":
                 value = any(name in class_names(layer) for layer in env.layers[:-1])
+            elif layer is not None:
+                value = (hasattr if op == "has" else getattr)(env.layers[layer], name)
             elif op == "has":
                 value = env.owner_of(name) is not None
             else:
@@ -748,9 +796,30 @@ class Envs:
         }
 
 
-def set_attribute(env: Env, name: str, value: Any, outermost: bool) -> bool:
+# Methods that reach an attribute by its name, such as get_wrapper_attr.
+ACCESSOR = re.compile(r"(^|[._])(get|set|has|del)?attr(ibute)?s?($|_)|(^|\.)(call|env_method)($|_)")
+
+
+def refuse_private_names(op: str, name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
+    """Also those that the call would reach through any number of accessors."""
+    names, positional = [] if op == "wrapped" else [name], iter(args)
+    # Accessors differ in what they call their first argument, so any keyword may be it.
+    keywords = [value for key, value in kwargs.items() if key not in ("value", "values")]
+    while names:
+        for each in names:
+            if each.startswith("_") or "._" in each:
+                raise ClientError(f"'{each}' begins with an underscore, so it is private")
+        if op not in ("call", "get_or_call") or not any(map(ACCESSOR.search, names)):
+            return
+        given, names, keywords = [next(positional, None), *keywords], [], []
+        for value in given:
+            several = value if isinstance(value, (list, tuple)) else [value]
+            names += [each for each in several if isinstance(each, str)]
+
+
+def set_attribute(env: Env, name: str, value: Any, layer: int | None) -> bool:
     """Returns whether that ran any of the env's code."""
-    owner = None if outermost else env.owner_of(name)
+    owner = env.owner_of(name) if layer is None else env.layers[layer]
     target = env.outer if owner is None else owner
     setattr(target, name, value)
     hooked = any("__setattr__" in vars(kind) for kind in type(target).__mro__[:-1])

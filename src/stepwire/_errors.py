@@ -39,11 +39,10 @@ class ClientLost(StepError):
 
 
 class RemoteError(StepError):
-    """An env raised. The message holds the remote traceback."""
+    """An env raised. The message holds the remote traceback.
 
-
-class RemoteAttributeError(RemoteError, AttributeError):
-    """A remote env lacks the attribute."""
+    It is also of the class that the env raised, wherever the trainer can have that class.
+    """
 
 
 class Diverged(StepError):

@@ -8,10 +8,10 @@ from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from stepwire._errors import BridgeError, RemoteError
+from stepwire._wire.actions import batch_rows
 from stepwire._wire.agents import ALIVE, ORDER
+from stepwire._wire.resets import PER_ENV, as_given, with_signature_of
 from stepwire.server import Batch, BridgeServer
 from stepwire.server._adapters import ServerOptions, open_one_env, unpadded
 
@@ -54,9 +54,14 @@ class BridgeParallelEnv(ParallelEnv):  # type: ignore[misc]
     def action_space(self, agent: Any) -> Any:
         return self.action_spaces[agent]
 
-    def reset(self, seed: int | None = None, options: Any = None) -> tuple[ByAgent, ByAgent]:
+    @with_signature_of(ParallelEnv.reset)
+    def reset(self, *in_order: Any, **by_name: Any) -> tuple[ByAgent, ByAgent]:
+        """The remote env gets just the arguments that are given here."""
+        if len(in_order) > len(PER_ENV):
+            raise TypeError("reset() takes at most two positional arguments, seed and options")
+        given = dict(**dict(zip(PER_ENV, in_order, strict=False)), **by_name)
         self.agents = []
-        batch = self.server.reset(seed, options)
+        batch = self.server.reset(given.get("seed"), as_given(given))
         present, (_, others) = self._present(batch), unpadded(self.server)
         self.agents = self._in_order("agents", present, others)
         return self._observations(batch, present, others), self._infos(batch, present, others)
@@ -93,14 +98,7 @@ class BridgeParallelEnv(ParallelEnv):  # type: ignore[misc]
         layout, filler = self._declared.of_a_slot.actions, given[self.agents[0]]
         for action in given.values():
             layout.check(action, cast=False)  # so that an error speaks of one agent's shapes
-        parts = zip(layout.leaves, *map(layout.split, given.values()), strict=True)
-        for leaf, *each in parts:
-            if leaf.dtype.kind == "f" and len({np.asarray(part).dtype for part in each}) > 1:
-                raise ValueError(
-                    f"the agents' {leaf.name}s travel as one array, which would change some of "
-                    f"them. Give all of them one dtype, such as {leaf.dtype}"
-                )
-        return layout.batch([given.get(agent, filler) for agent in self.possible_agents])
+        return batch_rows(layout, [given.get(agent, filler) for agent in self.possible_agents])
 
     def _present(self, batch: Batch) -> list[Any]:
         """The agents that were there or have just come, in the order of their slots."""

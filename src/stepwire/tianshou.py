@@ -14,7 +14,11 @@ except ModuleNotFoundError as error:
     ) from None
 
 from stepwire._numbers import check_number
+from stepwire._wire import turns
+from stepwire._wire.actions import batch_rows
 from stepwire._wire.layout import Layout
+from stepwire._wire.messages import InLayer
+from stepwire._wire.resets import as_given
 from stepwire.server import Batch, BridgeServer
 from stepwire.server._adapters import (
     AdapterOptions,
@@ -30,6 +34,8 @@ if TYPE_CHECKING:
 
 __all__ = ["BridgeVectorEnv"]
 
+_AFTER_WAIT_NUM = "timeout", "share_memory", "context"  # SubprocVectorEnv's, in its order
+
 
 class BridgeVectorEnv(BaseVectorEnv):  # type: ignore[misc]
     """Takes a `BridgeServer`, its options or a list of factories, and waits for all slots.
@@ -41,13 +47,21 @@ class BridgeVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         self,
         server: BridgeServer | int | Factories | None = None,
         wait_num: int | None = None,
+        *in_order: Any,
         **options: "Unpack[AdapterOptions]",
     ) -> None:
-        self.server = opened = open_server(server, options, "disabled")
+        if len(in_order) > len(_AFTER_WAIT_NUM):
+            raise TypeError(f"After wait_num come at most {', '.join(_AFTER_WAIT_NUM)}.")
+        chosen = dict(**dict(zip(_AFTER_WAIT_NUM, in_order, strict=False)), **options)
+        chosen.pop("share_memory", None)  # the bridge does so whenever it can
+        self.server = opened = open_server(server, chosen, "disabled")
+        self._turn_based = opened.observation_space == turns.SPACE
         with closed_on_failure(opened, server):
             check_number("wait_num", wait_num, 1, opened.num_envs, whole=True, optional=True)
+            own_spaces = opened.call("get", turns.OWN_SPACE) if self._turn_based else None
         self.env_num, self.wait_num = opened.num_envs, wait_num or opened.num_envs
         self.is_async, self.is_closed = self.wait_num < self.env_num, False
+        self.timeout = None  # in Tianshou's sense: no step returns early with fewer envs
         self.waiting_id: list[int] = []
         self._clients = {slot: slots for slots in client_slots(opened) for slot in slots}
         self._observations = Layout(opened.observation_space, "observation")
@@ -57,45 +71,67 @@ class BridgeVectorEnv(BaseVectorEnv):  # type: ignore[misc]
             name: [copy.deepcopy(getattr(opened, name)) for _ in range(self.env_num)]
             for name in ("observation_space", "action_space", "metadata")
         }
+        if own_spaces:
+            self._known["observation_space"] = own_spaces
 
     @property
     def ready_id(self) -> list[int]:
         return sorted(set(range(self.env_num)).difference(self.waiting_id))
 
     def _slots(self, id: Any) -> list[int]:
+        self._assert_is_not_closed()
         return check_slots(self._wrap_id(id), self.env_num)
+
+    def _ready_slots(self, id: Any) -> list[int]:
+        slots = self._slots(id)
+        if self.is_async:
+            self._assert_id(slots)
+        return slots
 
     def get_env_attr(self, key: str, id: Any = None) -> list[Any]:
         if key in self._known:
             return [self._known[key][slot] for slot in self._slots(id)]
-        return self.server.call("get", key, slots=self._slots(id))
+        return self.server.call("get", key, slots=self._ready_slots(id))
 
     def set_env_attr(self, key: str, value: Any, id: Any = None) -> None:
-        slots = self._slots(id)
-        self.server.call("set", key, [value] * len(slots), slots=slots)
+        slots = self._ready_slots(id)
+        name: Any = InLayer(key, "innermost")
+        self.server.call("set", name, [value] * len(slots), slots=slots)
 
     def seed(self, seed: Any = None) -> list[Any]:
-        """Resets the envs with these seeds, and seeds the action spaces, as Tianshou's own do."""
-        seeds = [seed + slot for slot in range(self.env_num)] if isinstance(seed, int) else seed
-        self.server.reset(seeds)
-        seeds = seeds or [None] * self.env_num
+        """Seeds the action spaces, and calls the envs' `seed`, or resets them if they have none."""
+        slots = self._slots(None)
+        seeds = [seed + slot for slot in slots] if isinstance(seed, int) else seed
+        seeds = [None] * self.env_num if seeds is None else list(seeds)
         for space, own in zip(self._known["action_space"], seeds, strict=True):
             space.seed(own)
-        return [[own] for own in seeds]
+        name: Any = InLayer("seed", "outermost")
+        can_tell = self.server.supports("layers")
+        has_method = self.server.call("has", name) if can_tell else [False] * self.env_num
+        if not all(has_method):
+            self.server.reset(seeds, as_given({"seed": None}), np.logical_not(has_method))
+        return [
+            self.server.call("call", name, [own], slots=[slot])[0] if has_method[slot] else [own]
+            for slot, own in enumerate(seeds)
+        ]
 
-    def reset(self, env_id: Any = None, *, seed: Any = None, options: Any = None) -> Any:
-        """As in Tianshou, every one of these envs gets the same `seed`."""
-        slots = self._slots(env_id)
+    def reset(self, env_id: Any = None, **kwargs: Any) -> Any:
+        """As in Tianshou, every one of these envs gets just these keywords, so the same `seed`."""
+        slots = self._ready_slots(env_id)
         mask = np.isin(np.arange(self.env_num), slots)
-        batch = self.server.reset([seed] * self.env_num, options, mask)
+        batch = self.server.reset([kwargs.get("seed")] * self.env_num, as_given(kwargs), mask)
         infos = np.array([batch.infos.get(slot, {}) for slot in slots])
-        return self._stacked(batch, _rows(batch, slots)), infos
+        return self._shown(batch, _rows(batch, slots))[0], infos
 
     def step(self, action: Any, id: Any = None) -> Any:
         """Without an `action`, it only receives."""
+        self._assert_is_not_closed()
         if action is not None:
-            self._send(action, self._slots(id))
+            self._send(action, self._ready_slots(id))
+        elif not self.is_async:
+            raise ValueError("only with wait_num can a step go without an action")
         waiting = self.waiting_id
+        self.waiting_id = []  # after an env's error, no step is in flight
         if self.is_async and action is not None and len(waiting) > self.wait_num:
             batch = self.server.recv(self.wait_num)
             slots = [slot for slot in batch.slots.tolist() if slot in waiting]
@@ -104,8 +140,7 @@ class BridgeVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         self.waiting_id = [slot for slot in waiting if slot not in slots]
         rows = _rows(batch, slots)
         infos = np.array([{**batch.infos.get(slot, {}), "env_id": slot} for slot in slots])
-        outcomes = batch.rewards[rows], batch.terminated[rows], batch.truncated[rows]
-        return self._stacked(batch, rows), *outcomes, infos
+        return *self._shown(batch, rows), batch.terminated[rows], batch.truncated[rows], infos
 
     def _send(self, action: Any, slots: list[int]) -> None:
         """The rest of their clients' slots go with them, held still by a mask."""
@@ -114,19 +149,27 @@ class BridgeVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         others = sorted({other for slot in slots for other in self._clients[slot]} - set(slots))
         rows = [*range(len(slots)), *[0] * len(others)]
         mask = np.arange(len(rows)) < len(slots) if others else None
-        actions = self._actions.batch([action[row] for row in rows])
+        if self._actions.plain and isinstance(action, np.ndarray) and action.dtype != object:
+            actions = action[rows]
+        else:
+            actions = batch_rows(self._actions, [action[row] for row in rows])
         self.server.send(actions, mask, "disabled", slots=slots + others)
         self.waiting_id = self.waiting_id + slots
 
-    def _stacked(self, batch: Batch, rows: list[int]) -> Any:
-        """Tianshou wants an array with one observation for each env, even if that is a dict."""
-        layout = self._observations
+    def _shown(self, batch: Batch, rows: list[int]) -> tuple[Any, Any]:
+        """The rows' observations and rewards. Tianshou wants arrays of both, even of dicts."""
+        layout, rewards = self._observations, batch.rewards[rows]
         if layout.plain:
-            return batch.observations[rows]
+            return batch.observations[rows], rewards
         each = layout.rows(layout.split(batch.observations), len(batch.slots))
-        return np.fromiter((each[row] for row in rows), object, len(rows))
+        seen = [each[row] for row in rows]
+        if self._turn_based:
+            taken = list(map(turns.Turn._make, seen))
+            seen, rewards = [t.observation for t in taken], np.array([t.rewards for t in taken])
+        return np.fromiter(seen, object, len(rows)), rewards
 
     def render(self, **kwargs: Any) -> list[Any]:
+        self._assert_is_not_closed()
         return self.server.call("call", "render", (), kwargs)
 
     def close(self) -> None:

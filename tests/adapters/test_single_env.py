@@ -1,17 +1,20 @@
 """One remote env is as good as the local one, under the new API and the old."""
 
+import dataclasses
 from functools import partial
 
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec, WrapperSpec
 from gymnasium.utils.env_checker import check_env as gymnasium_check
 from stable_baselines3 import A2C
 from stable_baselines3.common.env_checker import check_env as sb3_check
 
 from stepwire import BridgeServer, Diverged
 from stepwire.gym import BridgeEnv, OldGymEnv
+from tests.helpers.callers import ONE_FILE, Witness, clipped_pendulum, launcher
 from tests.helpers.envs import Counter, Sampler
 from tests.helpers.support import address, assert_same, log_rows, weights
 from tests.helpers.threads import Threads
@@ -129,3 +132,49 @@ def test_the_old_api_seeds_only_the_next_reset(remote):
         env.reset(**keywords)
         seeds.append(env.env.get_wrapper_attr("last_seed"))
     assert seeds == [3, None, 9]
+
+
+@pytest.mark.parametrize("client", ["local", "stranger", ONE_FILE])
+def test_its_spec_rebuilds_the_env(closing, client):
+    def run(env):
+        return env.reset(seed=1), [env.step(np.ones(1, np.float32))[::3] for _ in range(4)]
+
+    env = closing(BridgeEnv(launcher=launcher(client, "clipped_pendulum")))
+    assert env.spec == clipped_pendulum().spec
+    assert_same(run(gymnasium.make(env.spec)), run(env))
+    env.close()
+    assert str(env) == "<BridgeEnv<Pendulum-v1>>"
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"entry_point": "os:getcwd"},
+        {"entry_point": "a_module_that_only_the_client_has:Env"},
+        {"additional_wrappers": (WrapperSpec("Popen", "subprocess:Popen", {}),)},
+        {"kwargs": {"sutton_barto_reward": object()}},
+    ],
+    ids=["a function", "an unknown env", "no wrapper", "an argument that cannot travel"],
+)
+def test_a_stranger_s_spec_names_only_envs_and_wrappers_that_the_trainer_has(remote, changes):
+    def make():
+        env = Counter()
+        env.spec = dataclasses.replace(gymnasium.spec("CartPole-v1"), **changes)
+        return env
+
+    env = remote(make)
+    (told,) = env.server.call("get", "spec")
+    assert (env.spec, told.entry_point, told.additional_wrappers) == (None, None, ())
+    assert (told.id, told.max_episode_steps) == ("CartPole-v1", 500)
+
+
+def test_an_env_that_the_trainer_has_imported_need_not_be_registered(remote):
+    env = remote(partial(gymnasium.make, EnvSpec("Own-v0", Witness)))
+    assert type(gymnasium.make(env.spec).unwrapped) is Witness
+
+
+def test_there_is_no_spec_where_none_can_be_had(remote, closing):
+    closed = remote("CartPole-v1")
+    closed.close()
+    plugrl = closing(BridgeEnv(plugrl_server("CartPole-v1", 1, 4)))
+    assert [env.spec for env in (remote(Counter), plugrl, closed)] == [None] * 3

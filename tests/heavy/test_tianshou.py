@@ -1,23 +1,30 @@
 """Tianshou's collectors through the bridge. `make test-tianshou` installs it."""
 
+import inspect
 from functools import partial
 
 import gymnasium
 import numpy as np
 import pytest
 import torch
+from pettingzoo.classic import tictactoe_v3
 from tianshou.algorithm import DQN
 from tianshou.algorithm.modelfree.dqn import DiscreteQLearningPolicy
+from tianshou.algorithm.multiagent.marl import MultiAgentOffPolicyAlgorithm
 from tianshou.algorithm.optim import AdamOptimizerFactory
+from tianshou.algorithm.random import MARLRandomDiscreteMaskedOffPolicyAlgorithm
 from tianshou.data import AsyncCollector, Batch, Collector, VectorReplayBuffer
-from tianshou.env import DummyVectorEnv
+from tianshou.env import DummyVectorEnv, PettingZooEnv
 from tianshou.utils.net.common import Net
 from tianshou.utils.torch_utils import policy_within_training_step
 
+import stepwire.gym
 from stepwire.launch import Local
 from stepwire.tianshou import BridgeVectorEnv
-from tests.helpers.manual import example
+from tests.helpers.callers import ONE_FILE, Witness, launcher, wrapped_witness
+from tests.helpers.manual import example, sections
 from tests.helpers.support import assert_same
+from tests.helpers.threads import Threads
 
 cartpole = partial(gymnasium.make, "CartPole-v1")
 
@@ -101,3 +108,81 @@ def test_the_manual_s_example_collects_episodes():
     exec(example("trainers/tianshou.md"), names := {})
     assert names["result"].n_collected_steps == 200
     assert len(names["result"].returns) > 0
+
+
+def test_every_public_member_is_there_or_in_the_manual_s_list(closing):
+    ours = closing(BridgeVectorEnv([cartpole], None, None, False, "spawn"))
+    theirs, listed = DummyVectorEnv([cartpole]), dict(sections("trainers/tianshou.md"))["Limits"]
+    for name in [name for name in dir(theirs) if not name.startswith("_")]:
+        assert hasattr(ours, name) or f"`{name}`" in listed, name
+        if inspect.ismethod(method := getattr(theirs, name)):
+            names = [list(inspect.signature(f).parameters) for f in (getattr(ours, name), method)]
+            assert names[0] == names[1]
+
+
+class Seeded(Witness):
+    def seed(self, seed):
+        return ["its own", seed]
+
+
+@pytest.mark.parametrize("client", ["stranger", ONE_FILE])
+def test_resets_seeds_and_sets_reach_an_env_as_in_tianshou(closing, client):
+    def run(envs):
+        calls = {}, {"seed": 2}, {"options": None}
+        results = [envs.seed(5), envs.get_env_attr("shown")[0].tolist()]
+        results += [[part.tolist() for part in envs.reset([1], **given)] for given in calls]
+        envs.set_env_attr("level", 4)
+        with pytest.raises(ValueError, match="action"):
+            envs.step(None)
+        return results
+
+    ours = closing(BridgeVectorEnv(2, launcher=launcher(client, "wrapped_witness")))
+    assert_same(run(ours), run(DummyVectorEnv([wrapped_witness] * 2)))
+    assert ours.server.call("call", "get_attr", ["level"]) == [4, 4]  # of the env itself
+    ours.close()
+    with pytest.raises(AssertionError, match="after close"):
+        ours.reset()
+
+
+@pytest.mark.parametrize("make", [Seeded, lambda: gymnasium.Wrapper(Seeded())])
+def test_an_env_s_own_seed_method_is_called_unless_a_wrapper_hides_it(closing, make):
+    ours = closing(BridgeVectorEnv(2, launcher=Threads(make)))
+    assert ours.seed(1) == DummyVectorEnv([make] * 2).seed(1)
+
+
+def test_reset_passes_on_any_keyword(closing):
+    def run(envs):
+        return [part.tolist() for part in envs.reset(level=3)]
+
+    ours = closing(BridgeVectorEnv(2, launcher=Threads(Witness)))
+    assert_same(run(ours), run(DummyVectorEnv([Witness] * 2)))
+
+
+def tic_tac_toe():
+    return PettingZooEnv(tictactoe_v3.env())
+
+
+@pytest.mark.parametrize("kind", [Local, Threads])
+def test_a_turn_based_game_is_collected_as_in_tianshou(closing, kind):
+    def run(envs):
+        np.random.seed(0), envs.seed(0)
+        game = tic_tac_toe()
+        players = [MARLRandomDiscreteMaskedOffPolicyAlgorithm(game.action_space) for _ in "ab"]
+        buffer = VectorReplayBuffer(200, 2)
+        collector = Collector(
+            MultiAgentOffPolicyAlgorithm(algorithms=players, env=game), envs, buffer
+        )
+        returns = collector.collect(n_episode=6, reset_before_collect=True).returns
+        assert returns.shape == (6, 2) and returns.any()
+        envs.reset()
+        step = [part.tolist() for part in envs.step(np.array([0, 1]))]
+        return returns, buffer.obs.obs, buffer.obs.mask, buffer.rew, step, envs.observation_space
+
+    ours = closing(BridgeVectorEnv(2, launcher=kind(tic_tac_toe, 1), verify=True))
+    assert_same(run(ours), run(DummyVectorEnv([tic_tac_toe] * 2)))
+
+
+@pytest.mark.parametrize("adapter", [stepwire.gym.BridgeVectorEnv, stepwire.gym.BridgeEnv])
+def test_other_adapters_say_why_they_cannot_take_a_turn_based_game(adapter):
+    with pytest.raises(stepwire.Unsupported, match="Tianshou's PettingZooEnv"):
+        adapter(num_envs=1, launcher=Threads(tic_tac_toe))

@@ -28,6 +28,18 @@ def check_actions(layout: Layout, actions: Any, batch: tuple[int, ...]) -> list[
     return columns
 
 
+def batch_rows(layout: Layout, rows: Sequence[Any]) -> Any:
+    """Several envs' or agents' actions as one batch, unless that would change some of them."""
+    for leaf, *parts in zip(layout.leaves, *map(layout.split, rows), strict=True):
+        dtypes = {np.asarray(part).dtype for part in parts} if leaf.dtype.kind == "f" else set()
+        if any(each.kind == "f" and each != np.result_type(*dtypes) for each in dtypes):
+            raise ValueError(
+                f"the {leaf.name}s travel as one array, which would change some of them. Give "
+                f"all of them one dtype, such as {leaf.dtype}"
+            )
+    return layout.batch(rows)
+
+
 def pack_actions(
     layout: Layout, columns: Sequence[Any], rows: slice | list[int], cast: bool, codec: Codec
 ) -> list[Column | list[Any]]:

@@ -29,6 +29,7 @@ class Dialect(ABC):
     casts_actions: bool  # whether actions must be put in their space's dtype for it
     sent_as_values = 0  # infos and final observations, so far
     has_compressed = False
+    serves_a_vector_env = False  # and not a list of single envs
 
     @abstractmethod
     def encode(self, request: m.Request) -> bytes | Reply:

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 from itertools import compress, count
 from operator import or_
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import msgspec
 
@@ -22,6 +22,7 @@ IF_TERMINATED, IF_TRUNCATED, ALWAYS = 1, 2, 4
 StopCode: TypeAlias = Literal["done", "full", "refused", "resync", "wait"]
 CallOp: TypeAlias = Literal["get", "has", "set", "set_outer", "call", "get_or_call", "wrapped"]
 CALL_OPS = get_args(CallOp)
+Layer: TypeAlias = Literal["outermost", "innermost"]
 SETS = ("set", "set_outer")
 METHOD_CALLS = ("call", "get_or_call")  # the ops that run a method if the name is one
 NO_AGENTS = msgspec.Raw(msgspec.msgpack.encode({"ids": []}))
@@ -115,6 +116,7 @@ class Reset(Advance):
     seeds: list[Any] | None = None
     options: list[Any] | None = None
     generators: list[Any] | None = None
+    keywords: dict[str, Any] | None = None  # passed to each env, even if it has no seed or options
 
 
 class Step(Advance):
@@ -137,6 +139,7 @@ class Call(Request):
     kwargs: dict[str, Any] = {}
     generators: list[Any] | None = None
     quiet: bool = False
+    layer: Layer | None = None  # by default, the outermost that has the attribute
 
 
 class Final(msgspec.Struct):
@@ -186,6 +189,7 @@ class Failure(Outcome, kw_only=True):
     env: int | None = None
     traceback: str = ""
     missing_attribute: bool = False
+    error: dict[str, Any] = {}  # the env's exception, as env_errors describes it
     carried_out: int | None = None  # for how many of a call's envs
     agent_ends: list[AgentEnd] | None = None
     generators: list[tuple[int, Any]] | None = None
@@ -200,6 +204,13 @@ class Returned(Message):
     generators: list[tuple[int, Any]] | None = None
     notices: list[str] | None = None
     seconds: float = 0.0
+
+
+class InLayer(NamedTuple):
+    """What an adapter gives `BridgeServer.call` as the name, to look in only one layer."""
+
+    name: str
+    layer: Layer
 
 
 FROM_STRANGER: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(Hello | Join | Watch)

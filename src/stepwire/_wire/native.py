@@ -5,13 +5,13 @@ from operator import or_
 from typing import Any
 
 from stepwire._errors import ProtocolError, Topic
-from stepwire._wire import digests, space_sizes
+from stepwire._wire import digests, space_sizes, turns
 from stepwire._wire import messages as m
 from stepwire._wire.agents import ORDER
 from stepwire._wire.arrays import Buffer, decode, size_topic
 from stepwire._wire.columns import Columns, Reply, idle_columns
 from stepwire._wire.dialect import Dialect, Dismissal
-from stepwire._wire.features import Feature
+from stepwire._wire.features import MODES, Feature
 from stepwire._wire.layout import Layout
 from stepwire._wire.observations import unpack_observations
 from stepwire._wire.values import Codec
@@ -42,6 +42,7 @@ class NativeDialect(Dialect):
         self.casts_actions = Feature.ANY_DTYPE not in features
         self._digested, self._verified, self._vector_mode = digested, verified, vector_mode
         self._slots_per_env, self._max_message_bytes = slots_per_env, max_message_bytes
+        self.serves_a_vector_env = bool(vector_mode)
 
     @staticmethod
     def stop_message(code: Dismissal, reason: str) -> tuple[bytes, str]:
@@ -53,6 +54,8 @@ class NativeDialect(Dialect):
     def explain_lack(self, feature: str) -> str:
         if self._slots_per_env > 1:
             return "Its envs have several agents."
+        if self.layout.space == turns.SPACE and feature in MODES:
+            return turns.ONLY_FOR_TIANSHOU
         if not self._vector_mode:
             return f"It does not list the feature '{feature}'."
         advice = "Have its factory make single envs, or a VectorEnv with another mode."

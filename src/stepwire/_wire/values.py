@@ -16,7 +16,7 @@ from gymnasium.error import Error as GymnasiumError
 from gymnasium.spaces import GraphInstance
 
 from stepwire._errors import ProtocolError
-from stepwire._wire import pickles, spaces
+from stepwire._wire import pickles, spaces, specs
 from stepwire._wire.arrays import parse_array, parse_shape
 from stepwire._wording import printable
 
@@ -38,7 +38,6 @@ _FORMS: tuple[Any, ...] = (OrderedDict, dict, list, GraphInstance, *_COLLECTIONS
 _FORMS += (np.ndarray, complex, bytearray, np.random.Generator, str, int, float, bytes)
 _GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 _MALFORMED = (LookupError, TypeError, ValueError, OverflowError, AttributeError, GymnasiumError)
-_SPEC_FIELDS = ("id", "reward_threshold", "nondeterministic", "max_episode_steps", "kwargs")
 
 
 class CannotTravel(TypeError):
@@ -126,14 +125,19 @@ class Codec:
             except TypeError as error:
                 raise CannotTravel(str(error)) from None
         if isinstance(value, EnvSpec):
-            fields = {name: getattr(value, name) for name in _SPEC_FIELDS}
-            packed = self._pack_info(fields, lambda _: None, _nested(depth), "")
-            return {"$": "spec", "fields": packed}
+            return {"$": "spec", "fields": self._pack_spec(value, _nested(depth))}
         plainer = _as_base_type(value)
         if plainer is None:
             return self.pack_unknown(value, depth)
         self.notify_changed(value, plainer)
         return self._pack(plainer, depth)
+
+    def _pack_spec(self, spec: EnvSpec, depth: int) -> Any:
+        """If an argument would not arrive as it is, the spec must not claim to rebuild the env."""
+        facts, losses = specs.facts_of(spec), list[str]()
+        watching = Codec(depth, self.trusted, losses.append)
+        whole = watching.pack_info(facts | specs.recipe_of(spec), losses.append)
+        return self._pack_info(facts, lambda _: None, depth, "") if losses else whole
 
     def pack_unknown(self, value: Any, depth: int) -> Any:
         if isinstance(value, (np.ndarray, np.generic)):
@@ -248,8 +252,7 @@ class Codec:
         if tag == "generator":
             return _generator(self._unpack(data["state"], depth))
         if tag == "spec":
-            fields = self._unpack(data["fields"], depth)
-            return EnvSpec(**{name: fields[name] for name in _SPEC_FIELDS})
+            return specs.build(self._unpack(data["fields"], depth))
         if tag in ("dict", "ordered"):
             pairs = ((self._unpack(k, depth), self._unpack(v, depth)) for k, v in data["items"])
             return dict(pairs) if tag == "dict" else OrderedDict(pairs)

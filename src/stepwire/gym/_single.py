@@ -1,16 +1,22 @@
 """One remote env, for trainers that take no vector env."""
 
 import copy
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
+from stepwire._errors import RemoteError, Unsupported
+from stepwire._wire import turns
 from stepwire._wire.layout import Layout
+from stepwire._wire.resets import as_given, with_signature_of
 from stepwire.server import BridgeServer
 from stepwire.server._adapters import (
     AdapterOptions,
     check_handed,
+    closed_on_failure,
     is_verifying,
     open_server,
 )
@@ -30,7 +36,11 @@ class BridgeEnv(gymnasium.Env[Any, Any]):
         count = options["num_envs"] if server is None else getattr(server, "num_envs", server)
         if isinstance(count, int) and count != 1:
             raise ValueError("BridgeEnv is one env; for several, use BridgeVectorEnv")
-        self.server = server = open_server(server, options, "disabled")
+        given, server = server, open_server(server, options, "disabled")
+        self.server, self._closed = server, False
+        with closed_on_failure(server, given):
+            if server.observation_space == turns.SPACE:
+                raise Unsupported(f"BridgeEnv cannot use this client. {turns.ONLY_FOR_TIANSHOU}")
         self.observation_space = copy.deepcopy(server.observation_space)
         self.action_space = copy.deepcopy(server.action_space)
         self.metadata = {"render_modes": [], **server.metadata}
@@ -38,11 +48,26 @@ class BridgeEnv(gymnasium.Env[Any, Any]):
         self._observations = Layout(server.observation_space, "observation")
         self._actions = Layout(server.action_space, "action")
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
-        super().reset(seed=seed)  # wrappers draw on this side's np_random
-        batch = self.server.reset(seed, options)
+    @cached_property
+    def spec(self) -> EnvSpec | None:  # type: ignore[override]
+        """The remote env's, or None if `gymnasium.make` could not rebuild the env from it here."""
+        if self._closed or not self.server.supports("call"):
+            return None
+        try:
+            (spec,) = self.server.call("get", "spec")
+        except RemoteError:  # it has none, or none that can travel
+            return None
+        return spec if isinstance(spec, EnvSpec) and spec.entry_point else None
+
+    def __str__(self) -> str:
+        """Gymnasium's reads the spec, and printing must not wait for a client."""
+        return super().__str__() if "spec" in vars(self) else f"<{type(self).__name__} instance>"
+
+    @with_signature_of(gymnasium.Env.reset)
+    def reset(self, **given: Any) -> tuple[Any, dict[str, Any]]:
+        """The remote env gets just the keywords that are given here."""
+        super().reset(seed=given.get("seed"))  # wrappers draw on this side's np_random
+        batch = self.server.reset(given.get("seed"), as_given(given))
         return self._observations.row(batch.observations, 0), batch.infos.get(0, {})
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -76,6 +101,7 @@ class BridgeEnv(gymnasium.Env[Any, Any]):
         return True
 
     def close(self) -> None:
+        self._closed = True
         self.server.close()
 
 
@@ -96,7 +122,7 @@ class OldGymEnv:
     def reset(self, **options: Any) -> Any:
         """The observation alone. Keywords become the reset's options, except for `seed`."""
         seed, self._seed = options.pop("seed", self._seed), None
-        return self.env.reset(seed=seed, options=options or None)[0]
+        return self.env.reset(seed=seed, **({"options": options} if options else {}))[0]
 
     def step(self, action: Any) -> tuple[Any, float, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)

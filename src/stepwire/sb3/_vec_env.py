@@ -1,5 +1,6 @@
 """The bridge as a Stable-Baselines3 `VecEnv`."""
 
+import contextlib
 import copy
 import time
 import warnings
@@ -18,8 +19,12 @@ from stable_baselines3.common.vec_env.base_vec_env import (
     VecEnvStepReturn,
 )
 
+from stepwire._errors import BridgeError
+from stepwire._wire.layout import Layout
 from stepwire._wire.messages import class_name
 from stepwire._wire.plugrl import PlugRLDialect
+from stepwire._wire.resets import ResetCall
+from stepwire.sb3._actions import batch_actions
 from stepwire.server import Batch, BridgeServer
 from stepwire.server._adapters import (
     AdapterOptions,
@@ -43,28 +48,36 @@ class BridgeVecEnv(VecEnv):
     def __init__(
         self,
         server: BridgeServer | int | Factories | None = None,
+        start_method: str | None = None,
         **options: "Unpack[AdapterOptions]",
     ) -> None:
-        self.server = opened = open_server(server, options, "same_step")
+        self.waiting = self.closed = False
+        chosen = options if start_method is None else {**options, "start_method": start_method}
+        self.server = opened = open_server(server, chosen, "same_step")
         with closed_on_failure(opened, server):
             # VecNormalize changes a Dict space in place.
             spaces = copy.deepcopy((opened.observation_space, opened.action_space))
             super().__init__(opened.num_envs, *spaces)
             self._monitored = self.env_is_wrapped(Monitor)
         self.metadata = {**self.metadata, **opened.metadata}
+        self._actions = Layout(opened.action_space, "action")
         self._began = time.time()
 
     def reset(self) -> VecEnvObs:
-        batch = self.server.reset(self._seeds, [options or None for options in self._options])
+        call = ResetCall([options or None for options in self._options], {"seed": None})
+        batch = self.server.reset(self._seeds, call)
+        self.waiting = False
         self._reset_seeds()
         self._reset_options()
         self.reset_infos = [batch.infos.get(slot, {}) for slot in range(self.num_envs)]
         return _ordered(batch.observations)
 
     def step_async(self, actions: Any) -> None:
-        self.server.send(actions)
+        self.server.send(batch_actions(self._actions, actions, self.num_envs))
+        self.waiting = True
 
     def step_wait(self) -> VecEnvStepReturn:
+        self.waiting = False
         batch = self.server.recv()
         infos: list[dict[str, Any]] = [{_TIME_LIMIT: False} for _ in range(self.num_envs)]
         for slot, info in batch.infos.items():
@@ -109,7 +122,14 @@ class BridgeVecEnv(VecEnv):
         return _ordered(batch.observations)
 
     def close(self) -> None:
-        self.server.close()
+        """As on SubprocVecEnv, the envs first finish a step that `step_async` has begun."""
+        try:
+            if self.waiting:
+                with contextlib.suppress(BridgeError):
+                    self.server.recv()
+        finally:
+            self.waiting, self.closed = False, True
+            self.server.close()
 
     def get_images(self) -> Sequence[Any]:
         self.server.require("call")
@@ -132,9 +152,14 @@ class BridgeVecEnv(VecEnv):
         self.server.call("set_outer", attr_name, [value] * len(slots), slots=slots)
 
     def env_method(
-        self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
+        self,
+        method_name: str,
+        *method_args: Any,
+        indices: VecEnvIndices = None,
+        **method_kwargs: Any,
     ) -> list[Any]:
-        return self.server.call("call", method_name, args, kwargs, self._slots(indices))
+        slots = self._slots(indices)
+        return self.server.call("call", method_name, method_args, method_kwargs, slots)
 
     def env_is_wrapped(
         self,
@@ -161,6 +186,7 @@ class PlugRLVecEnv(BridgeVecEnv):
     def __init__(
         self,
         server: BridgeServer | int | Factories | None = None,
+        start_method: str | None = None,
         **options: "Unpack[AdapterOptions]",
     ) -> None:
         states = options.get("state_keys") or "obs"
@@ -169,7 +195,7 @@ class PlugRLVecEnv(BridgeVecEnv):
         wants_dict = isinstance(options.get("observation_space"), gymnasium.spaces.Dict)
         if isinstance(self.image_key, str) and not wants_dict:
             options.pop("state_keys", None)
-        super().__init__(server, **options)
+        super().__init__(server, start_method, **options)
         self._plugrl_slots = {
             slot
             for client in self.server.status()["clients"]

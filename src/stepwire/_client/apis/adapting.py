@@ -12,6 +12,7 @@ from stepwire._client.apis.layers import owner_of
 from stepwire._client.apis.old_gym import GymEnv, to_gymnasium_space
 from stepwire._client.apis.simulators import BatchedSimulator
 from stepwire._client.apis.tensors import TensorEnv
+from stepwire._client.apis.turn_based import TurnBasedEnv
 from stepwire._errors import BridgeError
 from stepwire._wire.layout import Layout
 
@@ -43,6 +44,8 @@ def adapt(
     has_options = mode or not final_observations or action_device is not None
     if isinstance(env, BatchedSimulator) and not has_options:
         return env
+    if "tianshou.PettingZooEnv" in class_names(env):
+        return TurnBasedEnv(env)
     api = api or _recognise(env)
     if api == "batched":
         return BatchedSimulator(env, mode, final_observations, action_device)

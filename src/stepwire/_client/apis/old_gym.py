@@ -15,6 +15,7 @@ from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncat
 from stepwire._client.apis.inspecting import attribute, class_names, takes
 from stepwire._client.apis.layers import Adapter
 from stepwire._errors import BridgeError
+from stepwire._wire.resets import PER_ENV, with_signature_of
 
 
 def to_gymnasium_space(space: Any) -> Any:
@@ -67,13 +68,25 @@ class GymEnv(Adapter, gymnasium.Env[Any, Any]):
         self._has_seed_method = callable(attribute(env, "seed"))
         self._reset_takes_seed = not self._has_seed_method if seeded is None else seeded
         self._reset_takes_options = takes(env, "reset", "options") is not False
+        # A reset that takes any keyword may pass it to one that does not, so it is given no None.
+        self._reset_names = [key for key in PER_ENV if takes(env, "reset", key)]
         self._unused_generator = np.random.default_rng(0)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        given = {"options": options} if options is not None and self._reset_takes_options else {}
-        if seed is not None and self._reset_takes_seed:
-            given["seed"] = seed
-        elif seed is not None and self._has_seed_method:
+    @with_signature_of(gymnasium.Env.reset)
+    def reset(self, **given: Any) -> Any:
+        seed = given.get("seed")
+        for key in PER_ENV:
+            if given.get(key) is None and key not in self._reset_names:
+                given.pop(key, None)
+        if not self._reset_takes_options:
+            given.pop("options", None)
+        if not self._reset_takes_seed:
+            given.pop("seed", None)
+            self._seed_apart(seed)
+        return self._read_reset(self.env.reset(**given))
+
+    def _seed_apart(self, seed: int | None) -> None:
+        if seed is not None and self._has_seed_method:
             attribute(self.env, "seed")(seed)
         elif seed is not None:
             warnings.warn(
@@ -81,7 +94,6 @@ class GymEnv(Adapter, gymnasium.Env[Any, Any]):
                 "it in its factory, or give it a method seed(seed).",
                 stacklevel=1,
             )
-        return self._read_reset(self.env.reset(**given))
 
     def _read_reset(self, result: Any) -> Any:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):

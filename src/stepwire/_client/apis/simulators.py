@@ -17,6 +17,7 @@ from stepwire._client.apis.old_gym import to_gymnasium_space
 from stepwire._errors import BridgeError
 from stepwire._wire.digests import digest_rows
 from stepwire._wire.layout import Layout
+from stepwire._wire.resets import with_signature_of
 
 FINAL_OBS = ("final_obs", "final_observation")  # simulators use either, on any Gymnasium
 _VectorEnv: Any = gymnasium.vector.VectorEnv
@@ -64,9 +65,8 @@ class BatchedSimulator(Adapter, _VectorEnv):  # type: ignore[misc]
     def unwrapped(self) -> Any:
         return getattr(self.env, "unwrapped", self.env)
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        # Some versions of ManiSkill do not take None for options.
-        arguments = {"seed": seed} | ({} if options is None else {"options": options})
+    @with_signature_of(_VectorEnv.reset)
+    def reset(self, **arguments: Any) -> Any:
         kept = copy.deepcopy(arguments) if self._may_want_arrays else {}
         result = self.env.reset(**arguments)
         _check_result(result, "reset", "observations", "infos")

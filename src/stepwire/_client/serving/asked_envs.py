@@ -94,6 +94,8 @@ class AskedEnvs(EnvList):
         restore_state: Callable[[int, Any], object] | None,
     ) -> None:
         """A target may be None."""
+        # A `Request` has only a seed and options, and a target is not the env.
+        self.features = self.features - {Feature.KEYWORDS, Feature.LAYERS}
         self._users_states: list[Any] = []
         if save_state and restore_state:
             self._users_states = [

@@ -10,7 +10,7 @@ from stepwire._client.apis.simulators import FINAL_OBS, BatchedSimulator, final_
 from stepwire._client.serving import calls
 from stepwire._client.serving.envs import Envs
 from stepwire._errors import BridgeError, Unsupported
-from stepwire._wire import digests
+from stepwire._wire import digests, resets
 from stepwire._wire import messages as m
 from stepwire._wire.actions import unpack_actions
 from stepwire._wire.features import Feature
@@ -37,6 +37,7 @@ class BatchedEnvs(Envs):
         standard = (gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv)
         masks = isinstance(env.unwrapped, standard) and _compat.AutoresetMode
         self.features = frozenset(_OFFERS[self.mode] | ({Feature.RESET_MASK} if masks else set()))
+        self.features |= {Feature.KEYWORDS}
         if self.mode is None and isinstance(env.env, gymnasium.vector.VectorEnv):
             self.features |= {Feature.NEXT_STEP}  # Gymnasium's default
 
@@ -71,7 +72,7 @@ class BatchedEnvs(Envs):
             if not any(request.ops):
                 return self._seen, {}
             options = {**(options or {}), "reset_mask": np.frombuffer(request.ops, np.uint8) > 0}
-        return self.env.reset(seed=seeds, options=options)
+        return self.env.reset(**resets.arguments_of(self.keywords_of(request), seeds, options))
 
     def _step(self, request: m.Step) -> tuple[Any, dict[int, Any]]:
         columns = unpack_actions(self.actions, request.actions, (self.size,), self.codec)

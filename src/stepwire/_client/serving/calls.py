@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from stepwire import _compat
@@ -27,20 +28,28 @@ def apply_each(
     envs: Iterable[Any], request: Call, args: list[Any], kwargs: dict[str, Any], notes: Notes
 ) -> list[Any]:
     """A set has one argument for each env. Any other call gives every env all of them."""
-    op, name = request.op, request.name
+    is_set = request.op in SETS
     return [
-        apply(env, op, name, args[position : position + 1] if op in SETS else args, kwargs, notes)
+        apply(env, request, args[position : position + 1] if is_set else args, kwargs, notes)
         for position, env in enumerate(envs)
     ]
 
 
 def apply(
-    env: Any, op: CallOp, name: str, args: Sequence[Any], kwargs: dict[str, Any], notes: Notes
+    env: Any, request: Call, args: Sequence[Any], kwargs: dict[str, Any], notes: Notes
 ) -> Any:
+    op, name = request.op, request.name
     if op == "wrapped":
         # Classes are compared by name, so nothing is imported on the server's word.
         return any(name in class_names(wrapper) for wrapper in wrappers_of(env)[:-1])
-    owner = None if op == "set_outer" else owner_of(env, name)
+    if request.layer:
+        own = [layer for layer in wrappers_of(env) if not isinstance(layer, Adapter)]
+        env = own[0 if request.layer == "outermost" else -1]
+        if op == "has":
+            return hasattr(env, name)
+        owner = env
+    else:
+        owner = None if op == "set_outer" else owner_of(env, name)
     if op in SETS:
         target = env if owner is None else owner
         if isinstance(target, Adapter) and name not in dir(target):
@@ -79,8 +88,8 @@ def apply_to_vector(
     if op in SETS:
         if any(value != request.args[0] for value in request.args):
             raise Unsupported(f"a client's {kind} has one '{name}' for all of its envs")
-        op, args = "set", args[:1]
-    return [apply(env, op, name, args, kwargs, notes)] * len(request.envs)
+        request, args = msgspec.structs.replace(request, op="set"), args[:1]
+    return [apply(env, request, args, kwargs, notes)] * len(request.envs)
 
 
 def _ask_workers(

@@ -16,7 +16,7 @@ from stepwire._client.serving.replies import ReplyBuilder
 from stepwire._client.serving.saved_state import SavedState, would_empty_monitor_file
 from stepwire._errors import BridgeError, Unsupported
 from stepwire._wire import messages as m
-from stepwire._wire import values
+from stepwire._wire import resets, turns, values
 from stepwire._wire.actions import unpack_actions
 from stepwire._wire.agents import Agents
 from stepwire._wire.features import MODES, Feature
@@ -49,6 +49,7 @@ class Envs(ABC):
         self.render_mode = getattr(sample, "render_mode", None)
         self.metadata = dict(getattr(sample, "metadata", None) or {})
         self.at: int | None = None  # the env being run, to blame if it raises
+        self.advice = ""  # on what it raised
         self.notes = calls.Notes()  # on the last call
         self.prepare((), values.MAX_DEPTH)
 
@@ -60,6 +61,11 @@ class Envs(ABC):
 
     def per_env(self, packed: list[Any] | None) -> list[Any]:
         return self.codec.unpack_each(packed or [None] * self.size)
+
+    def keywords_of(self, request: m.Reset) -> dict[str, Any]:
+        """Those that every env's reset gets."""
+        packed = {"seed": None} if request.keywords is None else request.keywords
+        return {key: self.codec.unpack(value) for key, value in packed.items()}
 
     # These three put what comes of a request in the reply.
 
@@ -100,6 +106,8 @@ class EnvList(Envs):
     features = frozenset(
         {
             *MODES,
+            Feature.KEYWORDS,
+            Feature.LAYERS,
             Feature.NO_AUTORESET,
             Feature.MASK,
             Feature.RESET_MASK,
@@ -114,6 +122,8 @@ class EnvList(Envs):
     def __init__(self, envs: list[Any]) -> None:
         self.envs = envs
         super().__init__(len(envs), envs[0].observation_space, envs[0].action_space, envs[0])
+        if self.observations.space == turns.SPACE:  # Tianshou resets its envs itself
+            self.features -= {Feature.SAME_STEP, Feature.NEXT_STEP, Feature.CHUNK}
         self.varied = [
             root
             for root, first in (("observation", self.observations), ("action", self.actions))
@@ -248,15 +258,14 @@ class EnvList(Envs):
         for index in self._chosen(request):
             if generators[index] is not None:
                 self._saved[index].restore(generators[index])
-            given = {} if options[index] is None else {"options": options[index]}
+            given = resets.arguments_of(self.keywords_of(request), seeds[index], options[index])
             try:
-                result = self._runners[index].reset(seed=seeds[index], **given)
+                result = self._runners[index].reset(**given)
                 if not isinstance(result, (tuple, list)) or len(result) != 2:
                     raise TypeError("the env's reset must return (observation, info)")
                 self._show(index, *result)
             except (TypeError, ValueError, RuntimeError) as error:
-                if advice := advice_on_reset(error, self.envs[index]):
-                    raise TypeError(f"{str(error).rstrip('.')}. {advice}") from error
+                self.advice = advice_on_reset(error, self.envs[index]) or ""
                 raise
 
     def _chosen(self, request: m.Advance) -> Iterator[int]:

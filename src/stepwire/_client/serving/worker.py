@@ -11,6 +11,8 @@ from stepwire._client.serving.envs import Envs
 from stepwire._client.serving.replies import Framed
 from stepwire._errors import BridgeError
 from stepwire._wire import messages as m
+from stepwire._wire.env_errors import describe_error
+from stepwire._wire.private_names import private_name
 
 _clock = time.perf_counter
 
@@ -46,11 +48,12 @@ def run(envs: Envs, request: Any, memory: Any, limit: int, spent: float = 0.0) -
 
 def _call(envs: Envs, request: m.Call, started: float) -> m.Returned:
     codec, envs.notes = envs.codec, Notes()
-    if request.name.startswith("_") and request.op != "wrapped" and not codec.trusted:
-        raise BridgeError(f"'{request.name}' begins with an underscore, so it is private")
+    args = codec.unpack_each(request.args)
     kwargs = {name: codec.unpack(value) for name, value in request.kwargs.items()}
+    if not codec.trusted and (private := private_name(request.op, request.name, args, kwargs)):
+        raise BridgeError(f"'{private}' begins with an underscore, so it is private")
     returned = m.Returned(request.seq, [], [])
-    for index, value in enumerate(envs.call(request, codec.unpack_each(request.args), kwargs)):
+    for index, value in enumerate(envs.call(request, args, kwargs)):
         envs.at = request.envs[index]
         if request.op == "get" and _is_method(value, codec.trusted):
             returned.methods.append(index)
@@ -75,6 +78,9 @@ def _failure(envs: Envs, request: m.Request, error: Exception, limit: int) -> m.
         return m.as_unicode(whole[-min(limit // 16, 1 << 16) :])
 
     ours = isinstance(error, BridgeError)
+    message = str(error) if ours else f"{type(error).__name__}: {error}"
+    if envs.advice:
+        message, envs.advice = f"{message.rstrip('.')}. {envs.advice}", ""
     # Envs before the one that raised may have finished episodes.
     outcome = envs.reply.outcome() if isinstance(request, (m.Step, m.Chunk)) else {}
     if ends := envs.reply.take_agent_ends():
@@ -87,7 +93,8 @@ def _failure(envs: Envs, request: m.Request, error: Exception, limit: int) -> m.
     return m.Failure(
         seq=request.seq,
         env=envs.at,
-        message=text(str(error) if ours else f"{type(error).__name__}: {error}"),
+        message=text(message),
+        error={} if ours else describe_error(error, envs.codec.trusted, min(limit // 16, 1 << 20)),
         traceback="" if ours else text(traceback.format_exc()),
         missing_attribute=isinstance(request, m.Call) and isinstance(error, AttributeError),
         **outcome,

@@ -190,7 +190,7 @@ class EpisodeJournal(Journal):
         if not (kept.entry.replaceable and isinstance(call, m.Call)):
             self._sets.clear()  # it may have read what they stored
             return
-        key = call.op, call.name, *call.envs
+        key = call.op, call.name, call.layer, *call.envs
         if key in self._sets:
             self._bytes -= self._earlier.pop(self._sets[key]).size
         self._sets[key] = kept.number
@@ -257,8 +257,9 @@ class EpisodeJournal(Journal):
 
     def _reset(self, entry: Entry, envs: list[int]) -> m.Request:
         """The reset that began these envs' episodes, whether it was asked for or automatic."""
-        given = (getattr(entry.request, name, None) for name in ("seeds", "options"))
-        reset = only(m.Reset(*given), envs, self.size)
+        seeds, options = (getattr(entry.request, name, None) for name in ("seeds", "options"))
+        keywords = getattr(entry.request, "keywords", {})  # an automatic reset has none
+        reset = only(m.Reset(seeds, options, keywords=keywords), envs, self.size)
         return _with_states(_replace(entry, request=reset), self.size)
 
     def gap(self, calls_alone: bool = False) -> str:

@@ -4,10 +4,11 @@ import logging
 from collections.abc import Callable, Collection, Generator, Iterable
 from typing import Any
 
-from stepwire._errors import ClientLost, Diverged, RemoteAttributeError, RemoteError
+from stepwire._errors import ClientLost, Diverged, RemoteError
 from stepwire._wire import digests
 from stepwire._wire import messages as m
 from stepwire._wire.columns import Columns, Reply
+from stepwire._wire.env_errors import make_error
 from stepwire._wording import printable
 from stepwire.server._recovery.entries import entries_of, expected_records
 from stepwire.server._recovery.journal import Journal, ScriptedRequest
@@ -20,6 +21,7 @@ READ_ONLY_CALLS = frozenset(
     {"render", "get_wrapper_attr", "has_wrapper_attr", "state_dict", "action_masks"}
     | {"compute_reward", "compute_terminated", "compute_truncated"}
 )
+_MISSING_ATTRIBUTE = {"classes": ["builtins:AttributeError"]}
 _WAYS_OUT = (
     "If the env keeps state across resets, give it state_dict and load_state_dict, or use "
     "replay_from='start'. If it is not deterministic, use on_client_lost='truncate'."
@@ -107,6 +109,7 @@ def remote_error(seat: Seat, failure: m.Failure, when: str) -> RemoteError:
     text = f"failed {when} at step {seat.step}: {printable(failure.message, 2000)}"
     if failure.traceback:
         text += f"\n\nOn the client:\n{printable(failure.traceback, 20_000, lines=True)}"
-    kind = RemoteAttributeError if failure.missing_attribute else RemoteError
+    description = failure.error or (_MISSING_ATTRIBUTE if failure.missing_attribute else {})
     slot = None if failure.env is None else seat.start + failure.env
-    return seat.error(kind, text, seat.step, slot)
+    plain, trusted = seat.error(RemoteError, text, seat.step, slot), seat.client.codec.trusted
+    return make_error(description, trusted, str(plain), plain.client, plain.slots, plain.step)

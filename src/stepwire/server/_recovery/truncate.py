@@ -27,7 +27,7 @@ class _Loss:
 
 
 class Truncate(Policy):
-    """It owns what is left of each seat's loss."""
+    """It owns what is left of each seat's loss, and how its replacement is to be reset."""
 
     needs_observations = True
     journals: Record
@@ -37,11 +37,24 @@ class Truncate(Policy):
         super().__init__(journals)
         self._ended = ended
         self._losses: dict[Seat, _Loss] = {}
+        self._keywords: dict[Seat, dict[str, Any] | None] = {}  # with which its envs are reset
         self._rewritten: Reply | None = None  # not what the envs gave, so not for the record
 
     def record(self, seat: Seat, reply: Reply) -> None:
+        self._note_keywords(seat)
         if reply is not self._rewritten:
             super().record(seat, reply)
+
+    def _note_keywords(self, seat: Seat) -> None:
+        if type(seat.task) is m.Reset:
+            self._keywords[seat] = seat.task.keywords
+        elif _resets(seat.task):
+            self._keywords[seat] = {}
+
+    def _new_episodes(self, seat: Seat) -> m.Reset:
+        """The call that would have begun the lost envs' next ones, without a seed or options."""
+        self._note_keywords(seat)
+        return m.Reset(keywords=self._keywords.get(seat))
 
     def obstacle(self, seat: Seat) -> str:
         journal = self.journals.of(seat)
@@ -62,7 +75,7 @@ class Truncate(Policy):
     def recover(self, seat: Seat) -> Recovery:
         why = "took a lost client's place"
         yield from play(seat, self.journals.of(seat).calls_alone(), why)
-        first = yield (reset := m.Reset())
+        first = yield (reset := self._new_episodes(seat))
         if not isinstance(first, Columns):
             assert isinstance(first, m.Failure)
             error = remote_error(seat, first, f"to reset when it {why},")
@@ -87,7 +100,7 @@ class Truncate(Policy):
         cut = {env for env in loss.owed if ops[env] == m.STEP}
         request = task
         if cut and Feature.MASK not in seat.client.features:  # so all of its envs start anew
-            cut, request = set(range(seat.size)), m.Reset()
+            cut, request = set(range(seat.size)), self._new_episodes(seat)
         elif cut:
             others = bytes(m.SKIP if env in cut else op for env, op in enumerate(ops))
             request = msgspec.structs.replace(task, ops=others)
@@ -111,7 +124,7 @@ class Truncate(Policy):
         return reply
 
 
-def _resets(task: m.Advance) -> bool:
+def _resets(task: m.Request) -> bool:
     """Whether an env whose episode ends is reset within the request."""
     return any(task.reset_if) if isinstance(task, m.Chunk) else getattr(task, "autoreset", False)
 

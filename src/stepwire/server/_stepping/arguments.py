@@ -10,6 +10,7 @@ from stepwire._errors import BridgeError
 from stepwire._wire import messages as m
 from stepwire._wire import values
 from stepwire._wire.arrays import Array
+from stepwire._wire.private_names import private_name
 
 
 def check_mask(name: str, mask: Any, num_envs: int) -> Array:
@@ -81,9 +82,10 @@ def check_call(op: str, name: str, keywords: Iterable[Any]) -> None:
             raise ValueError(f"{what} must be valid Unicode, and {text!a} is not")
 
 
-def check_reachable(op: str, name: str, codec: values.Codec) -> None:
-    if name.startswith("_") and op != "wrapped" and not codec.trusted:
+def check_reachable(op: str, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """For a client that is not trusted, and would refuse the call itself."""
+    if private := private_name(op, name, args, kwargs):
         raise BridgeError(
-            f"'{name}' begins with an underscore, so it is private, and only Local's own clients "
-            "let it be reached. Give the env a public method or property for it."
+            f"'{private}' begins with an underscore, so it is private, and only Local's own "
+            "clients let it be reached. Give the env a public method or property for it."
         )

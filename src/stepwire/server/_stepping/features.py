@@ -16,6 +16,7 @@ _PURPOSES: dict[str, str] = {
     Feature.RESET_MASK: "reset only some of its envs",
     Feature.CHUNK: "run a chunk of actions and be told when to reset",
     Feature.SEED: "take a seed or reset options",
+    Feature.KEYWORDS: "pass other keywords than seed and options to an env's reset",
     Feature.CALL: "answer calls and attribute requests, rendering included",
     Feature.DIGEST: "digest its steps, which verify and on_client_lost='replay' need",
     Feature.ANY_DTYPE: "take actions in the trainer's dtype, which verify needs",

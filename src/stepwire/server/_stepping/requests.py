@@ -16,6 +16,7 @@ from stepwire._wire import messages as m
 from stepwire._wire.actions import check_actions, pack_actions
 from stepwire._wire.features import MODES, Feature
 from stepwire._wire.layout import Layout
+from stepwire._wire.resets import PER_ENV, ResetCall
 from stepwire._wire.values import Codec
 from stepwire._wording import name_slots
 from stepwire.server._options import Options
@@ -51,10 +52,13 @@ class RequestBuilder:
         if mask is not None:
             pending.ops = check_mask("the reset mask", mask, self._count) * np.uint8(m.RESET)
         seeds = pack_seeds(seeds, self._count)
-        options, pack = check_options(options, self._count), _packer()
+        call = options if isinstance(options, ResetCall) else None
+        options, pack = check_options(call.options if call else options, self._count), _packer()
         for seat in self._core.seats:
             own = [pack("options", each, seat) for each in _part(options, seat) or ()]
             request = pending.requests[seat] = m.Reset(_part(seeds, seat), own or None)
+            if call:
+                request.keywords = _keywords(call, seat, pack)
             if Feature.SEED not in seat.client.features:
                 self._drop_seeds(seat, request)
         if self._core.in_flight:  # then it is only for the clients whose slots it resets
@@ -73,7 +77,7 @@ class RequestBuilder:
         if request.seeds and not self._warned_of_seeds:
             self._warned_of_seeds = True
             log.warning("Client %s seeds its own envs, so the seed is ignored.", seat)
-        request.seeds = request.options = None
+        request.seeds = request.options = request.keywords = None
 
     def check_mode(self, autoreset: str) -> None:
         if autoreset not in MODES:
@@ -201,17 +205,19 @@ class RequestBuilder:
     def calls(
         self,
         op: m.CallOp,
-        name: str,
+        name: str | m.InLayer,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         slots: Sequence[int],
     ) -> dict[Seat, m.Call]:
+        name, layer = name if isinstance(name, m.InLayer) else (name, None)
         check_call(op, name, kwargs)
         if op in m.SETS and len(args) != len(slots):
             raise ValueError(f"{len(args)} values cannot be set in {len(slots)} slots")
         calls, pack, args = {}, _packer(), list(args)
         for seat, mine in self._places(slots).items():
-            check_reachable(op, name, seat.client.codec)
+            if not seat.client.codec.trusted:
+                check_reachable(op, name, args, kwargs)
             given = [args[at] for at in mine] if op in m.SETS else args
             calls[seat] = m.Call(
                 op,
@@ -219,6 +225,7 @@ class RequestBuilder:
                 [slots[at] - seat.start for at in mine],
                 [pack(f"a value for '{name}'", value, seat) for value in given],
                 {str(key): pack(f"'{key}'", value, seat) for key, value in kwargs.items()},
+                layer=layer if Feature.LAYERS in seat.client.features else None,
             )
         require_of(calls, Feature.CALL)
         self._core.check_not_in_flight(calls)
@@ -244,6 +251,15 @@ def _packer() -> Callable[[str, Any, Seat], Any]:
         return packed[key][1]
 
     return pack
+
+
+def _keywords(call: ResetCall, seat: Seat, pack: Callable[[str, Any, Seat], Any]) -> dict[str, Any]:
+    keywords = call.keywords
+    if seat.client.dialect.serves_a_vector_env and call.vector_keywords is not None:
+        keywords = call.vector_keywords
+    for key in sorted(keywords.keys() - PER_ENV):
+        require_of([seat], Feature.KEYWORDS, f"The reset has the keyword {key!a}")
+    return {key: pack(f"'{key}'", value, seat) for key, value in keywords.items()}
 
 
 def _part(items: Sequence[Any] | None, seat: Seat) -> list[Any] | None:
