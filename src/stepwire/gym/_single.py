@@ -61,7 +61,8 @@ class BridgeEnv(gymnasium.Env[Any, Any]):
 
     def __str__(self) -> str:
         """Gymnasium's reads the spec, and printing must not wait for a client."""
-        return super().__str__() if "spec" in vars(self) else f"<{type(self).__name__} instance>"
+        spec, name = vars(self).get("spec"), type(self).__name__
+        return f"<{name}<{spec.id}>>" if spec else f"<{name} instance>"
 
     @with_signature_of(gymnasium.Env.reset)
     def reset(self, **given: Any) -> tuple[Any, dict[str, Any]]:
