@@ -193,3 +193,22 @@ def test_the_example_learns(spawn, tmp_path):
 @pytest.mark.parametrize("heading", ["One policy for all agents", "One env, with nothing padded"])
 def test_the_manuals_examples_run(heading):
     exec(example("envs/many-agents.md", heading), {})
+
+
+def test_reset_passes_on_just_the_arguments_that_it_is_given(closing):
+    def make():
+        env = simple_spread()
+        reset = env.reset
+
+        def telling(**given):
+            env.given = sorted(given)
+            return reset(**given)
+
+        env.reset = telling
+        return env
+
+    env, told = closing(BridgeParallelEnv(launcher=Local(make))), []
+    for in_order, by_name in [((), {}), ((1,), {}), ((), {"options": None}), ((None, {}), {})]:
+        env.reset(*in_order, **by_name)
+        told.append(env.server.call("get", "given")[0])
+    assert told == [[], ["seed"], ["options"], ["options", "seed"]]

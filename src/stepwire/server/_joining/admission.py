@@ -32,7 +32,14 @@ from stepwire.server._state import Core, NoRoom, Presence, Seat
 _ID_BYTES = 16
 _ENV_BYTES = 64  # of a reply, for each env's reward, flags and digests
 # A replacement need not have these, even if the lost client did.
-_DISPENSABLE = {Feature.RESUME, Feature.LZ4, Feature.COLUMNS, Feature.SUMMED_CHUNK}
+_DISPENSABLE = {
+    Feature.RESUME,
+    Feature.LZ4,
+    Feature.COLUMNS,
+    Feature.SUMMED_CHUNK,
+    Feature.KEYWORDS,
+    Feature.LAYERS,
+}
 
 
 class Admission:
