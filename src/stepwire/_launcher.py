@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from stepwire._errors import BridgeError
 from stepwire._links.address import Address
 from stepwire._wording import last_lines
 
@@ -104,6 +105,10 @@ class Fleet(ABC):
     def is_being_debugged(self) -> bool:
         """Whether a client stands at a debugger's prompt, so that no deadline may pass."""
         return False
+
+    def start_error(self, first_slot: int, message: str) -> BridgeError:
+        """What the trainer raises if the client from that slot has ended before the run began."""
+        return BridgeError(message)
 
     def output(self, first_slot: int) -> str:
         """The end of what the latest client from that slot has printed, for errors to show."""

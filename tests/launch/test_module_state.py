@@ -2,7 +2,6 @@
 
 import importlib
 import sys
-import textwrap
 
 import pytest
 
@@ -137,21 +136,6 @@ with BridgeServer(1, launcher=Local(make), on_client_lost="replay") as server:
         os.kill(*pids(server), signal.SIGKILL)
         server.step([[0.0]])
 """
-
-
-@pytest.fixture
-def write(tmp_path, monkeypatch):
-    """`write(name=source)` makes modules that can be imported, and forgets them afterwards."""
-    monkeypatch.syspath_prepend(tmp_path)
-
-    def write(**sources):
-        for name, source in sources.items():
-            (tmp_path / f"{name}.py").write_text(textwrap.dedent(source))
-        importlib.invalidate_caches()
-
-    yield write
-    for file in tmp_path.glob("*.py"):
-        sys.modules.pop(file.stem, None)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="compares with a fork")

@@ -119,15 +119,16 @@ def run_packed(packed: bytes) -> str:
     return trouble_of(work)
 
 
-def trouble_of(work: Callable[[], None]) -> str:
-    """Do the work. Returns what went wrong, if anything did."""
+def trouble_of(work: Callable[[], None], note: Callable[[Exception], object] = id) -> str:
+    """Do the work. Returns what went wrong, if anything did. `note` gets an error of the env's."""
     reserve = bytes(_RESERVE)
     try:
         work()
     except BridgeError as error:
         return str(error)
-    except Exception:
+    except Exception as error:
         del reserve
+        note(error)
         return traceback.format_exc().strip()
     return ""
 

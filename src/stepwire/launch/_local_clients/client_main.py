@@ -16,6 +16,7 @@ from stepwire._processes import sigterm
 from stepwire._processes.board import Board, Report
 from stepwire._processes.children import GRACE
 from stepwire.launch._jobs import Job, trouble_of
+from stepwire.launch._local_clients import last_words
 from stepwire.launch._local_clients.console import ConsoleAddress
 from stepwire.launch._local_clients.coverage_data import CoverageSettings, measuring
 from stepwire.launch._local_clients.edits import ImportRecord
@@ -119,10 +120,10 @@ def _serve(job: Job, console: RemoteConsole) -> None:
 
 
 def _work(serve: Callable[[], None], report: Report) -> None:
-    pid = os.getpid()
+    pid, raised = os.getpid(), list[Exception]()
     try:
         sigterm.unwind_on_sigterm()
-        trouble, status = trouble_of(serve), 1
+        trouble, status = trouble_of(serve, raised.append), 1
     except sigterm.SIGTERM:
         trouble, status = "its process was sent SIGTERM", 128 + signal.SIGTERM
     except (SystemExit, KeyboardInterrupt):
@@ -133,12 +134,14 @@ def _work(serve: Callable[[], None], report: Report) -> None:
         return
     if os.getpid() != pid:
         sys.exit(trouble)
-    _stop(report, trouble, status)
+    _stop(report, trouble, status, *raised)
 
 
-def _stop(report: Report, trouble: str, status: int = 1) -> NoReturn:
+def _stop(
+    report: Report, trouble: str, status: int = 1, error: Exception | None = None
+) -> NoReturn:
     """It is reported at once, since an importer may catch whatever is raised."""
-    report.words = report.words or trouble.encode(errors="backslashreplace")
+    report.words = report.words or last_words.pack(trouble, error)
     deadline = threading.Timer(GRACE, os._exit, [status])  # an env's thread could last for ever
     deadline.daemon = True
     deadline.start()

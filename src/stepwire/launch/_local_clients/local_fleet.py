@@ -11,9 +11,8 @@ from stepwire._launcher import Share
 from stepwire._processes.children import Child, Program, Spawned
 from stepwire._processes.command_lines import command
 from stepwire._processes.template import Template
-from stepwire._wording import printable
 from stepwire.launch._jobs import Job, pack_jobs
-from stepwire.launch._local_clients import template_main
+from stepwire.launch._local_clients import last_words, template_main
 from stepwire.launch._local_clients.client_main import Inheritance, Plan
 from stepwire.launch._local_clients.console import Console
 from stepwire.launch._local_clients.coverage_data import CoverageData
@@ -29,7 +28,6 @@ from stepwire.launch._trainer_state.packing import Packer
 
 # On macOS, a fork of a process that has imported numpy can crash in the system's libraries.
 HAS_SAFE_FORK = sys.platform == "linux"
-_TROUBLE_LIMIT = 20_000
 
 
 class _LocalFleet(ProcessFleet):
@@ -49,7 +47,11 @@ class _LocalFleet(ProcessFleet):
         return [Plan(multiprocessing.Process(daemon=False), *shared) for _ in self._jobs]
 
     def _trouble(self, child: Child) -> str:
-        return printable(child.words(), _TROUBLE_LIMIT, lines=True)
+        return last_words.text_of(child.report.words)
+
+    def start_error(self, first_slot: int, message: str) -> BridgeError:
+        job, child = self._jobs[self._indices[first_slot]], self._latest[first_slot]
+        return last_words.error_of(child.report.words, bool(job.secret), message, job.slots)
 
     def is_being_debugged(self) -> bool:
         return self._console.is_taken()
