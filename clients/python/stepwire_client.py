@@ -56,6 +56,7 @@ SKIP, STEP, RESET = 0, 1, 2  # what a request's `ops` tell each env to do
 IF_TERMINATED, IF_TRUNCATED, ALWAYS = 1, 2, 4  # the bits of a chunk's `reset_if`
 SILENCE = 10.0  # seconds before the server is pinged, and again before the link counts as down
 MAX_RESYNCS = 3
+HANDED_OVER = "a newer bridge has taken over the address"  # a resync that is not counted
 
 
 class ClientError(Exception):
@@ -1208,7 +1209,7 @@ def serve(
                 logging.INFO if code == "done" else logging.WARNING, "Told to stop: %s.", reason
             )
             return
-        resyncs = resyncs + 1 if session.served <= 1 else 0
+        resyncs = resyncs + 1 if session.served <= 1 and reason != HANDED_OVER else 0
         if code != "resync" or resyncs > MAX_RESYNCS:
             raise ClientError(f"The server at {link.address} refused this client: {reason}.")
         log.warning("Told to rejoin: %s.", reason)

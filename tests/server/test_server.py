@@ -384,8 +384,9 @@ def test_a_fork_can_neither_step_the_run_nor_end_it(spawn):
     assert output == "This bridge belongs to another process\n[[1.]]\n"
 
 
-def test_an_address_in_use_is_a_clear_error_and_frees_the_others(link, closing, tmp_path):
-    taken = closing(BridgeServer(1, listen=address(link))).addresses[0]
+def test_an_address_in_use_is_a_clear_error_and_frees_the_others(link, spawn, tmp_path):
+    other_run = spawn(sys.executable, "-c", TRAINER, address(link))
+    taken = other_run.stdout.readline().strip()
     with socket.create_server(("127.0.0.1", 0)) as probe:
         free = f"ws://127.0.0.1:{probe.getsockname()[1]}"
     with pytest.raises(BridgeError, match=f"{taken}: it is in use"):

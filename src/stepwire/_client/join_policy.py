@@ -11,6 +11,8 @@ from stepwire._wording import printable
 log = logging.getLogger("stepwire")
 
 _MAX_RESYNCS = 3
+# The reason for a resync that is no fault of the client's, and so does not count towards those.
+HANDED_OVER = "a newer bridge has taken over the address"
 
 
 class ServerGone(BridgeError):
@@ -44,7 +46,8 @@ class JoinPolicy:
             log.warning("%s", ending)
             return True
         code, reason = ending.code, printable(ending.reason, 4000)
-        self._resyncs = self._resyncs + 1 if code == "resync" and served <= 1 else 0
+        in_vain = code == "resync" and served <= 1 and reason != HANDED_OVER
+        self._resyncs = self._resyncs + 1 if in_vain else 0
         if self._resyncs > _MAX_RESYNCS or (code == "refused" and not (stay and served)):
             raise BridgeError(f"The server at {address} refused this client: {reason}.")
         if reason != self._said or served:

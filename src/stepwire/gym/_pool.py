@@ -17,6 +17,7 @@ from stepwire.server._adapters import (
     check_slots,
     client_slots,
     closed_on_failure,
+    interruptible_step,
     open_server,
     raw_infos,
     send_reset,
@@ -75,11 +76,13 @@ class BridgePool:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @interruptible_step
     def async_reset(self, seed: Any = None, options: Any = None) -> None:
         """Start a reset of all envs. `recv` gives their first observations."""
         send_reset(self.server, self._seed if seed is None else seed, options)
         self._seed = None
 
+    @interruptible_step
     def reset(
         self, env_id: Any = None, *, seed: Any = None, options: Any = None
     ) -> tuple[Any, dict[str, Any]]:
@@ -100,16 +103,19 @@ class BridgePool:
         infos = {row: batch.infos.get(slot, {}) for row, slot in enumerate(slots)}
         return layout.join(columns), batch_infos(infos, len(slots)) | self._own_infos(slots)
 
+    @interruptible_step
     def send(self, action: Any, env_id: Any = None) -> None:
         """`action` has a row for each of `env_id`, or else for every env."""
         self.server.send(action, None, self._mode, slots=env_id)
 
+    @interruptible_step
     def recv(self) -> Step:
         """`batch_size` rows, whose envs are in `info["env_id"]`."""
         batch = self.server.recv(self.batch_size if self.is_async else None)
         rewards = batch.rewards.astype(np.float32)
         return batch.observations, rewards, batch.terminated, batch.truncated, self._infos(batch)
 
+    @interruptible_step
     def step(self, action: Any, env_id: Any = None) -> Step:
         self.send(action, env_id)
         return self.recv()

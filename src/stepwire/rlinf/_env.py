@@ -18,7 +18,10 @@ from stepwire.rlinf._rewards import Rewards
 from stepwire.rlinf._seeds import Seeds
 from stepwire.server import Batch, BridgeServer
 from stepwire.server._adapters import (
+    Options,
     check_handed,
+    check_no_takeover,
+    interruptible_step,
     is_verifying,
     require_chunks,
 )
@@ -62,7 +65,7 @@ class RLinfEnv:
         self._owns_server, self._fitted = server is None, False
         self._closed = threading.Event()
         with config.explaining():
-            self.server = server or BridgeServer(**config.server_options())
+            self.server = server or _new_server(config.server_options())
         with self._closing_on_failure():
             close_with_script(self.close, self._closed)
         if self._waits_when_made():
@@ -123,6 +126,7 @@ class RLinfEnv:
                     f"sum for a chunk of {config.horizon}. Turn it off, or use chunks of one."
                 )
 
+    @interruptible_step
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[dict[str, Any], Infos]:
@@ -140,6 +144,7 @@ class RLinfEnv:
         self.is_start = False
         return observations, {"client_infos": self._listed(batch.infos)}
 
+    @interruptible_step
     def chunk_step(self, chunk_actions: Any) -> ChunkResult:
         """Run `[envs, chunk, action_dim]` actions in one round trip.
 
@@ -281,3 +286,8 @@ class RLinfEnv:
         """Tell the clients to stop. RLinf never calls this; see `close_at_exit`."""
         self.server.close()
         self._closed.set()
+
+
+def _new_server(options: dict[str, Any]) -> BridgeServer:
+    check_no_takeover(Options.parse(options))  # one worker holds training's and evaluation's envs
+    return BridgeServer(**options)

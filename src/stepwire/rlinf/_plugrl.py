@@ -13,6 +13,7 @@ from stepwire.rlinf._actions import action_bounds, as_array
 from stepwire.rlinf._config import Config
 from stepwire.rlinf._env import ChunkResult, Infos, RLinfEnv
 from stepwire.server import BridgeServer
+from stepwire.server._adapters import interruptible_step
 
 
 class _PlugRLConfig(Config):
@@ -78,6 +79,7 @@ class PlugRLEnv(RLinfEnv, gymnasium.Env[Any, Any]):
         space, shape = self.action_space, (self.num_envs, self.action_dim)
         return torch.tensor(np.random.uniform(space.low, space.high, shape), dtype=torch.float32)
 
+    @interruptible_step
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[dict[str, Any], Infos]:
@@ -85,6 +87,7 @@ class PlugRLEnv(RLinfEnv, gymnasium.Env[Any, Any]):
         self.is_start = True
         return result
 
+    @interruptible_step
     def chunk_step(self, chunk_actions: Any) -> ChunkResult:
         self._wait_for_clients()
         if not self.server.supports("any_dtype"):  # PlugRL clients, which expect float32
@@ -98,6 +101,7 @@ class PlugRLEnv(RLinfEnv, gymnasium.Env[Any, Any]):
             infos["_elapsed_steps"] = infos["_final_info"].clone()
         return result
 
+    @interruptible_step
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Infos]:
         """Run `[envs, action_dim]` actions, as a chunk of one."""
         actions = as_array(actions)

@@ -2,9 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from time import monotonic
 from typing import Any, TypeAlias
 
-from stepwire._errors import BridgeError
+from stepwire import _compat
+from stepwire._errors import AddressInUse, BridgeError
 from stepwire._launcher import Launcher
 from stepwire._wire.agents import Agents
 from stepwire._wire.features import Feature
@@ -12,10 +14,13 @@ from stepwire.launch import Local
 from stepwire.server._batch import InfoColumns, raw_infos
 from stepwire.server._bridge import BridgeServer
 from stepwire.server._checkpoint import Unsettled, check_version
+from stepwire.server._event_loop import WaitTimeout
+from stepwire.server._interrupts import interruptible_call, interruptible_step
 from stepwire.server._options import AdapterOptions, EnvCount, Options, ServerOptions
-from stepwire.server._stepping.arguments import check_mask, check_slots
+from stepwire.server._stepping.arguments import check_mask, check_slots, pack_seeds
 from stepwire.server._stepping.features import require_of
 from stepwire.server._stepping.verify import Outcomes
+from stepwire.server._takeover import holders
 
 __all__ = [
     "AdapterOptions",
@@ -24,20 +29,33 @@ __all__ = [
     "Options",
     "ServerOptions",
     "Unsettled",
+    "WaitTimeout",
+    "abandon",
     "check_handed",
     "check_mask",
+    "check_no_takeover",
     "check_slots",
     "check_version",
     "client_slots",
     "closed_on_failure",
+    "default_mode",
     "finish_episodes",
     "has_factories",
+    "interruptible_call",
+    "interruptible_step",
+    "is_abandoned",
+    "is_behind",
     "is_verifying",
+    "limit_concurrency",
     "open_one_env",
     "open_server",
+    "pack_seeds",
     "raw_infos",
     "require_chunks",
+    "send_call",
     "send_reset",
+    "terminate",
+    "time_limit",
     "unpadded",
     "varied_spaces",
 ]
@@ -55,9 +73,12 @@ def has_factories(server: object, options: Mapping[str, Any]) -> bool:
 
 
 def open_server(
-    server: BridgeServer | int | Factories | None, options: Mapping[str, Any], mode: str
+    server: BridgeServer | int | Factories | None, options: Mapping[str, Any], mode: str | None
 ) -> BridgeServer:
-    """An adapter's server, given or made, once its clients are there and can serve `mode`."""
+    """An adapter's server, given or made, once its clients are there and can serve `mode`.
+
+    None stands for the `default_mode`.
+    """
     opened = _open(server, options, mode)
     agents = opened._seats()[0].client.agents
     if agents and not agents.alike:
@@ -97,7 +118,7 @@ def unpadded(server: BridgeServer) -> tuple[dict[int, tuple[bool, bool]], dict[s
 
 
 def _open(
-    server: BridgeServer | int | Factories | None, options: Mapping[str, Any], mode: str
+    server: BridgeServer | int | Factories | None, options: Mapping[str, Any], mode: str | None
 ) -> BridgeServer:
     if isinstance(server, BridgeServer):
         if options:
@@ -121,15 +142,32 @@ def _open(
     return _made(BridgeServer(**chosen), mode)
 
 
-def _made(made: BridgeServer, mode: str) -> BridgeServer:
-    made._guard(_require_mode, made, mode)
+def _made(made: BridgeServer, mode: str | None) -> BridgeServer:
+    with closed_on_failure(made, None):
+        made._guard(_require_mode, made, mode)
     return made
 
 
-def _require_mode(server: BridgeServer, mode: str) -> None:
+def _require_mode(server: BridgeServer, mode: str | None) -> None:
     with server._lock:
         server.wait()
-        server._requests.check_mode(mode)
+        server._requests.check_mode(mode or default_mode(server))
+
+
+def default_mode(server: BridgeServer) -> str:
+    """Gymnasium's autoreset mode, unless some clients can only reset in the same step.
+
+    A batch that names no mode counts as such a client, since only that mode can be proved of it.
+    """
+    named = [getattr(seat.client.dialect, "_vector_mode", None) for seat in server._seats()]
+    usable = server.supports(_compat.STOCK_MODE) and "unnamed" not in named
+    return _compat.STOCK_MODE if usable or not server.supports("same_step") else "same_step"
+
+
+def check_no_takeover(options: Options) -> None:
+    """For an adapter whose bridges are meant to run side by side."""
+    for _, address in holders(options):
+        raise AddressInUse(f"Cannot listen on {address}: it is in use by another bridge.")
 
 
 @contextlib.contextmanager
@@ -153,12 +191,63 @@ def client_slots(server: BridgeServer) -> list[range]:
     return [seat.slots for seat in server._seats()]
 
 
-def send_reset(server: BridgeServer, seeds: Any, options: Any) -> None:
-    """Start a reset of all slots, for `recv` to finish. What is in flight is received first."""
+def send_reset(server: BridgeServer, seeds: Any, options: Any, mask: Any = None) -> None:
+    """Start a reset, for `recv` to finish. What is in flight is received first."""
     with server._lock:
-        if server._core.pending or server._core.in_flight:
+        if (server._core.pending or server._core.in_flight) and not is_abandoned(server):
             server.recv()
-        server._send_reset(seeds, options, None)
+        server._send_reset(seeds, options, mask)
+
+
+def send_call(
+    server: BridgeServer, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Callable[[], list[Any]]:
+    """Start a call of Gymnasium's kind in all slots. Returns the function that waits for it."""
+    with server._lock:
+        call = server._send_call("get_or_call", name, args, kwargs, None)
+
+    def receive() -> list[Any]:
+        with server._lock:
+            server._guard(server._core.check_health)
+            return server._receive_call(call)
+
+    return receive
+
+
+@contextlib.contextmanager
+def time_limit(server: BridgeServer, seconds: float) -> Iterator[None]:
+    """Once so long has passed in the block, a wait for answers raises WaitTimeout."""
+    with server._lock:
+        try:
+            server._loop.limit = seconds, monotonic()
+            yield
+        finally:
+            server._loop.limit = None
+
+
+def abandon(server: BridgeServer) -> None:
+    """The trainer will not receive the step or reset that it has sent, so it must reset."""
+    server._interrupts.abandoned = True
+
+
+def is_abandoned(server: BridgeServer) -> bool:
+    """Whether that has happened, also through Ctrl-C, since the last reset or call."""
+    return server._interrupts.abandoned
+
+
+def is_behind(server: BridgeServer) -> bool:
+    """Whether a new request would first have to wait for one that the trainer has given up on."""
+    return is_abandoned(server) or server._call is not None
+
+
+def limit_concurrency(server: BridgeServer, clients: int) -> None:
+    """At most so many clients work on a step or a reset at any moment."""
+    server._clients.max_concurrency = clients
+
+
+def terminate(server: BridgeServer) -> None:
+    """`close`, but launched clients are ended at once."""
+    server._close("the run is over", terminate=True)
 
 
 def varied_spaces(server: BridgeServer) -> set[str]:

@@ -1,6 +1,7 @@
 """`BridgeServer`: the life of a run, from listening to closing on any fatal fault."""
 
 import atexit
+import logging
 import os
 import threading
 import weakref
@@ -18,15 +19,17 @@ from stepwire._log.writer import EpisodeLog
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
 from stepwire._wire.layout import Layout
-from stepwire._wording import name_slots, printable
+from stepwire._wording import printable
 from stepwire.server import _checkpoint
 from stepwire.server._batch import Batch
-from stepwire.server._event_loop import EventLoop
+from stepwire.server._calls import PendingCall
+from stepwire.server._event_loop import EventLoop, WaitTimeout
 from stepwire.server._first_ready import FirstReady
+from stepwire.server._interrupts import interruptible_call, interruptible_step
 from stepwire.server._notices import Notices
 from stepwire.server._options import Options, ServerOptions
 from stepwire.server._policies import choose_policy
-from stepwire.server._recovery.record import Record, play, remote_error
+from stepwire.server._recovery.record import Record, play
 from stepwire.server._state import RUN_STATES, Core, PendingStep, Phase, Recovery, RunState, Seat
 from stepwire.server._status import StatusTracker
 from stepwire.server._stepping import features
@@ -34,9 +37,12 @@ from stepwire.server._stepping.episodes import Episodes
 from stepwire.server._stepping.requests import RequestBuilder
 from stepwire.server._stepping.stepper import Stepper
 from stepwire.server._stepping.verify import Verifier
+from stepwire.server._takeover import Holdings, take_over
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+logger = logging.getLogger("stepwire")
 
 T = TypeVar("T")
 Autoreset = Literal["same_step", "next_step", "disabled"]
@@ -65,33 +71,19 @@ class BridgeServer:
         self._notices, status = Notices(), StatusTracker(self._core, self._episodes)
         self._loop = EventLoop(chosen, self._core, status, self._notices)
         self._clients, self._lock = self._loop.clients, self._loop.lock
+        self._interrupts = self._loop.interrupts
+        self._call: PendingCall | None = None  # which the envs may still be working on
         self._spaces: tuple[Layout, Layout] | None = None
         self._in_a_fork = False
         _servers.add(self)
         self._close_at_exit = partial(_close_if_alive, weakref.ref(self))
         atexit.register(self._close_at_exit)
+        self._guard(take_over, chosen)
+        self._holdings = Holdings(self._core, self._loop, self._episodes, self._close)
         self._order = self._guard(OrderFiles, chosen.record_order, chosen.follow_order, self._files)
         if chosen.episode_log:
-            self._guard(self._open_log, chosen.episode_log)
+            self._episodes.log = self._guard(EpisodeLog, chosen.episode_log)
         self._guard(self._loop.open)
-
-    def _open_log(self, path: str | os.PathLike[str]) -> None:
-        """When a notebook's cell is run again, the last run's bridge is still in its variable."""
-        for other in list(_servers) if self._options.launcher else ():
-            if other._episodes.log and other._episodes.log.is_at(path):
-                other._give_up_log()
-        self._episodes.log = EpisodeLog(path)
-
-    def _give_up_log(self) -> None:
-        with self._lock:
-            self._episodes.close()
-            self._core.fail(
-                BridgeError(
-                    "A newer bridge in this process has taken over this one's episode log. To use "
-                    "both, give each its own episode_log. episode_log=False keeps none, even if "
-                    "STEPWIRE_EPISODE_LOG is set."
-                )
-            )
 
     def __del__(self) -> None:
         if not hasattr(self, "_close_at_exit") or self._core.state is RunState.CLOSED:
@@ -165,6 +157,7 @@ class BridgeServer:
         """The slots whose episode has ended, and which have not been reset since."""
         return sorted(self._episodes.over)
 
+    @interruptible_call
     def wait(self) -> None:
         """Block until every slot is filled. Until the first request, clients may come and go."""
         with self._lock:
@@ -187,7 +180,8 @@ class BridgeServer:
 
     def _seats(self) -> list[Seat]:
         with self._lock:
-            self.wait()
+            if not self._core.started:
+                self.wait()
             return self._core.seats
 
     def supports(self, feature: str) -> bool:
@@ -205,26 +199,29 @@ class BridgeServer:
         with self._lock:
             return self._loop.status()
 
+    @interruptible_step
     def reset(self, seeds: Any = None, options: Any = None, mask: Any = None) -> Batch:
         """Reset all slots, or those in `mask`. `seeds` and `options` are one, or one per slot."""
         with self._lock:
-            if self._core.in_flight:
+            if self._core.in_flight and not self._interrupts.abandoned:
                 self._check_allowed("send_some")
                 pending = self._requests.reset(seeds, options, mask)
                 return self._guard(self._first_ready.reset, pending)
             self._send_reset(seeds, options, mask)
-            return self.recv()
+            return self._receive()
 
     def _send_reset(self, seeds: Any, options: Any, mask: Any) -> None:
         self._check_allowed("reset" if mask is None or np.all(mask) else "step")
         self._send(self._requests.reset(seeds, options, mask))
 
+    @interruptible_step
     def step(self, actions: Any, mask: Any = None, autoreset: Autoreset = "same_step") -> Batch:
         """`send`, then `recv`."""
         with self._lock:
             self.send(actions, mask, autoreset)
-            return self.recv()
+            return self._receive()
 
+    @interruptible_step
     def send(
         self,
         actions: Any,
@@ -246,6 +243,7 @@ class BridgeServer:
                 pending = self._requests.step_some(actions, slots, mask, autoreset, self._loop.spin)
                 self._guard(self._first_ready.send, pending)
 
+    @interruptible_step
     def step_chunk(
         self,
         actions: Any,
@@ -264,16 +262,39 @@ class BridgeServer:
             self._check_allowed("step")
             ending = autoreset, max_episode_steps, ignore_terminations
             self._send(self._requests.chunk(actions, *ending, seeds, self._loop.spin))
-            return self.recv()
+            return self._receive()
 
     def _check_allowed(self, event: str) -> None:
         """Raise unless the trainer may do this now. The lock must be held until it is done."""
         core = self._core
         if core.ending or core.fault:
             self._guard(core.check_health)
+        if self._call or self._interrupts.abandoned:
+            self._catch_up(event)
         if event not in RUN_STATES[core.state]:
             core.check_allowed(event)
             self.wait()
+
+    def _catch_up(self, event: str) -> None:
+        """Finish what the trainer has stopped waiting for, so that it is counted and logged."""
+        core, interrupts = self._core, self._interrupts
+        if interrupts.abandoned:  # a refusal need not wait for the envs
+            core.check_allowed(event, RunState.NEEDS_RESET)
+        if call := self._call:
+            self._guard(call.finish)
+            self._call = None
+            if call.error:
+                logger.warning("In a call that nobody waited for: %s", call.error)
+        if interrupts.abandoned:
+            try:
+                if core.pending:
+                    self._receive()
+                elif core.in_flight:
+                    self._guard(self._first_ready.receive, None)
+            except RemoteError as error:
+                logger.warning("In a step that nobody waited for: %s", error)
+            core.abandon()
+            interrupts.abandoned = False
 
     def _start(self) -> None:
         observations, actions = self._layouts()
@@ -299,7 +320,10 @@ class BridgeServer:
             if core.any_lost and not self._policy.replaces:
                 self._raise_loss(pending.step)
             core.begin_step(pending)
-            self._clients.ask(pending.requests, pending.step)
+            if self._clients.max_concurrency:
+                self._clients.ask_in_turns(pending.requests, pending.step)
+            else:
+                self._clients.ask(pending.requests, pending.step)
         except BaseException as error:
             self._end_after(error)
             raise
@@ -310,22 +334,29 @@ class BridgeServer:
         self._clients.ask({seat: m.Reset()}, step)
         self._loop.wait_for_answers()
 
+    @interruptible_step
     def recv(self, min_slots: int | None = None) -> Batch:
         """Finish all that `send` started, or only the first clients to make up `min_slots`."""
         with self._lock:
-            core = self._core
-            pending = core.pending
-            if pending is None or min_slots is not None:
+            if self._interrupts.abandoned:
                 self._check_allowed("receive")
-                self._first_ready.check_wanted(min_slots)
-                return self._guard(self._first_ready.receive, min_slots)
-            try:
-                self._loop.wait_for_answers()
-                return self._stepper.finish(pending, core.end_step())
-            except BaseException as error:
-                self._end_after(error)
-                raise
+            return self._receive(min_slots)
 
+    def _receive(self, min_slots: int | None = None) -> Batch:
+        core = self._core
+        pending = core.pending
+        if pending is None or min_slots is not None:
+            self._check_allowed("receive")
+            self._first_ready.check_wanted(min_slots)
+            return self._guard(self._first_ready.receive, min_slots)
+        try:
+            self._loop.wait_for_answers()
+            return self._stepper.finish(pending, core.end_step())
+        except BaseException as error:
+            self._end_after(error)
+            raise
+
+    @interruptible_call
     def call(
         self,
         op: m.CallOp,
@@ -338,47 +369,36 @@ class BridgeServer:
 
         "get" gives a stand-in for a method, which calls it remotely.
         """
+        with self._lock:
+            return self._receive_call(self._send_call(op, name, args, kwargs or {}, slots))
+
+    def _send_call(
+        self,
+        op: m.CallOp,
+        name: str,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        slots: Sequence[int] | None,
+    ) -> PendingCall:
         every = range(self.num_envs)
         try:
             chosen = every if slots is None else [every[slot] for slot in slots]
         except IndexError:
             raise IndexError(f"the slots are 0 to {every[-1]}, and {slots} names another") from None
-        with self._lock:
-            self._check_allowed("call")
-            calls = self._requests.calls(op, name, args, kwargs or {}, chosen)
-            # Sets go in turn, so that one which an env refuses reaches no later env.
-            turns = [{seat: calls[seat]} for seat in calls] if op in m.SETS else [calls]
-            replies: dict[Seat, m.Returned] = {}
-            for turn in filter(None, turns):
-                replies |= self._guard(self._exchange, turn)
-            if name == "reset" and op in m.METHOD_CALLS:  # it cuts the episodes short
-                self._episodes.restart([s for s in chosen if s not in self._episodes.over])
-        results: dict[int, list[Any]] = {}  # by slot, which may be named more than once
-        for seat, reply in replies.items():
-            for index, value in enumerate(reply.values):
-                slot = seat.start + calls[seat].envs[index]
-                result = self._method(name, slot) if index in reply.methods else value
-                results.setdefault(slot, []).append(result)
-        return [results[slot].pop(0) for slot in chosen]
+        self._check_allowed("call")
+        calls = self._requests.calls(op, name, args, kwargs, chosen)
+        if calls and not self._core.started:
+            self._guard(self._start)
+        parts = self._core, self._loop, self._episodes, self._notices
+        self._call = call = PendingCall(*parts, calls, chosen)
+        self._guard(call.send)
+        return call
 
-    def _exchange(self, calls: Mapping[Seat, m.Call]) -> dict[Seat, m.Returned]:
-        if not self._core.started:
-            self._start()
-        self._clients.ask(calls, self._episodes.step)
-        if self._core.in_flight:
-            self._loop.wait_for_some(lambda: all(seat.task is None for seat in calls))
-        else:
-            self._loop.wait_for_answers()
-        replies = self._core.collect(calls)
-        for place, (seat, reply) in enumerate(replies.items(), 1):
-            if isinstance(reply, m.Failure):
-                call, later = calls[seat], list(replies)[place:]
-                ran_method = call.op in m.METHOD_CALLS and not reply.missing_attribute
-                slots = sorted({each.start + env for each in later for env in calls[each].envs})
-                also = f", which also went to {name_slots(slots)}," if ran_method and slots else ""
-                raise remote_error(seat, reply, f"on '{call.name}'{also}")
-            self._notices.warn(f"Client {seat}", reply.notices or ())
-        return replies
+    def _receive_call(self, call: PendingCall) -> list[Any]:
+        if call is self._call:
+            self._guard(call.finish)
+            self._call = None
+        return call.results(self._method)
 
     def state_dict(self) -> dict[str, Any]:
         """Every env where it is, as plain data for `load_state_dict`. No client is asked."""
@@ -446,7 +466,7 @@ class BridgeServer:
         self._stepper.prepare(pending)
         core.begin_step(pending)
         self._clients.restore({s: (requests[s], replay(s)) for s in requests}, pending.step)
-        return self.recv()
+        return self._receive()
 
     def _method(self, name: str, slot: int) -> Callable[..., Any]:
         return lambda *args, **kwargs: self.call("call", name, args, kwargs, [slot])[0]
@@ -459,8 +479,9 @@ class BridgeServer:
             raise
 
     def _end_after(self, error: BaseException) -> None:
-        """After any error but an env's own, the state of the run is unknown, so it ends."""
-        if isinstance(error, RemoteError):
+        """The run ends, unless the error is known to have left its state whole."""
+        stopped_waiting = self._interrupts.raised_in_wait or isinstance(error, WaitTimeout)
+        if isinstance(error, RemoteError) or (stopped_waiting and not self._core.given_up):
             return
         interrupted = isinstance(error, (KeyboardInterrupt, SystemExit))
         if (
@@ -476,7 +497,7 @@ class BridgeServer:
         """Tell the clients to stop, end those that were launched, and free the addresses."""
         self._close("the run is over")
 
-    def _close(self, reason: str, failed: bool = False) -> None:
+    def _close(self, reason: str, failed: bool = False, terminate: bool = False) -> None:
         if self._in_a_fork:  # whose sockets are the parent's
             return
         core = self._core
@@ -484,16 +505,24 @@ class BridgeServer:
         with self._lock:
             if core.state is RunState.CLOSED:
                 return
-            pending = core.close()
             atexit.unregister(self._close_at_exit)
             try:
-                if pending:
-                    heard = {seat: seat.reply or seat.unfinished for seat in pending.requests}
-                    self._stepper.abandon(pending, heard)
+                self._log_last_episodes(patient=not (failed or terminate))
             finally:
+                core.close()
                 self._episodes.close()
-                self._loop.close()
+                self._loop.close(terminate)
                 self._files.close()
+
+    def _log_last_episodes(self, patient: bool) -> None:
+        """Those that are known to have ended in a step that will now never be received."""
+        core = self._core
+        if self._interrupts.abandoned and core.started and patient:
+            self._loop.wait_a_moment_for_answers()
+            self._first_ready.receive_ready()
+        if pending := core.close():
+            heard = {seat: seat.reply or seat.unfinished for seat in pending.requests}
+            self._stepper.abandon(pending, heard)
 
 
 def _close_if_alive(reference: "weakref.ref[BridgeServer]") -> None:

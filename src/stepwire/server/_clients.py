@@ -1,9 +1,11 @@
 """The clients that hold seats: who is connected, away or lost, and the launcher's fleet."""
 
 import logging
+from collections import deque
 from collections.abc import Callable, Mapping
 from time import monotonic
 
+from stepwire._client.join_policy import HANDED_OVER
 from stepwire._errors import BridgeError, ProtocolError, TooLarge
 from stepwire._launcher import Fleet, show_output
 from stepwire._links.base import Link
@@ -12,6 +14,7 @@ from stepwire._wire import messages as m
 from stepwire._wire.features import Feature
 from stepwire._wording import name_slots, printable
 from stepwire.server._connection import Connection
+from stepwire.server._pauses import Pauses
 from stepwire.server._state import Core, Presence, Recovery, Seat
 
 log = logging.getLogger("stepwire")
@@ -34,6 +37,10 @@ class Clients:
         self.banned: set[bytes] = set()  # the ids of clients that hung, which may not come back
         # By first slot, for launched clients that had joined: the restarts before the run's start.
         self._early_restarts: dict[int, int] = {}
+        self.pauses = Pauses()
+        self.max_concurrency: int | None = None  # how many may work on a step or reset at once
+        self.turns: deque[tuple[Seat, m.Request, int]] = deque()  # those that wait because of it
+        self.handing_over = False  # whether they are to join a newer bridge when this one closes
 
     def attach(self, seat: Seat, link: Link, scheme: str) -> None:
         """A client has just taken the seat."""
@@ -54,7 +61,7 @@ class Clients:
         log.info("Client %s has resumed.", seat)
         repeat = self._core.resume(seat)
         if self._core.ending:
-            connection.dismiss("done", self._core.ending)
+            self.dismiss(connection)
         elif repeat:
             asked_at = connection.asked_at
             connection.transmit()
@@ -67,6 +74,15 @@ class Clients:
                 connections[seat].transmit()
             else:
                 connections[seat].asked_at = monotonic()
+
+    def ask_in_turns(self, requests: Mapping[Seat, m.Request], step: int) -> None:
+        self.turns.extend((seat, request, step) for seat, request in requests.items())
+        self.give_turns()
+
+    def give_turns(self) -> None:
+        while self.turns and self._core.unanswered < (self.max_concurrency or 1):
+            seat, request, step = self.turns.popleft()
+            self.ask({seat: request}, step)
 
     def restore(self, tasks: Mapping[Seat, tuple[m.Request, Recovery]], step: int) -> None:
         for seat, (task, recovery) in tasks.items():
@@ -119,6 +135,17 @@ class Clients:
                 connection.awaits_account = False
                 self._find_replacement(seat)
 
+    def hand_over(self) -> None:
+        """A launcher's clients end with their bridge, so this is for those started by hand."""
+        self.handing_over = self.fleet is None
+
+    def dismiss(self, connection: Connection, failed: bool = False) -> None:
+        """The run is over."""
+        if self.handing_over:  # a client that is told to resync joins as a newcomer, with new envs
+            connection.dismiss("resync", HANDED_OVER)
+        else:
+            connection.dismiss("failed" if failed else "done", self._core.ending)
+
     def dismiss_fleet(self) -> None:
         """Before the run: end all launched clients, and free their slots."""
         for seat in list(self.connections):
@@ -140,8 +167,17 @@ class Clients:
 
     def overdue(self, seconds: float) -> list[Seat]:
         """The seats whose client has had its request for longer than that."""
-        since = monotonic() - seconds
-        return [s for s in self._core.seats if s.request and self.connections[s].asked_at < since]
+        now, have_passed = monotonic(), self.pauses.have_passed
+        return [
+            seat
+            for seat in self._core.seats
+            if seat.request and have_passed(seconds, self.connections[seat].asked_at, now)
+        ]
+
+    def are_paused(self) -> bool:
+        """Ask the launcher whether a client stands at a debugger's prompt, and take note of it."""
+        self.pauses.note(self.fleet is not None and self.fleet.is_being_debugged())
+        return self.pauses.paused
 
     def lose_hung(self, seat: Seat, seconds: float) -> None:
         if seat.client.join and seat.client.join.id:
@@ -167,11 +203,11 @@ class Clients:
                 self.lose(seat, "its process has ended", ending=True)
         patience = self._reconnect_timeout
         for seat in core.seats:
-            if (
-                seat.presence is Presence.AWAY
-                and now > self.connections[seat].down_since + patience
+            if seat.presence is Presence.AWAY and self.pauses.have_passed(
+                patience, self.connections[seat].down_since, now
             ):
                 self.lose(seat, f"{seat.trouble}, and it was not back within {patience:g} s")
+        self.give_turns()
 
     def _has_ended(self, seat: Seat) -> bool:
         # A child of its own may hold its link open, so a live link proves nothing.

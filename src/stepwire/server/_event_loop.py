@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import gc
+import multiprocessing
 import os
 import threading
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from stepwire._processes import cores
 from stepwire._wire.features import Feature
 from stepwire._wording import name_slots
 from stepwire.server._clients import Clients
+from stepwire.server._interrupts import Interrupts
 from stepwire.server._joining.admission import Admission
 from stepwire.server._joining.handshake import PendingConnections
 from stepwire.server._joining.prompt import JoinPrompt, join_command
@@ -36,6 +38,10 @@ _BACKGROUND_TURN = 0.02
 _TIMERS_PER_CLIENT = 0.001
 
 
+class WaitTimeout(BridgeTimeout, multiprocessing.TimeoutError):
+    """The trainer has waited for as long as it chose to this once. The run stays open."""
+
+
 class EventLoop:
     """It owns the listeners, the poller, the background thread and every deadline."""
 
@@ -48,6 +54,8 @@ class EventLoop:
         self._join_command = partial(join_command, options, self.addresses)
         self.clients = Clients(core, options.reconnect_timeout, self._join_command)
         self.admission = Admission(options, core, self.clients, notices)
+        self.interrupts = Interrupts(core)
+        self.limit: tuple[float, float] | None = None  # seconds to wait at most, and since when
         self.spin = False  # whether both sides stay awake for a moment while they wait
         self._pending = PendingConnections(options, self.admission, self.status)
         self._poller = Poller()
@@ -124,7 +132,8 @@ class EventLoop:
     def _check_timers(self) -> None:
         now = monotonic()
         self._poller.check_timers(now)
-        self._pending.check_timers(now)
+        if not self.clients.are_paused():
+            self._pending.check_timers(now)
         if not self.admission.grouping.must_relaunch:  # then its clients are meant to exit
             self.clients.check_timers(now)
         self._check_step_timeout()
@@ -152,9 +161,26 @@ class EventLoop:
         """Serve the links. `check_deadlines` gets the time at which this began, and may raise."""
         wait, started = self._poller.spin if self.spin else self._poller.poll, monotonic()
         while not done():
-            wait(TICK)
+            if self.interrupts.held:
+                self.interrupts.let_through()
+                self._core.check_health()  # the program's handler may have closed the bridge
+            elif self.limit:
+                self._wait_within(*self.limit, done)
+            else:
+                wait(TICK)
             if monotonic() >= self._next_timers:
                 self._look_around(check_deadlines, started)
+
+    def _wait_within(self, seconds: float, since: float, done: Callable[[], bool]) -> None:
+        core, clients = self._core, self.clients
+        if clients.are_paused() or core.given_up:  # a loss is about to be raised, and says more
+            self._poller.poll(TICK)
+        elif (left := seconds - clients.pauses.elapsed(since, monotonic())) > 0:
+            self._poller.poll(min(left, TICK))
+        else:
+            self._read_all_answers()
+            if not done() and (late := [seat for seat in core.seats if seat.task]):
+                raise self._timeout(late, seconds, WaitTimeout)
 
     def _look_around(self, check_deadlines: Callable[[float], None], started: float) -> None:
         self._poller.serve_descriptors(0)  # a quick run never waits for them
@@ -165,7 +191,7 @@ class EventLoop:
 
     def _has_timed_out(self, since: float) -> bool:
         timeout = self._options.timeout
-        return timeout is not None and monotonic() > since + timeout
+        return timeout is not None and self.clients.pauses.have_passed(timeout, since, monotonic())
 
     def _last_refusal(self) -> str:
         reason = self._pending.last_refusal
@@ -176,12 +202,16 @@ class EventLoop:
         core, prompt = self._core, JoinPrompt(self._options, self.addresses)
 
         def all_seated() -> bool:
+            nonlocal prompt
             core.check_health()
             if self.admission.grouping.must_relaunch:
                 self._launch_again()
             if core.filled == core.num_envs and not self.admission.settled:
                 self.admission.settle()
-            prompt.show(core.filled, lambda: self.clients.output(self._free_slots()[0]))
+            if self.clients.are_paused():  # so its patience starts again afterwards
+                prompt = JoinPrompt(self._options, self.addresses)
+            else:
+                prompt.show(core.filled, lambda: self.clients.output(self._free_slots()[0]))
             return core.filled == core.num_envs
 
         self._run_until(all_seated, self._check_joining_deadline)
@@ -243,7 +273,15 @@ class EventLoop:
                 self._look_around(check_deadlines, -inf)
             self._run_until(enough, check_deadlines)
 
+    def wait_a_moment_for_answers(self) -> None:
+        """As the run ends, so no deadline is raised."""
+        until = monotonic() + _CLOSING_SECONDS
+        while monotonic() < until and any(seat.request for seat in self._core.seats):
+            self._poller.poll(TICK)
+
     def _all_answered(self) -> bool:
+        if self.clients.turns:
+            self.clients.give_turns()
         return not self._core.unanswered
 
     def _check_answer_deadlines(self, started: float) -> None:
@@ -265,7 +303,7 @@ class EventLoop:
             if late := [
                 s for s in late if s.request and self._has_timed_out(connections[s].asked_at)
             ]:
-                raise self._timeout(late)
+                raise self._timeout(late, self._options.timeout, BridgeTimeout)
 
     def _raise_loss(self, started: float) -> None:
         """Unless it is worth waiting a little for other clients' answers, or for the cause."""
@@ -277,28 +315,36 @@ class EventLoop:
             text = f"was lost at step {seat.step}: {seat.trouble.rstrip('.')}. {advice}"
             raise seat.error(ClientLost, text + self.clients.output(seat.start), seat.step)
 
-    def _timeout(self, late: list[Seat]) -> BridgeTimeout:
+    def _timeout(
+        self, late: list[Seat], seconds: float | None, kind: type[BridgeTimeout]
+    ) -> BridgeTimeout:
         first = late[0]
+        asked = type(first.request or first.task).__name__.lower()
         named = [
             f"{seat}" + (", whose link is down" if seat.presence is Presence.AWAY else "")
             for seat in late
         ]
-        return BridgeTimeout(
-            f"No answer to a {type(first.request).__name__.lower()} at step {first.step} within "
-            f"{self._options.timeout:g} s from: {'; '.join(named)}. If its envs are only "
+        return kind(
+            f"No answer to a {asked} at step {first.step} within "
+            f"{seconds:g} s from: {'; '.join(named)}. If its envs are only "
             f"slow, raise timeout.{self.clients.output(first.start)}",
             first.client.name,
             [slot for seat in late for slot in seat.slots],
             first.step,
         )
 
-    def close(self) -> None:
-        """Tell every client to stop, free the addresses, and end launched clients."""
+    def close(self, terminate: bool) -> None:
+        """Tell every client to stop, free the addresses, and end launched clients.
+
+        With `terminate`, those get no time to finish.
+        """
         core, clients = self._core, self.clients
         # A PlugRL client outlives a failed run, but one that did not fit it must stop.
         failed = core.failed and core.started
         with contextlib.ExitStack() as afterwards:
-            if clients.fleet:
+            if clients.fleet and terminate:
+                afterwards.callback(clients.fleet.terminate)
+            elif clients.fleet:
                 idle = [s for s in core.seats if s.presence is Presence.HERE and not s.request]
                 idle = [s for s in idle if not (failed and s.client.dialect.rejoins_at_once)]
                 afterwards.callback(clients.fleet.stop, [seat.start for seat in idle])
@@ -309,8 +355,12 @@ class EventLoop:
             if self._background:
                 self._background.stop()
             for connection in clients.connections.values():
-                connection.dismiss("failed" if failed else "done", core.ending)
-            self._wait_for_reconnecting()
+                clients.dismiss(connection, failed)
+            if clients.handing_over:
+                for handshake in list(self._pending.handshakes):
+                    handshake.turn_away("wait", core.ending)
+            elif not (clients.fleet and terminate):
+                self._wait_for_reconnecting()
 
     def _wait_for_reconnecting(self) -> None:
         """A client that is reconnecting just now would take the silence for a crash."""

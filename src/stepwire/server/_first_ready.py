@@ -75,6 +75,11 @@ class FirstReady:
             self._order.write([self._numbers[seat] for seat in seats])
         return self._receive(seats)
 
+    def receive_ready(self) -> None:
+        """Count the steps that have been answered, and wait for no others."""
+        if seats := [seat for seat in self._core.ready if type(seat.reply) is not m.Failure]:
+            self._receive(seats)
+
     def _earliest(self, min_slots: int) -> list[Seat]:
         """The fewest ready seats that make up a batch, or none if they are too few."""
         seats = []

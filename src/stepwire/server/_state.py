@@ -10,6 +10,7 @@ from enum import IntEnum, auto
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import msgspec
+from gymnasium.error import ResetNeeded
 
 from stepwire._errors import BridgeError, ProtocolError, StepError
 from stepwire._wire import messages as m
@@ -23,7 +24,7 @@ Error = TypeVar("Error", bound=StepError)
 
 class RunState(IntEnum):
     JOINING = auto()  # no request has been made, so clients may come and go
-    NEEDS_RESET = auto()  # at the start, and after an env's error
+    NEEDS_RESET = auto()  # at the start, after an env's error, and after an abandoned step
     IDLE = auto()
     WAITING = auto()  # a reset, step or chunk has been sent and not yet received
     FIRST_READY = auto()  # some seats are in flight, and are received as they answer
@@ -59,6 +60,7 @@ RUN_STATES = {
         "step": RunState.WAITING,
         "send_some": RunState.FIRST_READY,
         "call": RunState.IDLE,
+        "abandon": RunState.NEEDS_RESET,
     },
     RunState.WAITING: {
         "receive": RunState.IDLE,
@@ -181,6 +183,10 @@ class LossPolicy(Protocol):
         """What to do in place of the seat's task, while a loss still has its effects."""
 
 
+class NeedsReset(BridgeError, ResetNeeded):
+    """The trainer has no observations to step from. Gymnasium's envs raise the second class."""
+
+
 class NoRoom(Exception):
     """A client cannot be seated. With `soon`, a seat that would fit it may come free."""
 
@@ -220,9 +226,12 @@ class Core:
         if self.fault:
             raise self.fault
 
-    def check_allowed(self, event: str) -> None:
-        """Raise unless the trainer may now "reset" all slots, or bring about another event."""
-        state = RunState.NEEDS_RESET if self.state is RunState.JOINING else self.state
+    def check_allowed(self, event: str, state: RunState | None = None) -> None:
+        """Raise unless the trainer may "reset" all slots, or bring about another event.
+
+        `state` is the one that the run is about to be in, if that is not the present one.
+        """
+        state = state or (RunState.NEEDS_RESET if self.state is RunState.JOINING else self.state)
         if event in RUN_STATES[state]:
             return
         self.check_health()
@@ -232,7 +241,11 @@ class Core:
             raise BridgeError("A step has been sent and not yet received. Receive it first.")
         if state is RunState.FIRST_READY:
             self.check_not_in_flight(self.seats)
-        raise BridgeError("Reset all slots first, as at the start and after an env's error.")
+        raise NeedsReset(
+            "Reset all slots first, as at the start and after an env's error. That also goes for "
+            "a step or reset that Ctrl-C or a timeout has cut short, since you never got its "
+            "observations."
+        )
 
     def check_not_in_flight(self, seats: Iterable[Seat]) -> None:
         if busy := [slot for seat in seats if seat in self.in_flight for slot in seat.slots]:
@@ -259,6 +272,11 @@ class Core:
         event = "env_error" if m.Failure in map(type, replies.values()) else "receive"
         self.state, self.pending = RUN_STATES[self.state][event], None
         return replies
+
+    def abandon(self) -> None:
+        """The last batch has not reached the trainer, so no step may follow from it."""
+        if self.state is RunState.IDLE:
+            self.state = RUN_STATES[self.state]["abandon"]
 
     def begin_flights(self, requests: dict[Seat, m.Advance]) -> None:
         self.state = RUN_STATES[self.state]["send_some"]

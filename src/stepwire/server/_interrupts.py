@@ -1,0 +1,112 @@
+"""Holds Ctrl-C back while the state of a run changes, so that the run can go on afterwards."""
+
+import functools
+import inspect
+import signal
+import threading
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, TypeVar, cast
+
+from stepwire.server._state import Core
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+# The signal module's own two functions try to make an enum of each handler, which takes several
+# times as long as the system call.
+_raw = import_module("_signal")
+_get_handler, _set_handler = _raw.getsignal, _raw.signal
+_SIGINT = int(signal.SIGINT)
+
+
+class Interrupts:
+    """It stands in for the program's SIGINT handler while one of the bridge's methods runs.
+
+    That handler is run later: between two waits for clients, or as the method returns. At both
+    moments the run's state is whole, so the handler may raise.
+    """
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._handler: Any = None  # the program's
+        self._moves_envs = False  # whether the method does
+        self.held = False  # a signal has come, and the program has yet to hear of it
+        self.raised_in_wait = False  # true while that exception is leaving the method
+        self.abandoned = False  # the trainer will never see where the envs have moved to
+
+    def hold(self, moves_envs: bool) -> bool:
+        """Returns whether this began a hold, which the caller must then release."""
+        handler = _get_handler(_SIGINT)
+        if handler is self or not callable(handler):
+            return False
+        try:
+            _set_handler(_SIGINT, self)
+        except ValueError:  # this is not the main thread, so no handler runs in it
+            return False
+        self._handler, self._moves_envs = handler, moves_envs
+        return True
+
+    def release(self) -> None:
+        """Put the program's handler back, and run it if a signal has come."""
+        moves_envs, self.raised_in_wait = self._moves_envs, False
+        try:
+            if _get_handler(_SIGINT) is self:
+                _set_handler(_SIGINT, self._handler)
+            if self.held:
+                self.held = False
+                self._handler(_SIGINT, inspect.currentframe())
+        except BaseException:
+            self.abandoned |= moves_envs
+            raise
+
+    def let_through(self) -> None:
+        """Between two waits, once a signal is held."""
+        if threading.current_thread() is not threading.main_thread():
+            return
+        moves_envs = self._moves_envs
+        try:
+            self.release()
+        except BaseException:
+            self.raised_in_wait = True
+            raise
+        self.hold(moves_envs)
+
+    def __call__(self, number: int, frame: object) -> None:
+        if not self.held:
+            self.held = True
+            return
+        # A second one waits for nothing, so the state that it leaves behind is unknown.
+        try:
+            self.release()
+            signal.raise_signal(number)
+        except BaseException:
+            self._core.end("Ctrl-C came twice, before the bridge had reached a safe point")
+            raise
+        self.hold(self._moves_envs)
+
+
+def interruptible_step(method: Method) -> Method:
+    """For a method of a server or an adapter that moves the envs, or hands over their results.
+
+    If Ctrl-C ends it, the envs must be reset before they step again.
+    """
+    return _holding(method, True)
+
+
+def interruptible_call(method: Method) -> Method:
+    """For a method after whose interruption the trainer's observations still hold."""
+    return _holding(method, False)
+
+
+def _holding(method: Method, moves_envs: bool) -> Method:
+    @functools.wraps(method)
+    def holding(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        interrupts = getattr(self, "server", self)._interrupts
+        if not interrupts.hold(moves_envs):
+            return method(self, *args, **kwargs)
+        try:
+            return method(self, *args, **kwargs)
+        finally:
+            interrupts.release()
+
+    return cast(Method, holding)
