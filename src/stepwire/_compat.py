@@ -60,7 +60,9 @@ def init_vector_env(env: Any, num_envs: int, observation_space: Any, action_spac
     if OLD:
         base: Any = gymnasium.vector.VectorEnv
         base.__init__(env, num_envs, observation_space, action_space)
-        env.reset_wait = env.reset  # how a VectorEnvWrapper resets what it wraps
+        # A VectorEnvWrapper passes these two to both halves of a reset.
+        wait = env.reset_wait
+        env.reset_wait = lambda timeout=None, seed=None, options=None: wait(timeout)
         return
     env.num_envs = num_envs
     env.single_observation_space, env.single_action_space = observation_space, action_space

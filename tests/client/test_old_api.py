@@ -54,7 +54,7 @@ class New(gymnasium.Env):
 
 
 def test_an_env_whose_reset_takes_no_seed_is_recognised(closing):
-    env = closing(BridgeVectorEnv(2, launcher=Threads(Old), verify=True))
+    env = closing(BridgeVectorEnv(2, launcher=Threads(Old), verify=True, autoreset_mode="SameStep"))
     expected = rollout(SyncVectorEnv([New] * 2, autoreset_mode="SameStep"), 30)
     assert_same(rollout(env, 30), expected)
     assert all(any(step[flag].any() for step in expected[1:]) for flag in (2, 3))
@@ -80,7 +80,8 @@ class WithInfo(WithSeed):
 def test_one_that_claims_gymnasium_s_api_is_told_the_option(closing, kind):
     with pytest.raises(RemoteError, match=r"stepwire.adapt\(env, api='gym'\)"):
         rollout(closing(BridgeVectorEnv(2, launcher=Threads(kind), verify=True)))
-    env = closing(BridgeVectorEnv(2, launcher=Threads(lambda: adapt(kind(), "gym"))))
+    adapted = Threads(lambda: adapt(kind(), "gym"))
+    env = closing(BridgeVectorEnv(2, launcher=adapted, autoreset_mode="SameStep"))
     assert_same(rollout(env), rollout(SyncVectorEnv([New] * 2, autoreset_mode="SameStep")))
 
 

@@ -244,7 +244,12 @@ class SingleOffCpu(Single):
 def test_a_single_env_of_tensors_is_served_once_its_device_is_named(bridge):
     with pytest.raises(RemoteError, match=r"adapt\(env, action_device="):
         bridge(partial(SingleOffCpu, 3), 1).reset()
-    env = bridge(lambda: adapt(SingleOffCpu(3), action_device="cpu"), 1, verify=True)
+    env = bridge(
+        lambda: adapt(SingleOffCpu(3), action_device="cpu"),
+        1,
+        verify=True,
+        autoreset_mode="SameStep",
+    )
     assert_same(rollout(env), rollout(singles(1)))
 
 

@@ -273,7 +273,8 @@ def walk_batch():
 def other_apis(python):
     def run(factory):
         with served(python, factory, 2, verify=True) as server:
-            return [each[:-1] for each in rollout(BridgeVectorEnv(server))]
+            envs = BridgeVectorEnv(server, autoreset_mode="SameStep")
+            return [each[:-1] for each in rollout(envs)]
 
     expected = run("Walk")
     assert_same(run("OldWalk"), expected)
@@ -289,8 +290,9 @@ def statistics(python):
         return [info["episode"]["l"].item() for info in infos if "episode" in info][:2]
 
     recorded = gymnasium.wrappers.vector.RecordEpisodeStatistics
-    assert lengths(recorded) == [3, 2 if VERSION in ("1.0", "1.1", "1.2", "1.3") else 3]
-    assert lengths(recorded, autoreset_mode="NextStep") == [3, 3]
+    second = 2 if VERSION in ("1.0", "1.1", "1.2", "1.3") else 3
+    assert lengths(recorded, autoreset_mode="SameStep") == [3, second]
+    assert lengths(recorded) == [3, 3]
     assert lengths(lambda env: env, episode_stats=True) == [3, 3]
 
 

@@ -50,6 +50,9 @@ def probes(spawn):
             assert form == "serve" or "held 2 tasks at once" in output
 
 
+same_step = partial(BridgeVectorEnv, autoreset_mode="SameStep")
+
+
 def local(mode=AutoresetMode.SAME_STEP, side=4):
     return SyncVectorEnv([partial(Probe, side)] * 4, autoreset_mode=mode)
 
@@ -108,12 +111,12 @@ def test_the_trajectory_is_the_in_process_one(probes, link, form, mode):
 def test_infos_arrive_after_the_shapes_have_run_out(probes):
     seen = trajectory(local(), 450)
     assert len({key for each in seen if len(each) == 5 for key in each[4] if key[0] == "k"}) > 600
-    assert_same(trajectory(BridgeVectorEnv(probes("serve", "shm")), 450), seen)
+    assert_same(trajectory(same_step(probes("serve", "shm")), 450), seen)
 
 
 @links
 def test_images_and_frames_that_are_larger_than_the_mailbox_arrive(probes, link):
-    ours = BridgeVectorEnv(probes("serve", link, side=224, verify=True))
+    ours = same_step(probes("serve", link, side=224, verify=True))
     assert_same(trajectory(ours, 9), trajectory(local(side=224), 9))
 
 
@@ -177,7 +180,7 @@ def test_an_envs_error_is_raised_and_the_client_goes_on(probes, form):
             server.reset(0, [None, None, None, options])
             server.step(actions)
         assert "slot 3" in str(caught.value).lower()
-    assert_same(trajectory(BridgeVectorEnv(server), 3), trajectory(local(), 3))
+    assert_same(trajectory(same_step(server), 3), trajectory(local(), 3))
 
 
 def test_a_reply_past_the_servers_limit_is_an_error_that_names_it(probes):
@@ -185,7 +188,7 @@ def test_a_reply_past_the_servers_limit_is_an_error_that_names_it(probes):
     server.reset()
     with pytest.raises(BridgeError, match="past the limit of 20000"):
         server.step_chunk({"push": np.zeros((4, 1000, 2)), "gear": np.zeros((4, 1000), int)})
-    assert_same(trajectory(BridgeVectorEnv(server), 9), trajectory(local(), 9))
+    assert_same(trajectory(same_step(server), 9), trajectory(local(), 9))
 
 
 def test_a_seed_past_64_bits_is_repeatable(probes):
@@ -203,7 +206,7 @@ def test_it_resumes_after_dropped_links(closing, probes, link, form):
         proxies.append(closing(Proxy(target)))
         return proxies[0].address
 
-    envs = BridgeVectorEnv(probes(form, link, through=through, verify=True))
+    envs = same_step(probes(form, link, through=through, verify=True))
     proxies[0].hang_up()
     proxies[0].cuts_left = 12
     assert_same(trajectory(envs, 100), trajectory(local(), 100))
@@ -258,12 +261,12 @@ def test_a_killed_client_is_replayed_with_all_that_it_saved(closing, form, link)
         if step in (11, 27):
             os.kill(pids(server)[step % 3 // 2], signal.SIGKILL)
 
-    assert_same(trajectory(BridgeVectorEnv(server), 40, kill), trajectory(local(), 40))
+    assert_same(trajectory(same_step(server), 40, kill), trajectory(local(), 40))
 
 
 def test_a_replay_that_restores_too_little_stops_the_run(closing):
     server = launched(["env", "PROBE_FORGETS=1", *PROBE, "serve"], "shm", on_client_lost="replay")
-    envs = BridgeVectorEnv(closing(server))
+    envs = same_step(closing(server))
     with pytest.raises(Diverged, match="the observation differs"):
         trajectory(envs, 20, lambda step: step == 11 and os.kill(pids(server)[0], signal.SIGKILL))
 

@@ -84,7 +84,7 @@ def test_it_refuses_bad_arguments(spawn, command, arguments):
 def test_its_env_is_gymnasiums(spawn, closing, command, env_id):
     server = closing(BridgeServer(1, listen=address("ws")))
     spawn(*command, STEPWIRE_CONNECT=server.addresses[0])
-    ours, theirs = BridgeVectorEnv(server), gymnasium.make(env_id)
+    ours, theirs = BridgeVectorEnv(server, autoreset_mode="SameStep"), gymnasium.make(env_id)
     assert ours.single_observation_space == theirs.observation_space
     assert ours.single_action_space == theirs.action_space
     (seen,), _ = ours.reset(seed=0)

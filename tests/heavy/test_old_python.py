@@ -159,7 +159,11 @@ def test_a_fork_that_exits_or_raises_leaves_the_run_alone(closing, local):
     ids=named,
 )
 def test_it_does_so_across_sigkills_with_replay(closing, local, python, name, count):
-    env = closing(BridgeVectorEnv(count, launcher=launcher(python, name), on_client_lost="replay"))
+    env = closing(
+        BridgeVectorEnv(
+            count, launcher=launcher(python, name), on_client_lost="replay", autoreset_mode=SAME
+        )
+    )
     clients = kill_at(env, 2, 47)
     assert_same(rollout(env, 70), rollout(local(python, name, env), 70))
     assert len(set(clients)) == 3
@@ -187,7 +191,9 @@ def test_sb3_ends_with_the_same_weights(closing, local_env):
 
 def test_spaces_calls_and_rendering_arrive_and_calls_are_replayed(closing):
     def run(*kills):
-        env = BridgeVectorEnv(2, launcher=launcher(GYM_23, "Robot"), on_client_lost="replay")
+        env = BridgeVectorEnv(
+            2, launcher=launcher(GYM_23, "Robot"), on_client_lost="replay", autoreset_mode=SAME
+        )
         kill_at(closing(env), *kills)
         env.set_attr("gain", [0.5, 2.0])
         results = rollout(env, 2)
@@ -228,7 +234,9 @@ def test_an_info_that_cannot_travel_loses_only_its_key(closing, caplog):
 
 def test_an_env_s_error_is_raised_or_ends_its_own_episode(closing):
     def run(policy):
-        env = BridgeVectorEnv(2, launcher=launcher(GYM_23, "Robot"), on_env_error=policy)
+        env = BridgeVectorEnv(
+            2, launcher=launcher(GYM_23, "Robot"), on_env_error=policy, autoreset_mode=SAME
+        )
         first, _ = closing(env).reset(seed=0)
         env.set_attr("breaks", [False, True])
         return first, env.step(env.action_space.sample())
@@ -360,7 +368,11 @@ def todays_client(tmp_path):
     ids=named,
 )
 def test_today_s_client_serves_the_old_gym_too(closing, local, todays_client, python, name):
-    env = closing(BridgeVectorEnv(2, launcher=todays_client(python, name), on_client_lost="replay"))
+    env = closing(
+        BridgeVectorEnv(
+            2, launcher=todays_client(python, name), on_client_lost="replay", autoreset_mode=SAME
+        )
+    )
     clients = kill_at(env, 47)
     assert_same(rollout(env, 60), rollout(local(python, name, env), 60))
     assert len(set(clients)) == 2

@@ -139,7 +139,8 @@ def test_a_frame_is_the_local_one(closing):
 
 
 def test_agents_that_die_are_padded_under_a_vector_env(closing):
-    envs, slots = closing(BridgeVectorEnv(8, launcher=Threads(KNIGHTS))), Slots(KNIGHTS, 2)
+    envs = closing(BridgeVectorEnv(8, launcher=Threads(KNIGHTS), autoreset_mode="SameStep"))
+    slots = Slots(KNIGHTS, 2)
     assert_same(envs.reset(seed=4)[0], slots.batch([seen for seen, _ in slots.reset(4)]))
     envs.action_space.seed(0)
     absent = 0

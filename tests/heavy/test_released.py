@@ -118,7 +118,8 @@ def breaks(old, new):
 def _takes(candidate, argument, kind, default):
     if kind.startswith("VAR"):
         return candidate[1] == kind
-    return candidate[:2] == [argument, kind] and default in (None, candidate[2])
+    kinds = (kind, "POSITIONAL_OR_KEYWORD") if kind == "KEYWORD_ONLY" else (kind,)
+    return candidate[0] == argument and candidate[1] in kinds and default in (None, candidate[2])
 
 
 def test_every_released_name_argument_and_flag_is_still_there():

@@ -75,9 +75,9 @@ def test_cleanrl_ends_with_the_weights_that_sync_vector_env_gives(client, scratc
     client("Pendulum-v1", where, "--num-envs", 4)
     remote = cleanrl(*SHORT, "--listen", where)["agent"]
 
-    def local(num_envs, **options):
+    def local(num_envs, autoreset_mode, **options):
         factories = [partial(gymnasium.make, "Pendulum-v1")] * num_envs
-        envs = gymnasium.vector.SyncVectorEnv(factories, autoreset_mode="SameStep")
+        envs = gymnasium.vector.SyncVectorEnv(factories, autoreset_mode=autoreset_mode)
         return RecordEpisodeStatistics(envs)
 
     monkeypatch.setattr(stepwire.gym, "BridgeVectorEnv", local)

@@ -312,7 +312,7 @@ def test_the_three_adapters_write_the_same_log(closing, tmp_path):
         return {"launcher": Threads(make, 2), "episode_log": tmp_path / name}
 
     sb3 = closing(BridgeVecEnv(SLOTS, **options("sb3")))
-    gym = closing(BridgeVectorEnv(SLOTS, **options("gym")))
+    gym = closing(BridgeVectorEnv(SLOTS, autoreset_mode="SameStep", **options("gym")))
     rlinf = closing(RLinfEnv({"seed": 7, **options("rlinf")}, SLOTS))
     sb3.seed(7)
     sb3.reset()

@@ -25,7 +25,8 @@ def log(tmp_path):
 
 
 def test_a_counter_that_ends_at_3_shows_3_and_then_0(link, closing):
-    env = closing(BridgeVectorEnv(1, listen=address(link), launcher=Threads(Counter)))
+    options = {"listen": address(link), "autoreset_mode": "SameStep"}
+    env = closing(BridgeVectorEnv(1, launcher=Threads(Counter), **options))
     env.reset()
     steps = [env.step(ONE) for _ in range(4)]
     assert [step[0].item() for step in steps] == [1, 2, 0, 1]

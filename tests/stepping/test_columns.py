@@ -124,7 +124,7 @@ class Telling(Counter):
 def test_an_info_that_has_no_shape_is_sent_as_a_value_for_that_env_alone(link, closing):
     makers = [partial(Telling, lambda n: {"n": n}), partial(Telling, lambda n: {"n": n, "a": "b"})]
     env = closing(BridgeVectorEnv(listen=address(link), launcher=Threads(makers * 2)))
-    local = SyncVectorEnv(makers * 2, autoreset_mode=AutoresetMode.SAME_STEP)
+    local = SyncVectorEnv(makers * 2)
     assert_same(rollout(env, 3), rollout(local, 3))
     assert each_client(env.server, "sent_as_values") == [2 * 3]
 

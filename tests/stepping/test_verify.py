@@ -97,7 +97,11 @@ def test_a_fault_between_the_env_and_the_link(link, name, verifying, monkeypatch
 
 
 @pytest.mark.parametrize("name", FAULTS)
-@pytest.mark.parametrize("adapter", [BridgeVecEnv, BridgeVectorEnv])
+@pytest.mark.parametrize(
+    "adapter",
+    [BridgeVecEnv, partial(BridgeVectorEnv, autoreset_mode="SameStep")],
+    ids=["sb3", "gym"],
+)
 def test_a_fault_in_the_adapter(adapter, name, verifying, monkeypatch):
     fault, *where = FAULTS[name]
     env = adapter(verifying())
@@ -201,7 +205,7 @@ def test_replay_without_verify_still_misses_no_terminal_observation(verifying, m
 def test_no_kind_of_space_raises_a_false_alarm(closing, space):
     server = closing(BridgeServer(2, listen=address(LINKS[0]), verify=True))
     Client([partial(Sampler, space, space)] * 2, server.addresses[0])
-    env = BridgeVectorEnv(server)
+    env = BridgeVectorEnv(server, autoreset_mode="SameStep")
     env.reset(seed=0)
     env.action_space.seed(0)
     assert sum("final_obs" in env.step(env.action_space.sample())[4] for _ in range(10)) > 1

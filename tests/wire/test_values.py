@@ -189,7 +189,9 @@ class Echo(gymnasium.Env):
 def test_text_arrives_as_sent_whatever_the_charset(link, closing):
     texts = ("", "\0a\0\0", "é́😀\u202e\r\n", "\udc80", "ü\0" * (1 << 19), "end\0")
     options = {"listen": address(link), "verify": True}
-    env = closing(BridgeVectorEnv(len(texts), launcher=Threads(Echo, 2), **options))
+    env = closing(
+        BridgeVectorEnv(len(texts), launcher=Threads(Echo, 2), autoreset_mode="SameStep", **options)
+    )
     env.reset()
     observations, _, _, _, infos = env.step(texts)
     assert observations == (*texts[:-1], "")

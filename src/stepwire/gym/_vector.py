@@ -1,15 +1,19 @@
 """The bridge as a Gymnasium `VectorEnv`."""
 
-import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import numpy as np
+from gymnasium.vector.utils import create_empty_array
 
 from stepwire import _compat
 from stepwire._errors import BridgeError
 from stepwire._wording import name_slots
+from stepwire.gym import _arguments
+from stepwire.gym._async_calls import AsyncCalls
 from stepwire.gym._infos import batch_infos
 from stepwire.server import Batch, BridgeServer
 from stepwire.server._adapters import (
@@ -18,10 +22,17 @@ from stepwire.server._adapters import (
     check_handed,
     check_mask,
     closed_on_failure,
+    default_mode,
     has_factories,
+    interruptible_call,
+    interruptible_step,
+    is_abandoned,
     is_verifying,
+    limit_concurrency,
     open_server,
     raw_infos,
+    send_call,
+    send_reset,
     varied_spaces,
 )
 
@@ -36,36 +47,50 @@ else:
 class BridgeVectorEnv(_VectorEnv):
     """Takes a `BridgeServer`, its options or a list of factories, and waits for all slots.
 
-    The default `autoreset_mode` is SAME_STEP, but with a list of factories `AsyncVectorEnv`'s.
+    It has the arguments, methods and errors of `AsyncVectorEnv`, and its default autoreset mode.
     """
 
     _EPISODE_STATS = False
+    _MODE: str | None = None
 
     def __init__(
         self,
         server: BridgeServer | int | Factories | None = None,
-        *,
-        autoreset_mode: Any = None,
+        shared_memory: bool = True,
+        copy: bool = True,
+        context: str | None = None,
+        daemon: bool = True,
+        worker: Callable[..., None] | None = None,
         observation_mode: Any = "same",
+        autoreset_mode: Any = None,
+        max_concurrency: int | None = None,
+        *,
         episode_stats: bool | None = None,
         **options: "Unpack[AdapterOptions]",
     ) -> None:
-        if autoreset_mode is None:
-            autoreset_mode = _compat.STOCK_MODE if has_factories(server, options) else "SameStep"
-        if not isinstance(observation_mode, tuple) and observation_mode not in (
-            "same",
-            "different",
-        ):
-            raise ValueError(
-                "observation_mode must be 'same', 'different', or a tuple of the batched and the "
-                f"single space, not {observation_mode!r}"
-            )
-        self._mode: Any = _compat.mode_name(autoreset_mode)
+        _arguments.check_flags(shared_memory=shared_memory, copy=copy, daemon=daemon)
+        _arguments.check_worker(worker)
+        _arguments.check_observation_mode(observation_mode)
+        _arguments.check_max_concurrency(max_concurrency)
+        self.shared_memory, self.copy, self.daemon = shared_memory, copy, daemon
+        self.context, self.worker, self.max_concurrency = context, worker, max_concurrency
         self._episode_stats = self._EPISODE_STATS if episode_stats is None else episode_stats
-        given, server = server, open_server(server, options, self._mode)
+        mode = self._MODE if autoreset_mode is None else _compat.mode_name(autoreset_mode)
+
+        chosen: dict[str, Any] = {**options} if context is None else {**options, "context": context}
+        self.env_fns: Factories | None = None
+        if has_factories(server, chosen):
+            source = chosen.pop("env_fns", server)
+            server = self.env_fns = source if isinstance(source, Sequence) else list(source)
+        given, server = server, open_server(server, chosen, mode)
         self.server = server
+        self._mode: Any = mode or default_mode(server)
         self._verifying = is_verifying(server)
-        spaces = copy.deepcopy((server.observation_space, server.action_space))
+        self._calls = AsyncCalls(server)
+        self._observations: Any = None
+        if max_concurrency:
+            limit_concurrency(server, max_concurrency)
+        spaces = deepcopy((server.observation_space, server.action_space))
         _compat.init_vector_env(self, server.num_envs, *spaces)
         with closed_on_failure(server, given):
             self._use_observation_mode(observation_mode)
@@ -102,34 +127,70 @@ class BridgeVectorEnv(_VectorEnv):
     def np_random_seed(self) -> Any:
         return self.get_attr("np_random_seed")
 
+    @property
+    def observations(self) -> Any:
+        """Those of the last reset or step, and zeros before the first."""
+        if self._observations is None:
+            return create_empty_array(self.single_observation_space, self.num_envs, np.zeros)
+        return self._observations
+
+    @interruptible_step
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         """`seed` and `options` are one, or a list with one for each slot."""
-        mask = None
-        if isinstance(options, dict) and "reset_mask" in options:
-            options = dict(options)
-            mask = options.pop("reset_mask")
-        batch = self.server.reset(seed, options, mask)
+        self.reset_async(seed, options)
+        return self.reset_wait()
+
+    @interruptible_step
+    def reset_async(self, seed: Any = None, options: Any = None) -> None:
+        self._calls.check_idle("reset_async")
+        _arguments.check_seed(seed, self.num_envs)
+        options, mask = _arguments.split_reset_mask(options, self.num_envs)
+        self._calls.start("reset", self._send_reset, seed, options, mask)
+
+    def _send_reset(self, seed: Any, options: Any, mask: Any) -> Callable[[], Batch]:
+        send_reset(self.server, seed, options, mask)
+        return self.server.recv
+
+    @interruptible_step
+    def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
+        batch = self._calls.wait("reset", timeout)
+        self._observations = batch.observations
         return batch.observations, batch_infos(raw_infos(batch), self.num_envs)
 
+    @interruptible_step
     def step(self, actions: Any, mask: Any = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """With a bool `mask`, only its true slots step."""
         self.step_async(actions, mask)
         return self.step_wait()
 
+    @interruptible_step
     def step_async(self, actions: Any, mask: Any = None) -> None:
-        if self._mode == "disabled" and (ended := self.server.ended):
-            if mask is not None:
-                chosen = check_mask("mask", mask, self.num_envs)
-                ended = [slot for slot in ended if chosen[slot]]
-            if ended:
-                raise BridgeError(
-                    f"The episode in {name_slots(ended)} has ended, and autoreset is DISABLED. "
-                    "Reset with options={'reset_mask': ...}, or leave it out with step's mask."
-                )
-        self.server.send(actions, mask, self._mode)
+        server = self.server
+        self._calls.check_idle("step_async")
+        if self._mode == "disabled" and not is_abandoned(server):
+            self._check_none_ended(mask)
+        try:
+            server.send(actions, mask, self._mode)
+        except ValueError as error:  # nothing was sent, and Gymnasium's way of reading may do
+            spaces = self.action_space, self.single_action_space
+            server.send(_arguments.read_actions(actions, *spaces, error), mask, self._mode)
+        self._calls.started("step", server.recv)
 
-    def step_wait(self) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        batch = self.server.recv()
+    def _check_none_ended(self, mask: Any) -> None:
+        ended = self.server.ended
+        if ended and mask is not None:
+            chosen = check_mask("mask", mask, self.num_envs)
+            ended = [slot for slot in ended if chosen[slot]]
+        if ended:
+            raise BridgeError(
+                f"The episode in {name_slots(ended)} has ended, and autoreset is DISABLED. "
+                "Reset with options={'reset_mask': ...}, or leave it out with step's mask."
+            )
+
+    @interruptible_step
+    def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        batch = self._calls.wait("step", timeout)
+        self._observations = batch.observations
         infos, sent = {}, raw_infos(batch)
         if sent or batch.finals:
             infos = batch_infos(sent, self.num_envs, batch.finals)
@@ -159,28 +220,45 @@ class BridgeVectorEnv(_VectorEnv):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
         """In place of the first `reset`. Returns the observations where the envs were saved."""
-        return self.server.load_state_dict(state).observations, {}
+        self._observations = self.server.load_state_dict(state).observations
+        return self._observations, {}
 
+    @interruptible_call
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, or get the attribute if it is not one."""
+        self._calls.check_idle("call_async")
         return tuple(self.server.call("get_or_call", name, args, kwargs))
+
+    @interruptible_step  # so that, if it raises, nothing is left pending
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        self._calls.check_idle("call_async")
+        self._calls.start("call", partial(send_call, self.server), name, args, kwargs)
+
+    @interruptible_call
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        return tuple(self._calls.wait("call", timeout))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
         """A list or tuple has one value for each slot. Anything else is for all of them."""
+        self._calls.check_idle("set_attr")
         spread = values if isinstance(values, (list, tuple)) else [values] * self.num_envs
         self.server.call("set", name, spread)
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
 
-    def close_extras(self, **kwargs: Any) -> None:
-        self.server.close()
+    def close_extras(
+        self, timeout: float | None = None, terminate: bool = False, **kwargs: Any
+    ) -> None:
+        """With `terminate`, or if a pending call outlasts `timeout`, clients are ended at once."""
+        self._calls.close(timeout, terminate)
 
 
 class PlugRLVectorEnv(BridgeVectorEnv):
-    """`BridgeVectorEnv` with `episode_stats` on."""
+    """`BridgeVectorEnv` with `episode_stats` on, and SAME_STEP as its default mode."""
 
     _EPISODE_STATS = True
+    _MODE = "same_step"
