@@ -53,6 +53,7 @@ class Twins:
             )
         )
         self.theirs = SyncVectorEnv([lambda: RecordEpisodeStatistics(self.make(), 10_000)] * 4)
+        self.unseen = 0  # moves whose results the trainer never got
         self.ours.action_space.seed(0)
         assert_same(self.ours.reset(seed=0)[0], self.theirs.reset(seed=0)[0])
 
@@ -61,6 +62,7 @@ class Twins:
         ours, theirs = self.ours, self.theirs
         if ours.get_attr("moves") != theirs.get_attr("moves"):
             repeat()
+            self.unseen += 1
             with pytest.raises(ResetNeeded, match="Ctrl-C"):
                 ours.step(ours.action_space.sample())
         assert_same(ours.reset()[0], theirs.reset()[0])
@@ -71,6 +73,7 @@ class Twins:
         assert_same(self.ours.step(actions)[:4], self.theirs.step(actions)[:4])
 
     def check_log_and_record(self, closing):
+        assert self.unseen > 5
         rows = log_rows(self.log)
         for slot, env in enumerate(self.theirs.envs):
             episodes = [
@@ -87,7 +90,7 @@ class Twins:
 @pytest.mark.parametrize("space", [None, PICTURE], ids=["small", "large"])
 def test_a_signal_at_any_line_leaves_the_run_exact(closing, link, tmp_path, space):
     twins, chance = Twins(closing, link, tmp_path / "log.csv", space=space), random.Random(0)
-    ours, theirs, lines, interrupts = twins.ours, twins.theirs, {}, 0
+    ours, theirs, lines = twins.ours, twins.theirs, {}
     for turn in range(40 if space else 90):
         actions, levels = ours.action_space.sample(), [turn] * 4
         kind = chance.choice(["step", "step", "step", "reset", "set_attr"])
@@ -95,7 +98,6 @@ def test_a_signal_at_any_line_leaves_the_run_exact(closing, link, tmp_path, spac
         repeat = partial(getattr(theirs, kind), *arguments)
         line = chance.randint(1, lines[kind]) if kind in lines else 0
         interrupted, count = interrupted_at(line, getattr(ours, kind), *arguments)
-        interrupts += interrupted
         if not interrupted:
             lines[kind] = count
             repeat()
@@ -104,7 +106,6 @@ def test_a_signal_at_any_line_leaves_the_run_exact(closing, link, tmp_path, spac
             twins.step()
         else:
             twins.go_on(repeat)
-    assert interrupts > 10
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     twins.check_log_and_record(closing)
 

@@ -13,14 +13,14 @@ from tests.helpers.support import until
 def interrupted_at(line, action, *arguments, times=1):
     """Run `action`, with SIGINT coming before the `line`-th line of Python that it runs.
 
-    Returns whether it raised KeyboardInterrupt, and how many lines it ran.
+    With 0, none comes. Returns whether it raised KeyboardInterrupt, and how many lines it ran.
     """
     count = 0
 
     def trace(frame, event, argument):
         nonlocal count
         count += event == "line"
-        if count != line:
+        if event != "line" or count != line:
             return trace
         sys.settrace(None)
         count += 1
