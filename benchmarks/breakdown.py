@@ -43,7 +43,8 @@ def bridged(env: BridgeVectorEnv, actions: Any) -> list[float]:
 def measure(size: str, listen: str | None) -> list[str]:
     envs, actions = [NearFree(size) for _ in range(NUM_ENVS)], np.zeros((NUM_ENVS, 6), np.float32)
     batch = np.array([env.reset()[0] for env in envs])
-    env = BridgeVectorEnv(NUM_ENVS, listen=listen, launcher=Local(partial(NearFree, size), 1))
+    launcher = Local(partial(NearFree, size), 1)
+    env = BridgeVectorEnv(NUM_ENVS, listen=listen, launcher=launcher, autoreset_mode="SameStep")
     env.reset()
     rounds = [[alone(envs, actions, batch), *bridged(env, actions)] for _ in range(ROUNDS)]
     env.close()

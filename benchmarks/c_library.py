@@ -13,7 +13,8 @@ from stepwire.launch import Command
 
 def c_library(program: str, clients: int) -> Contender:
     listen = f"shm://bench-{os.getpid()}"
-    env = BridgeVectorEnv(NUM_ENVS, listen=listen, launcher=Command([program], clients))
+    launcher = Command([program], clients)
+    env = BridgeVectorEnv(NUM_ENVS, listen=listen, launcher=launcher, autoreset_mode="SameStep")
     return stepping(env, env.single_action_space)
 
 

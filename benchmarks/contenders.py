@@ -54,7 +54,9 @@ def dummy(make: Make) -> Contender:
 def bridge(make: Make, link: str, clients: int, count: int = NUM_ENVS, **options: Any) -> Contender:
     if link != "shm":
         options["listen"] = f"{link}://127.0.0.1:0"
-    env = BridgeVectorEnv(count, launcher=Local(make, clients), **options)
+    env = BridgeVectorEnv(
+        count, launcher=Local(make, clients), autoreset_mode="SameStep", **options
+    )
     return stepping(env, env.single_action_space)
 
 

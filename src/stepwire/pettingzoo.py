@@ -13,7 +13,7 @@ from stepwire._wire.actions import batch_rows
 from stepwire._wire.agents import ALIVE, ORDER
 from stepwire._wire.resets import PER_ENV, as_given, with_signature_of
 from stepwire.server import Batch, BridgeServer
-from stepwire.server._adapters import ServerOptions, open_one_env, unpadded
+from stepwire.server._adapters import ServerOptions, interruptible_step, open_one_env, unpadded
 
 try:
     from pettingzoo import ParallelEnv
@@ -54,6 +54,7 @@ class BridgeParallelEnv(ParallelEnv):  # type: ignore[misc]
     def action_space(self, agent: Any) -> Any:
         return self.action_spaces[agent]
 
+    @interruptible_step
     @with_signature_of(ParallelEnv.reset)
     def reset(self, *in_order: Any, **by_name: Any) -> tuple[ByAgent, ByAgent]:
         """The remote env gets just the arguments that are given here."""
@@ -66,6 +67,7 @@ class BridgeParallelEnv(ParallelEnv):  # type: ignore[misc]
         self.agents = self._in_order("agents", present, others)
         return self._observations(batch, present, others), self._infos(batch, present, others)
 
+    @interruptible_step
     def step(self, actions: Mapping[Any, Any]) -> tuple[ByAgent, ...]:
         batch = self.server.step(self._padded(actions), autoreset="disabled")
         present = self._present(batch)

@@ -26,6 +26,8 @@ from stepwire.server._adapters import (
     check_slots,
     client_slots,
     closed_on_failure,
+    interruptible_step,
+    is_abandoned,
     open_server,
 )
 
@@ -62,7 +64,7 @@ class BridgeVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         self.env_num, self.wait_num = opened.num_envs, wait_num or opened.num_envs
         self.is_async, self.is_closed = self.wait_num < self.env_num, False
         self.timeout = None  # in Tianshou's sense: no step returns early with fewer envs
-        self.waiting_id: list[int] = []
+        self._waiting: list[int] = []
         self._clients = {slot: slots for slots in client_slots(opened) for slot in slots}
         self._observations = Layout(opened.observation_space, "observation")
         self._actions = Layout(opened.action_space, "action")
@@ -75,11 +77,21 @@ class BridgeVectorEnv(BaseVectorEnv):  # type: ignore[misc]
             self._known["observation_space"] = own_spaces
 
     @property
+    def waiting_id(self) -> list[int]:
+        self._forget_abandoned_steps()
+        return self._waiting
+
+    def _forget_abandoned_steps(self) -> None:
+        if is_abandoned(self.server):
+            self._waiting = []
+
+    @property
     def ready_id(self) -> list[int]:
         return sorted(set(range(self.env_num)).difference(self.waiting_id))
 
     def _slots(self, id: Any) -> list[int]:
         self._assert_is_not_closed()
+        self._forget_abandoned_steps()  # before a reset or a call makes the server forget them
         return check_slots(self._wrap_id(id), self.env_num)
 
     def _ready_slots(self, id: Any) -> list[int]:
@@ -98,6 +110,7 @@ class BridgeVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         name: Any = InLayer(key, "innermost")
         self.server.call("set", name, [value] * len(slots), slots=slots)
 
+    @interruptible_step
     def seed(self, seed: Any = None) -> list[Any]:
         """Seeds the action spaces, and calls the envs' `seed`, or resets them if they have none."""
         slots = self._slots(None)
@@ -115,6 +128,7 @@ class BridgeVectorEnv(BaseVectorEnv):  # type: ignore[misc]
             for slot, own in enumerate(seeds)
         ]
 
+    @interruptible_step
     def reset(self, env_id: Any = None, **kwargs: Any) -> Any:
         """As in Tianshou, every one of these envs gets just these keywords, so the same `seed`."""
         slots = self._ready_slots(env_id)
@@ -123,6 +137,7 @@ class BridgeVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         infos = np.array([batch.infos.get(slot, {}) for slot in slots])
         return self._shown(batch, _rows(batch, slots))[0], infos
 
+    @interruptible_step
     def step(self, action: Any, id: Any = None) -> Any:
         """Without an `action`, it only receives."""
         self._assert_is_not_closed()
@@ -131,13 +146,13 @@ class BridgeVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         elif not self.is_async:
             raise ValueError("only with wait_num can a step go without an action")
         waiting = self.waiting_id
-        self.waiting_id = []  # after an env's error, no step is in flight
+        self._waiting = []  # after an env's error, no step is in flight
         if self.is_async and action is not None and len(waiting) > self.wait_num:
             batch = self.server.recv(self.wait_num)
             slots = [slot for slot in batch.slots.tolist() if slot in waiting]
         else:
             batch, slots = self.server.recv(), waiting
-        self.waiting_id = [slot for slot in waiting if slot not in slots]
+        self._waiting = [slot for slot in waiting if slot not in slots]
         rows = _rows(batch, slots)
         infos = np.array([{**batch.infos.get(slot, {}), "env_id": slot} for slot in slots])
         return *self._shown(batch, rows), batch.terminated[rows], batch.truncated[rows], infos
@@ -154,7 +169,7 @@ class BridgeVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         else:
             actions = batch_rows(self._actions, [action[row] for row in rows])
         self.server.send(actions, mask, "disabled", slots=slots + others)
-        self.waiting_id = self.waiting_id + slots
+        self._waiting = self.waiting_id + slots
 
     def _shown(self, batch: Batch, rows: list[int]) -> tuple[Any, Any]:
         """The rows' observations and rewards. Tianshou wants arrays of both, even of dicts."""

@@ -21,6 +21,7 @@ from tianshou.utils.torch_utils import policy_within_training_step
 import stepwire.gym
 from stepwire.launch import Local
 from stepwire.tianshou import BridgeVectorEnv
+from tests.faults.test_interrupted_adapters import LONG, ONE, check_interrupted_steps
 from tests.helpers.callers import ONE_FILE, Witness, launcher, wrapped_witness
 from tests.helpers.manual import example, sections
 from tests.helpers.support import assert_same
@@ -186,3 +187,7 @@ def test_a_turn_based_game_is_collected_as_in_tianshou(closing, kind):
 def test_other_adapters_say_why_they_cannot_take_a_turn_based_game(adapter):
     with pytest.raises(stepwire.Unsupported, match="Tianshou's PettingZooEnv"):
         adapter(num_envs=1, launcher=Threads(tic_tac_toe))
+
+
+def test_a_step_that_ctrl_c_has_cut_short_needs_a_reset(closing):
+    check_interrupted_steps(closing(BridgeVectorEnv(1, launcher=LONG)), ONE)

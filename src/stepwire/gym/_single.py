@@ -17,6 +17,7 @@ from stepwire.server._adapters import (
     AdapterOptions,
     check_handed,
     closed_on_failure,
+    interruptible_step,
     is_verifying,
     open_server,
 )
@@ -64,6 +65,7 @@ class BridgeEnv(gymnasium.Env[Any, Any]):
         spec, name = vars(self).get("spec"), type(self).__name__
         return f"<{name}<{spec.id}>>" if spec else f"<{name} instance>"
 
+    @interruptible_step
     @with_signature_of(gymnasium.Env.reset)
     def reset(self, **given: Any) -> tuple[Any, dict[str, Any]]:
         """The remote env gets just the keywords that are given here."""
@@ -71,6 +73,7 @@ class BridgeEnv(gymnasium.Env[Any, Any]):
         batch = self.server.reset(given.get("seed"), as_given(given))
         return self._observations.row(batch.observations, 0), batch.infos.get(0, {})
 
+    @interruptible_step
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self._actions.check(action, cast=False)  # so that an error speaks of one env's shapes
         batch = self.server.step(self._actions.batch([action]), autoreset="disabled")

@@ -1,6 +1,6 @@
 """The bridge as a Gymnasium `VectorEnv`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ from gymnasium.vector.utils import create_empty_array
 
 from stepwire import _compat
 from stepwire._errors import BridgeError
+from stepwire._wire.resets import PER_ENV, as_in_gymnasium, with_signature_of
 from stepwire._wording import name_slots
 from stepwire.gym import _arguments
 from stepwire.gym._async_calls import AsyncCalls
@@ -135,17 +136,21 @@ class BridgeVectorEnv(_VectorEnv):
         return self._observations
 
     @interruptible_step
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    @with_signature_of(_VectorEnv.reset)
+    def reset(self, **given: Any) -> tuple[Any, dict[str, Any]]:
         """`seed` and `options` are one, or a list with one for each slot."""
-        self.reset_async(seed, options)
+        self._start_reset(given.get("seed"), given.get("options"), given)
         return self.reset_wait()
 
     @interruptible_step
     def reset_async(self, seed: Any = None, options: Any = None) -> None:
+        self._start_reset(seed, options, PER_ENV)
+
+    def _start_reset(self, seed: Any, options: Any, given: Collection[str]) -> None:
         self._calls.check_idle("reset_async")
         _arguments.check_seed(seed, self.num_envs)
         options, mask = _arguments.split_reset_mask(options, self.num_envs)
-        self._calls.start("reset", self._send_reset, seed, options, mask)
+        self._calls.start("reset", self._send_reset, seed, as_in_gymnasium(options, given), mask)
 
     def _send_reset(self, seed: Any, options: Any, mask: Any) -> Callable[[], Batch]:
         send_reset(self.server, seed, options, mask)

@@ -29,8 +29,10 @@ from stepwire.server import Batch, BridgeServer
 from stepwire.server._adapters import (
     AdapterOptions,
     Factories,
+    abandon,
     check_handed,
     closed_on_failure,
+    interruptible_step,
     is_verifying,
     open_server,
 )
@@ -63,7 +65,10 @@ class BridgeVecEnv(VecEnv):
         self._actions = Layout(opened.action_space, "action")
         self._began = time.time()
 
+    @interruptible_step
     def reset(self) -> VecEnvObs:
+        if self.waiting:  # Ctrl-C has come between the two halves of a wrapper's step
+            abandon(self.server)
         call = ResetCall([options or None for options in self._options], {"seed": None})
         batch = self.server.reset(self._seeds, call)
         self.waiting = False
@@ -72,10 +77,16 @@ class BridgeVecEnv(VecEnv):
         self.reset_infos = [batch.infos.get(slot, {}) for slot in range(self.num_envs)]
         return _ordered(batch.observations)
 
+    @interruptible_step
+    def step(self, actions: Any) -> VecEnvStepReturn:
+        return super().step(actions)
+
+    @interruptible_step
     def step_async(self, actions: Any) -> None:
         self.server.send(batch_actions(self._actions, actions, self.num_envs))
         self.waiting = True
 
+    @interruptible_step
     def step_wait(self) -> VecEnvStepReturn:
         self.waiting = False
         batch = self.server.recv()
