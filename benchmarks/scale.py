@@ -1,6 +1,5 @@
 """How time and memory grow with clients and envs, and what one client costs to start."""
 
-import gc
 import subprocess
 import sys
 import time
@@ -11,17 +10,8 @@ import psutil
 
 from benchmarks import contenders as c
 from benchmarks.envs import NearFree, NewKeys
-from benchmarks.timing import print_table, race
+from benchmarks.timing import MB, memory, print_table, race
 from stepwire import BridgeServer
-
-MB = 1e6
-
-
-def memory() -> int:
-    """Of this process and its clients, with shared pages divided among their users."""
-    gc.collect()
-    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    return sum(process.memory_full_info().pss for process in family)
 
 
 def growth() -> None:

@@ -1,12 +1,17 @@
 """Times contenders in turn, so that a change in the machine's speed hits all alike."""
 
 import contextlib
+import gc
 import random
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
+
+import psutil
+
+MB = 1e6
 
 
 @dataclass
@@ -43,6 +48,13 @@ def _time(step: Callable[[], object], seconds: float) -> float:
 
 def speedup(times: Mapping[str, list[float]], name: str, baseline: str) -> float:
     return median(theirs / ours for ours, theirs in zip(times[name], times[baseline], strict=True))
+
+
+def memory() -> int:
+    """Of this process and all below it, with shared pages divided among their users."""
+    gc.collect()
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return sum(process.memory_full_info().pss for process in family)
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

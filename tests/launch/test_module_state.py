@@ -1,6 +1,7 @@
 """What a script sets in modules reaches `Local`'s clients, as it reaches a forked child."""
 
 import importlib
+import os
 import sys
 
 import pytest
@@ -10,6 +11,7 @@ from stepwire.launch import Local
 from stepwire.launch._trainer_state.module_state import ModuleState
 from stepwire.launch._trainer_state.modules import own_modules
 from stepwire.launch._trainer_state.packing import Packer
+from tests.helpers.envs import Counter
 from tests.helpers.support import pids
 
 CONFIG = """
@@ -228,3 +230,95 @@ def test_a_large_value_that_was_left_out_is_still_checked_if_the_env_does_import
     sys.modules["hidden_map"].MAP[7] = 1
     with pytest.raises(BridgeError, match=r"hidden_map\.MAP \(it is large"):
         BridgeServer(1, launcher=Local("seeker:make")).wait()
+
+
+def test_an_installed_env_package_arrives_as_the_script_has_changed_it(
+    write, tmp_path, monkeypatch
+):
+    from gymnasium.envs.classic_control import CartPoleEnv
+
+    (tmp_path / "site-packages/traffic").mkdir(parents=True)
+    write(
+        **{
+            "site-packages/traffic/__init__": """
+            class Road:  # with no base class of Gymnasium's
+                reset = step = render = None
+            """,
+            "site-packages/traffic/cars": "class Car:\n    ACC_MAX = 6",
+        }
+    )
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    car = importlib.import_module("traffic.cars").Car
+    car.ACC_MAX = 3
+    monkeypatch.setitem(CartPoleEnv.metadata, "render_fps", 5)
+    launcher = Local(lambda: Counter(car.ACC_MAX, reward=CartPoleEnv.metadata["render_fps"]))
+    with BridgeServer(1, launcher=launcher) as server:
+        assert server.call("get", "length") + server.call("get", "reward") == [3, 5]
+    del sys.modules["traffic"], sys.modules["traffic.cars"]
+
+
+HELD = """
+import contextvars, multiprocessing, torch
+from tests.helpers.envs import Counter
+
+class Native:
+    speed = 0
+    def __init__(self): self.gravity = 1
+    def __del__(self): pass
+
+NATIVE, LEVEL, FEED = Native(), contextvars.ContextVar("level"), (n for n in range(9))
+FILE, SHARED = open(__file__), multiprocessing.Value("i", 0)
+GRID = torch.zeros(2, 2)
+ROW = GRID[1]
+
+def make():
+    GRID.add_(1)
+    return Counter(reward=ROW.tolist())
+"""
+UNSEEN = {
+    "NATIVE.gravity": lambda held: setattr(held.NATIVE, "gravity", 2),
+    "LEVEL": lambda held: held.LEVEL.set(2),
+    "FEED": lambda held: next(held.FEED),
+    "FILE": lambda held: held.FILE.readline(),
+    "SHARED": lambda held: setattr(held.SHARED, "value", 2),
+}
+
+
+def test_what_belongs_to_a_process_is_its_own_until_the_script_has_changed_it(write):
+    write(held=HELD)
+    held = importlib.import_module("held")
+    held.GRID[1, 0] = 5
+    with BridgeServer(1, launcher=Local(held.make)) as server:
+        assert server.call("get", "reward") == [[6, 1]]
+    for change in UNSEEN.values():
+        change(held)
+    with pytest.raises(BridgeError) as caught:
+        BridgeServer(1, launcher=Local(held.make)).wait()
+    assert [name for name in UNSEEN if f"held.{name}" not in str(caught.value)] == []
+    with BridgeServer(1, launcher=Local(held.make, module_values=False)) as server:
+        assert server.call("get", "reward") == [[1, 1]]
+
+
+@pytest.mark.parametrize(
+    "change",
+    ["m.A[0] = 2", "m.B = m.A", "m.C = [1]", "m.f = m.make(2)", "m.f = m.other(1)", "del m.B"],
+)
+def test_the_check_finds_whatever_was_not_carried(write, change):
+    """Nothing is carried here, since the module disables that in a client."""
+    write(
+        stubborn=f"""
+        import os
+        from stepwire.launch._trainer_state.restoring import Restorer
+        from tests.helpers.envs import Counter
+        if os.getpid() != {os.getpid()}:
+            Restorer.restore = lambda *_: None
+        A, B = [1], [1]
+        C = A
+        make = lambda k: lambda: k
+        other = lambda k: lambda: -k
+        f = make(1)
+        """
+    )
+    exec(change, {"m": importlib.import_module("stubborn")})
+    with pytest.raises(BridgeError, match=rf"value of stubborn\.{change.split('m.')[1][0]}"):
+        BridgeServer(1, launcher=Local("stubborn:Counter")).wait()

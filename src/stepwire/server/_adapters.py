@@ -63,8 +63,8 @@ __all__ = [
 
 Factories: TypeAlias = Sequence[Callable[[], Any]]
 
-# SubprocVecEnv's and AsyncVectorEnv's arguments for how they start workers and pass observations.
-_WITHOUT_EFFECT = {"start_method", "context", "daemon", "shared_memory", "copy"}
+# AsyncVectorEnv's arguments for how its workers end and pass observations.
+_WITHOUT_EFFECT = {"daemon", "shared_memory", "copy"}
 
 
 def has_factories(server: object, options: Mapping[str, Any]) -> bool:
@@ -127,11 +127,14 @@ def _open(
         return server
     chosen = dict(options)
     source: Any = chosen.pop("env_fns", server)
+    start_method = chosen.pop("start_method", chosen.pop("context", None))
     if has_factories(server, options):
         if "launcher" in chosen:
             raise TypeError("Give a list of factories or a launcher, not both.")
         chosen = {name: chosen[name] for name in chosen.keys() - _WITHOUT_EFFECT}
-        chosen["launcher"] = Local(list(source))
+        chosen["launcher"] = Local(list(source), start_method=start_method)
+    elif start_method is not None:
+        raise TypeError("A start method is for a list of factories. Otherwise, give it to Local.")
     elif isinstance(source, (str, Launcher)) or callable(source):
         raise TypeError(
             "To have the bridge start envs, pass a list of factories, or "

@@ -481,7 +481,8 @@ class BridgeServer:
     def _end_after(self, error: BaseException) -> None:
         """The run ends, unless the error is known to have left its state whole."""
         stopped_waiting = self._interrupts.raised_in_wait or isinstance(error, WaitTimeout)
-        if isinstance(error, RemoteError) or (stopped_waiting and not self._core.given_up):
+        is_contained = isinstance(error, RemoteError) and self._core.started  # not a factory's
+        if is_contained or (stopped_waiting and not self._core.given_up):
             return
         interrupted = isinstance(error, (KeyboardInterrupt, SystemExit))
         if (

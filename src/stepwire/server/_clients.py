@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from time import monotonic
 
 from stepwire._client.join_policy import HANDED_OVER
-from stepwire._errors import BridgeError, ProtocolError, TooLarge
+from stepwire._errors import ProtocolError, TooLarge
 from stepwire._launcher import Fleet, show_output
 from stepwire._links.base import Link
 from stepwire._links.region import Region
@@ -233,11 +233,9 @@ class Clients:
             self.fleet.restart(first_slot)
         elif seat is None or not core.started:
             who, why = name_slots([first_slot]), reason or "it has stopped"
-            core.fail(
-                BridgeError(
-                    f"The client from {who} could not start: {why}{self.output(first_slot)}"
-                )
-            )
+            text = f"The client from {who} could not start: {why}{self.output(first_slot)}"
+            assert self.fleet
+            core.fail(self.fleet.start_error(first_slot, text))
         elif self.connections[seat].awaits_account or seat in core.given_up:
             self.connections[seat].awaits_account = False
             core.explain_loss(seat, reason or seat.trouble)

@@ -159,7 +159,7 @@ def _stop_for_edit(report: Report, path: str) -> NoReturn:
 def _stop_for_values(report: Report, names: str) -> NoReturn:
     _stop(
         report,
-        f"It cannot be given the trainer's value of {names}, so its run could differ. If the env "
+        f"it cannot be given the trainer's value of {names}, so its run could differ. If the env "
         "needs that, set it in the env's factory and not in the script, or pass "
         "start_method='fork'. Local(..., module_values=False) carries no values at all.",
     )

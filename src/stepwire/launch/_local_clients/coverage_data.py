@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -25,18 +26,21 @@ class CoverageData:
         self._running = hasattr(library, "Coverage") and library.Coverage.current()
         self.settings = None
         if self._running:
-            self._folder = tempfile.TemporaryDirectory(prefix="stepwire-")
+            # A TemporaryDirectory would be gone before a bridge that closes as the program exits.
+            self._folder = tempfile.mkdtemp(prefix="stepwire-")
             options = {name: self._running.get_option(f"run:{name}") for name in _OPTIONS}
-            self.settings = CoverageSettings(self._folder.name, options)
+            self.settings = CoverageSettings(self._folder, options)
 
     def close(self) -> None:
         if not self._running:
             return
-        with self._folder:
-            for file in Path(self._folder.name).glob("*.whole"):
+        try:
+            for file in Path(self._folder).glob("*.whole"):
                 data = sys.modules["coverage"].CoverageData(str(file))
                 data.read()
                 self._running.get_data().update(data)
+        finally:
+            shutil.rmtree(self._folder, ignore_errors=True)
 
 
 @contextlib.contextmanager

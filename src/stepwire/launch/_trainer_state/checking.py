@@ -11,6 +11,8 @@ from stepwire.launch._trainer_state.anatomy import ABSENT, Anatomy, Members, has
 from stepwire.launch._trainer_state.modules import is_at
 from stepwire.launch._trainer_state.snapshot import Reference, Snapshot
 
+_DIFFERS = "it cannot be copied"
+
 
 class Difference(NamedTuple):
     path: tuple[Any, ...]  # a module's name, and then the keys of members
@@ -60,10 +62,7 @@ class Checker:
             if type(wanted) is tuple:
                 self._waiting.append((wanted, mine, (*path, key)))
             elif not same_atom(wanted, mine):
-                why = _why_not(("large",))
-                self._found.append(
-                    Difference((*path, key), why if key == ("digest",) else _DIFFERS)
-                )
+                self._found.append(Difference((*path, key), _DIFFERS))
         for key in ours.keys() - theirs.keys():
             self._found.append(Difference((*path, key), "the trainer has none"))
 
@@ -71,7 +70,7 @@ class Checker:
         paired = self.settled.get(reference, self._pairs.get(reference, ABSENT))
         if paired is mine and mine is not ABSENT:
             return ""
-        label, members, _ = self._snapshot[reference]
+        label, members, source = self._snapshot[reference]
         if label[0] == "named":
             return (
                 ""
@@ -81,6 +80,8 @@ class Checker:
         my_label, my_members = self._anatomy.dissect(mine)
         if my_label != label:
             return _why_not(label)
+        if source is None and members.get(("digest",)) != my_members.get(("digest",)):
+            return _why_not(("large",))
         if has_identity(mine) or label[0] == "object":
             if paired is not ABSENT or id(mine) in self._ids or id(mine) in self.settled_ids:
                 return "other names share it in the trainer than in a client"
@@ -95,9 +96,6 @@ class Checker:
             self._pairs[reference] = mine
         self._compare_members(members, my_members, path)
         return ""
-
-
-_DIFFERS = "it cannot be copied"
 
 
 def _why_not(label: tuple[Any, ...]) -> str:

@@ -5,7 +5,7 @@ That is the usual process-wide settings, and what statements at the script's top
 
 import ast
 import contextlib
-import inspect
+import linecache
 import sys
 from collections.abc import Callable, Container, Iterator
 from functools import partial
@@ -38,9 +38,8 @@ class Setting(NamedTuple):
 
 def script_source() -> str:
     """Empty for a notebook or `python -c`."""
-    with contextlib.suppress(OSError, TypeError):
-        return inspect.getsource(sys.modules["__main__"])
-    return ""
+    script = sys.modules["__main__"]
+    return "".join(linecache.getlines(getattr(script, "__file__", None) or "", vars(script)))
 
 
 def top_level_targets() -> list[ast.Attribute | ast.Subscript]:

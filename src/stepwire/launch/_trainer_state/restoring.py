@@ -104,6 +104,8 @@ class Restorer:
             return _not_none(look_up(*label[1:]))
         my_label, my_members = self._anatomy.dissect(mine)
         fits = my_label == label and (label[0] == "opaque" or self._is_free(mine))
+        if fits and label[0] == "array" and not mine.flags.writeable:
+            fits = members.get(("digest",)) == my_members.get(("digest",))
         if label[0] in ("opaque", "large"):
             return self._pair(reference, _not_none(mine if fits else None))
 
@@ -187,6 +189,8 @@ def _not_none(value: Any) -> Any:
 
 
 def _overwrite(array: Any, data: Any) -> None:
-    writeable, array.flags.writeable = array.flags.writeable, True
+    if is_locked := not array.flags.writeable:
+        array.flags.writeable = True
     np.asarray(array)[...] = data
-    array.flags.writeable = writeable
+    if is_locked:
+        array.flags.writeable = False

@@ -113,7 +113,7 @@ class SetUps:
         asked = (
             id(guard),
             *(v if type(v) in ATOMS else type(v) for v in inputs),
-            *(id(each) for each in _captured(block) if type(each) is FunctionType),
+            *(id(each) for each in _captured(block) if callable(each)),
         )
         if asked in self._asked:
             return

@@ -1,0 +1,167 @@
+"""A module's one-time set-up runs again in a client, whose values stay the trainer's."""
+
+import importlib
+import sys
+import textwrap
+
+import pytest
+
+from stepwire import BridgeError, BridgeServer
+from stepwire.launch import Local
+
+# Each defines `seen`, which the env calls. `outside` changes a library, which nothing can carry.
+SET_UPS = {
+    "flag": """
+        ready, size = False, 0
+        def seen():
+            global ready, size
+            if not ready:
+                outside("flag")
+                ready, size = True, 3
+            return ready, size
+    """,
+    "early_return": """
+        LEVELS, GRID, _done = [], np.zeros(2), None
+        def _set_up():
+            global _done
+            if _done is not None:
+                return
+            _done = "yes"
+            outside("early_return")
+            LEVELS.append(len(LEVELS))
+            GRID[0] += 1
+        def seen():
+            _set_up()
+            return LEVELS, GRID.tolist()
+    """,
+    "class_attribute": """
+        class Sim:
+            loaded, layout = False, None
+            def __init__(self):
+                self.rng, self.first = np.random.default_rng(0), False
+                if not type(self).loaded:
+                    outside("class_attribute")
+                    Sim.loaded, Sim.layout, self.first = True, self.rng.random(), True
+        def seen():
+            sim = Sim()
+            return sim.first, sim.layout, sim.rng.random()
+    """,
+    "keyed": """
+        REGISTERED = set()
+        def register(name):
+            if name not in REGISTERED:
+                outside("keyed " + name)
+                REGISTERED.add(name)
+        def seen():
+            register("a"), register("b"), register("a")
+            return sorted(REGISTERED)
+    """,
+    "state_dict": """
+        STATE = {"phase": "new", "scale": 1}
+        def seen():
+            if STATE["phase"] == "ready":
+                pass
+            else:
+                outside("state_dict")
+                STATE["phase"] = "ready"
+            return STATE
+    """,
+    "counted": """
+        users = 0
+        def seen():
+            global users
+            if users == 0:
+                outside("counted")
+            users += 1
+            return users
+    """,
+    "decorated": """
+        def once(function):
+            done = False
+            def wrapper():
+                nonlocal done
+                if not done:
+                    done = True
+                    function()
+            return wrapper
+        first, second = (once(functools.partial(outside, f"decorated {n}").__call__) for n in "12")
+        def seen():
+            return first(), second(), first()
+    """,
+    "function_attribute": """
+        def seen():
+            if not hasattr(seen, "done"):
+                seen.done = True
+                outside("function_attribute")
+    """,
+    "cached": """
+        @functools.cache
+        def seen():
+            outside("cached")
+    """,
+    "drawn": """
+        SEED = None
+        def seen():
+            global SEED
+            if SEED is None:
+                SEED = random.randrange(10**9)
+            return SEED
+    """,
+    "connection": """
+        DATABASE, TABLES = None, []
+        def seen():
+            global DATABASE
+            if DATABASE is None:
+                DATABASE = sqlite3.connect(":memory:")
+                TABLES.append(DATABASE.execute("create table a(b)").rowcount)
+            return DATABASE.execute("select count(*) from a").fetchall(), TABLES
+    """,
+    "setting": """
+        PORT = None
+        def seen():
+            global PORT
+            if PORT is None:
+                PORT = operator.add(80, 0)
+            return PORT
+    """,
+}
+PRELUDE = """
+import functools, json, operator, random, sqlite3
+import numpy as np
+def outside(name):
+    vars(json).setdefault("set_up", []).append(name)
+"""
+ENV = f"""
+import json
+import {", ".join(f"{name}_sim" for name in SET_UPS)}
+from tests.helpers.envs import Counter
+
+def make():
+    env = Counter()
+    env.seen = {{name: repr(globals()[name + "_sim"].seen()) for name in {list(SET_UPS)}}}
+    env.seen["outside"] = sorted(json.set_up)
+    return env
+"""
+
+
+def test_each_form_of_set_up_gives_the_in_process_result(write, monkeypatch):
+    monkeypatch.setattr("json.set_up", [], raising=False)
+    write(probed=ENV, **{f"{n}_sim": PRELUDE + textwrap.dedent(s) for n, s in SET_UPS.items()})
+    probed = importlib.import_module("probed")
+    probed.make()
+    probed.flag_sim.size = probed.state_dict_sim.STATE["scale"] = 5
+    probed.setting_sim.PORT = 81
+    with BridgeServer(2, launcher=Local(probed.make, 1)) as server:
+        assert server.call("get", "seen") == [probed.make().seen for _ in range(2)]
+    assert len(sys.modules["json"].set_up) == 11
+
+
+def test_a_set_up_whose_source_is_no_longer_its_code_stops_the_start(write):
+    source = PRELUDE + textwrap.dedent(SET_UPS["flag"])
+    write(moved=source + "from tests.helpers.envs import Counter")
+    moved = importlib.import_module("moved")
+    moved.seen()
+    write(moved=source.replace("True, 3", "True, 30") + "from tests.helpers.envs import Counter")
+    with pytest.raises(BridgeError, match=r"moved\.seen \(its set-up cannot be run again"):
+        BridgeServer(1, launcher=Local("moved:Counter")).wait()
+    del sys.modules["json"].set_up
