@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import socket
-import ssl
+import sys
 import time
 from abc import abstractmethod
 from collections import deque
@@ -19,7 +19,6 @@ from stepwire._links.poller import Poller
 from stepwire._links.readiness import READ, WRITE
 from stepwire._wire.arrays import Buffer
 
-_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _READ_BYTES = 64 << 10
 # Lockstep has one message in flight. A backlog is a peer that pings and never reads.
 _MAX_BACKLOG = 16384
@@ -36,7 +35,10 @@ class Stream(Link):
         self.sock, self.poller, self.peer, self.limit = sock, poller, peer, limit
         self.state = "open"  # then "closing", then "closed"
         self.alive = False  # set on any progress, for whoever watches for silence
-        self._tls = sock if isinstance(sock, ssl.SSLSocket) else None
+        ssl = sys.modules.get("ssl")  # which is slow to import, and of no use to shm://
+        self._tls: Any = sock if ssl and isinstance(sock, ssl.SSLSocket) else None
+        waits = (ssl.SSLWantReadError, ssl.SSLWantWriteError) if ssl else ()
+        self._would_block = (BlockingIOError, *waits)
         self._head = b""  # the start of a frame whose size is not yet known
         self._frame: memoryview | None = None  # a frame being filled
         self._filled = 0
@@ -69,7 +71,7 @@ class Stream(Link):
                 got = self.sock.recv(_READ_BYTES)
             else:
                 got = self.sock.recv_into(frame[self._filled :])
-        except _WOULD_BLOCK:
+        except self._would_block:
             return
         except OSError as error:
             self.fail(error.strerror or str(error))
@@ -124,7 +126,7 @@ class Stream(Link):
     def _send(self, data: Buffer) -> int:
         try:
             return self.sock.send(data)
-        except _WOULD_BLOCK:
+        except self._would_block:
             return 0
         except OSError:
             # Reading reports the loss, after whatever the peer said last.

@@ -10,13 +10,14 @@ from pathlib import Path
 from stepwire._errors import BridgeError
 
 
-def command(module: str, flags: Sequence[str] = ()) -> list[str]:
+def command(module: str, flags: Sequence[str] = (), collects: bool = True) -> list[str]:
     """Runs the module's `main(trainer's pid)`, with any words that are added in `sys.argv[1:]`.
 
     Unlike `-m`, it finds stepwire and all else on the trainer's own path, and only there.
+    Unless it `collects`, it starts with the garbage collector off, which makes imports quicker.
     """
     end = 1 + len(sys.path)
-    program = (
+    program = ("" if collects else "import gc; gc.disable(); ") + (
         f"import sys; sys.path[:] = sys.argv[1:{end}]; del sys.argv[1:{end}]; "
         f"from stepwire.launch.{module} import main; sys.exit(main({os.getpid()}))"
     )

@@ -104,7 +104,8 @@ class FreshClients(_LocalFleet):
             ]
         if HAS_SAFE_FORK:  # they import their libraries while the modules are recorded
             modules = template_main.worth_importing(packer.mentioned)
-            self._command = [*command("_local_clients.template_main", self._flags), *modules]
+            self._command = command("_local_clients.template_main", self._flags, collects=False)
+            self._command += modules
             for job in jobs:
                 self._template_of(job)
         packer.add((ModuleState.record(packer) if self._module_values else None, parts))

@@ -1,6 +1,7 @@
 """The main program of a template, from which `Local`'s clients are forked."""
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import os
@@ -45,19 +46,31 @@ def main(trainer: int) -> int:
     os.setpgid(0, 0)
     *modules, orders = sys.argv[1:]
     descriptor, cargoes = client_main.take_standard_input(), []
-    gc.disable()  # it would find nothing, and takes a tenth of the time
     for name in ("stepwire._links.shm", *modules):
         with contextlib.suppress(Exception):  # a client that needs it will tell why
             importlib.import_module(name)
+    if modules:
+        _skip_destructors_so_far()
 
     def prepare(board: Board) -> None:
         cargoes.append(Cargo(board))
         if cargoes[0].carrier:
-            cargoes[0].carrier.settle_unchanged()
+            cargoes[0].carrier.prepare_template()
 
     report = template.serve(trainer, int(orders), descriptor, prepare)
     gc.enable()
     return cargoes[0].run(report, forked=True)
+
+
+def _skip_destructors_so_far() -> None:
+    """torch's take a fifth of a second in each client, and only free memory.
+
+    C runs its exit functions last to first, so those of a simulator that is loaded later still run.
+    """
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):  # glibc's, which passes the exit status on
+        libc.on_exit(libc._exit, None)
+        getattr(libc, "__cxa_atexit")(libc.fflush, None, None)
 
 
 def as_fork(

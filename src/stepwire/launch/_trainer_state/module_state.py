@@ -96,11 +96,18 @@ class ModuleCarrier:
         self._depth = 0
         self._fatal: Exception | None = None
 
-    def settle_unchanged(self) -> None:
-        """In a template: spare every client the modules that are like the trainer's already."""
+    def prepare_template(self) -> None:
+        """Spare every client those of the template's modules that need no code of the user's."""
         self._libraries.update()
         for name in [name for name in imported() if name in self._tables]:
-            differences, pairs = self._check({name: (self._tables[name], sys.modules[name])})
+            batch = {name: (self._tables[name], sys.modules[name])}
+            differences, pairs = self._check(batch)
+            if differences:
+                self._restorer.may_import = False
+                self._restorer.restore(sys.modules[name], self._tables[name])
+                self._restorer.may_import = True
+                self._restorer.forget_pairs()
+                differences, pairs = self._check(batch)
             if not differences:
                 self._checker.settle(pairs)
                 del self._tables[name]

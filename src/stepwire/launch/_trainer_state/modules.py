@@ -95,9 +95,13 @@ class LibraryGlobals:
     def __init__(self, carried: Container[str]) -> None:
         self._carried = carried
         self._holders: dict[int, str] = {}
+        self._count = 0  # of all modules, at the last update
         self._modules: dict[str, dict[str, Any]] = {}
 
     def update(self) -> None:
+        if len(sys.modules) == self._count:
+            return
+        self._count = len(sys.modules)
         for module, names in imported().items():
             if module not in self._modules:
                 self._modules[module] = names = names.copy()  # which keeps the ids alive

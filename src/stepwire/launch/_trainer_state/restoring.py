@@ -4,7 +4,6 @@ It does its best and reports nothing, since `checking` has the last word.
 """
 
 import contextlib
-import importlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -50,6 +49,7 @@ class Restorer:
         self.changes: dict[int, Change] = {}  # by the owner's id
         self._later: deque[tuple[Any, Node, Any]] = deque()
         self._edits = 0
+        self.may_import = True  # or else it does without whatever could run the user's code
         self.forget_pairs()
 
     def forget_pairs(self) -> None:
@@ -101,7 +101,7 @@ class Restorer:
                 return pairs[reference]
         node = label, members, _ = self._snapshot[reference]
         if label[0] == "named":
-            return _not_none(look_up(*label[1:]))
+            return _not_none(look_up(label[1], label[2], self.may_import))
         my_label, my_members = self._anatomy.dissect(mine)
         fits = my_label == label and (label[0] == "opaque" or self._is_free(mine))
         if fits and label[0] == "array" and not mine.flags.writeable:
@@ -147,13 +147,14 @@ class Restorer:
         if kind in ("tuple", "frozenset"):
             return (tuple if kind == "tuple" else frozenset)(contents(arguments))
         if kind == "class":
-            return unpacker.load(source) if type(source) is int else look_up(*source)
+            is_pickled = type(source) is int and self.may_import
+            return unpacker.load(source) if is_pickled else look_up(*source, self.may_import)
         if kind == "function" and source:
             names = unpacker.globals.setdefault(source[0], {"__name__": source[1]})
             for submodule in source[2]:
-                importlib.import_module(submodule)
+                look_up(submodule, "", self.may_import)
         elif kind == "function":
-            names = vars(importlib.import_module(node.label[1]))
+            names = vars(look_up(node.label[1], "", self.may_import))
         return make(node.label, list(arguments.values()), names)
 
     def set_members(self, owner: Any, members: Members) -> None:
