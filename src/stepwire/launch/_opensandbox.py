@@ -1,6 +1,5 @@
 """Clients in the sandboxes of an OpenSandbox server, one in each."""
 
-import importlib.metadata
 import inspect
 import io
 import json
@@ -102,6 +101,8 @@ def _listed(given: Any) -> list[Any]:
 
 
 def _requirements(theirs: list[str], pin: bool) -> list[str]:
+    import importlib.metadata  # which is slow, and every template of Local imports this module
+
     for each in theirs:
         if not isinstance(each, str) or not each.strip() or each.strip().startswith("-"):
             raise ValueError(

@@ -58,6 +58,7 @@ class EventLoop:
         self.limit: tuple[float, float] | None = None  # seconds to wait at most, and since when
         self.spin = False  # whether both sides stay awake for a moment while they wait
         self._pending = PendingConnections(options, self.admission, self.status)
+        self._usable_cores = cores.usable_cores()
         self._poller = Poller()
         self._listeners: list[Listener] = []
         self._background: BackgroundPoller | None = None
@@ -216,7 +217,7 @@ class EventLoop:
 
         self._run_until(all_seated, self._check_joining_deadline)
         # A client with `columns` gives way to others while it spins. An older one needs a core.
-        usable, connections = cores.usable_cores(), self.clients.connections.values()
+        usable, connections = self._usable_cores, self.clients.connections.values()
         polite = all(Feature.COLUMNS in seat.client.features for seat in core.seats)
         local = all(connection.scheme == "shm" for connection in connections)
         self.spin = local and (len(core.seats) < usable or (polite and not _is_rationed(usable)))
