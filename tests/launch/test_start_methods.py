@@ -77,7 +77,7 @@ def test_a_killed_template_spares_its_clients_and_only_a_fresh_one_is_made_again
         assert server.step([[0]]).observations.tolist() == [[1]]
         kill(*pids(server))
         if start_method:
-            with pytest.raises(BridgeError, match="fork of the trainer .* has been killed"):
+            with pytest.raises(BridgeError, match=r"fork of the trainer .* has been killed"):
                 server.step([[0]])
         else:
             assert server.step([[0]]).observations.tolist() == [[2]]
