@@ -71,7 +71,8 @@ def test_the_example_repeats_its_weights_under_other_delays_and_a_kill(spawn, tm
     first = example("--record-order", tmp_path / "order", "--delay", 0.0005).stdout.readlines()
     second = example("--follow-order", tmp_path / "order", "--delay", 0.002)
     assert second.stdout.readline() == first[0]
-    max(psutil.Process(second.pid).children(), key=lambda child: child.memory_info().rss).kill()
+    family = psutil.Process(second.pid).children(recursive=True)
+    next(each for each in family if not each.children()).kill()  # the others supervise
     rest = second.stdout.readlines()
     assert any("has taken the lost client's place" in line for line in rest)
     assert rest[-1] == first[-1] and first[-1].startswith("weights")

@@ -116,6 +116,17 @@ SET_UPS = {
                 TABLES.append(DATABASE.execute("create table a(b)").rowcount)
             return DATABASE.execute("select count(*) from a").fetchall(), TABLES
     """,
+    "singleton": """
+        class Engine:
+            def __init__(self):
+                self.database = None
+            def start(self):
+                if self.database is None:
+                    outside("singleton")
+                    self.database = sqlite3.connect(":memory:")
+                return self.database.execute("select 1").fetchall()
+        seen = Engine().start
+    """,
     "setting": """
         PORT = None
         def seen():
@@ -153,7 +164,19 @@ def test_each_form_of_set_up_gives_the_in_process_result(write, monkeypatch):
     probed.setting_sim.PORT = 81
     with BridgeServer(2, launcher=Local(probed.make, 1)) as server:
         assert server.call("get", "seen") == [probed.make().seen for _ in range(2)]
-    assert len(sys.modules["json"].set_up) == 11
+    assert len(sys.modules["json"].set_up) == 12
+
+
+def test_a_set_up_excuses_no_other_value_of_the_same_name(write):
+    write(
+        other="DATABASE = None",
+        connected=f"{PRELUDE}{textwrap.dedent(SET_UPS['connection'])}import other\nmake = None",
+    )
+    connected = importlib.import_module("connected")
+    connected.seen()
+    connected.other.DATABASE = connected.sqlite3.connect(":memory:")
+    with pytest.raises(BridgeError, match=r"value of other\.DATABASE \([^)]*\), so"):
+        BridgeServer(1, launcher=Local("connected:make")).wait()
 
 
 def test_a_set_up_whose_source_is_no_longer_its_code_stops_the_start(write):

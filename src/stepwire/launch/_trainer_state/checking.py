@@ -11,11 +11,13 @@ from stepwire.launch._trainer_state.anatomy import ABSENT, Anatomy, Members, has
 from stepwire.launch._trainer_state.modules import is_at
 from stepwire.launch._trainer_state.snapshot import Reference, Snapshot
 
+_Path = tuple[Any, ...]
 _DIFFERS = "it cannot be copied"
 
 
 class Difference(NamedTuple):
-    path: tuple[Any, ...]  # a module's name, and then the keys of members
+    path: _Path  # a module's name, and then the keys of members
+    owners: _Path  # this client's object for each of those keys
     why: str
 
     def __str__(self) -> str:
@@ -35,38 +37,39 @@ class Checker:
         self.settled: dict[Reference, Any] = {}  # these are the env's to change from now on
         self.settled_ids: set[int] = set()
 
-    def check(self, roots: dict[str, tuple[int, Members]]) -> tuple[list[Difference], Members]:
-        """`roots` has, by name, a table and the members that should be like its first ones.
+    def check(self, roots: dict[str, tuple[int, Any]]) -> tuple[list[Difference], Members]:
+        """`roots` has, by name, a table and the module or dict that should have its first members.
 
         Returns the differences, and the new pairs, for `settle`.
         """
         self._found: list[Difference] = []
         self._pairs: dict[Reference, Any] = {}
         self._ids: set[int] = set()
-        self._waiting: deque[tuple[Reference, Any, tuple[Any, ...]]] = deque()
-        for name, (table, members) in roots.items():
-            self._compare_members(self._snapshot[table, 0].members, members, (name,))
+        self._waiting: deque[tuple[Any, Any, _Path, _Path]] = deque()
+        for name, (table, owner) in roots.items():
+            theirs, ours = self._snapshot[table, 0].members, self._anatomy.dissect(owner)[1]
+            self._compare_members(theirs, ours, (name,), (owner,))
         while self._waiting:
-            reference, mine, path = self._waiting.popleft()
-            if why := self._compare(reference, mine, path):
-                self._found.append(Difference(path, why))
+            reference, mine, path, owners = self._waiting.popleft()
+            if why := self._compare(reference, mine, path, owners):
+                self._found.append(Difference(path, owners, why))
         return self._found, self._pairs
 
     def settle(self, pairs: Members) -> None:
         self.settled |= pairs
         self.settled_ids.update(map(id, pairs.values()))
 
-    def _compare_members(self, theirs: Members, ours: Members, path: tuple[Any, ...]) -> None:
+    def _compare_members(self, theirs: Members, ours: Members, path: _Path, owners: _Path) -> None:
         for key, wanted in theirs.items():
             mine = ours.get(key, ABSENT)
             if type(wanted) is tuple:
-                self._waiting.append((wanted, mine, (*path, key)))
+                self._waiting.append((wanted, mine, (*path, key), owners))
             elif not same_atom(wanted, mine):
-                self._found.append(Difference((*path, key), _DIFFERS))
+                self._found.append(Difference((*path, key), owners, _DIFFERS))
         for key in ours.keys() - theirs.keys():
-            self._found.append(Difference((*path, key), "the trainer has none"))
+            self._found.append(Difference((*path, key), owners, "the trainer has none"))
 
-    def _compare(self, reference: Reference, mine: Any, path: tuple[Any, ...]) -> str:
+    def _compare(self, reference: Reference, mine: Any, path: _Path, owners: _Path) -> str:
         paired = self.settled.get(reference, self._pairs.get(reference, ABSENT))
         if paired is mine and mine is not ABSENT:
             return ""
@@ -94,7 +97,7 @@ class Checker:
             return "its keys are in another order"
         if paired is ABSENT:
             self._pairs[reference] = mine
-        self._compare_members(members, my_members, path)
+        self._compare_members(members, my_members, path, (*owners, mine))
         return ""
 
 

@@ -93,6 +93,7 @@ class ModuleCarrier:
         self._set_ups = SetUps(self._anatomy, self._restorer, state.assigned, self._sources)
         self._batch: dict[str, tuple[int, Any]] = {}
         self._guarded: list[Any] = []  # checked objects that a later import might change again
+        self._unarranged: list[Difference] = []  # found in the template
         self._depth = 0
         self._fatal: Exception | None = None
 
@@ -101,16 +102,17 @@ class ModuleCarrier:
         self._libraries.update()
         for name in [name for name in imported() if name in self._tables]:
             batch = {name: (self._tables[name], sys.modules[name])}
-            differences, pairs = self._check(batch)
+            differences, pairs = self._checker.check(batch)
             if differences:
                 self._restorer.may_import = False
                 self._restorer.restore(sys.modules[name], self._tables[name])
                 self._restorer.may_import = True
                 self._restorer.forget_pairs()
-                differences, pairs = self._check(batch)
+                differences, pairs = self._checker.check(batch)
             if not differences:
                 self._checker.settle(pairs)
                 del self._tables[name]
+        self._unarranged = self._set_ups.arrange(self._checker.settled.values(), [])
 
     def install(self, stop: Callable[[str], NoReturn]) -> None:
         """`stop` is given what differs from the trainer's and cannot be had."""
@@ -174,23 +176,20 @@ class ModuleCarrier:
             except Exception as error:
                 self._stop(f"{setting.name} ({error if holder else 'it cannot be copied'})")
 
-    def _check(self, batch: dict[str, tuple[int, Any]]) -> tuple[list[Difference], dict[Any, Any]]:
-        dissect = self._anatomy.dissect
-        return self._checker.check({n: (t, dissect(owner)[1]) for n, (t, owner) in batch.items()})
-
     def _finish_batch(self) -> None:
-        differences, pairs = self._check(self._batch)
+        differences, pairs = self._checker.check(self._batch)
         if differences:  # a value may have needed a module that was only half imported
             self._restorer.forget_pairs()
             for table, owner in list(self._batch.values()):
                 self._restorer.restore(owner, table)
-            differences, pairs = self._check(self._batch)
+            differences, pairs = self._checker.check(self._batch)
         self._checker.settle(pairs)
         self._restorer.forget_pairs()
         self._guarded += [owner for _, owner in self._batch.values()]
         self._guarded += [each for each in pairs.values() if type(each) in (list, dict, set, type)]
+        differences = [*self._unarranged, *self._set_ups.arrange(pairs.values(), differences)]
         self._batch = {}
-        if differences := self._set_ups.arrange(pairs.values(), differences):
+        if differences:
             self._stop(", ".join(list(dict.fromkeys(map(str, differences)))[:5]))
 
     def _sources(self, but: str) -> Iterator[str]:

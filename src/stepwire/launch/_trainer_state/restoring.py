@@ -112,7 +112,7 @@ class Restorer:
         is_tuple, edits = label[0] in ("tuple", "frozenset"), self._edits
         candidates = my_members if fits else {}
         arguments = {
-            key: self._value_for(each, candidates.get(key, ABSENT), name)
+            key: self._value_for(each, candidates.get(key, ABSENT), key)
             for key, each in members.items()
             if is_tuple or is_argument(key)
         }
@@ -148,7 +148,11 @@ class Restorer:
             return (tuple if kind == "tuple" else frozenset)(contents(arguments))
         if kind == "class":
             is_pickled = type(source) is int and self.may_import
-            return unpacker.load(source) if is_pickled else look_up(*source, self.may_import)
+            return (
+                unpacker.load(source)
+                if is_pickled
+                else look_up(source[0], source[1], self.may_import)
+            )
         if kind == "function" and source:
             names = unpacker.globals.setdefault(source[0], {"__name__": source[1]})
             for submodule in source[2]:

@@ -9,7 +9,7 @@ set-up adds only what it does outside them, and the handles which belong to a pr
 import ast
 import copy
 import linecache
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -73,13 +73,13 @@ class GuardedFunction:
         ]
         self.guards = [guard for node in self._definitions for guard in _guards_in(node)]
 
-    def call_before(self, guards: list[Guard], hooks: list[Callable[..., None]]) -> bool:
-        """Have `hook(runs, block)` called before each. False if its source is not its code's."""
+    def call_before(self, hooks: Sequence[tuple[Guard, Callable[..., None]]]) -> bool:
+        """Call `hook(runs, block)` before each guard. False if its source is not its code's."""
         if self._compiled() != self._function.__code__:
             return False
         (definition,) = self._definitions
         known = self._function.__globals__.setdefault(_HOOK, [])
-        for guard, hook in zip(guards, hooks, strict=True):
+        for guard, hook in hooks:
             holder = next(b for b in _blocks(definition) if guard.statement in b)
             at = holder.index(guard.statement)
             holder[at:at] = _call_of_hook(len(known), guard, definition)
@@ -107,7 +107,7 @@ def _blocks(node: Any) -> Iterator[list[ast.stmt]]:
 
 
 def _guards_in(definition: Any) -> Iterator[Guard]:
-    changed = _changed_by(definition.body)
+    changed = set().union(*map(_words, _changed_by(definition.body)))
     for holder in _blocks(definition):
         for at, statement in enumerate(holder):
             if not isinstance(statement, ast.If) or _calls(statement.test) - _PURE:
@@ -117,7 +117,9 @@ def _guards_in(definition: Any) -> Iterator[Guard]:
             negated = ast.copy_location(ast.UnaryOp(ast.Not(), statement.test), statement.test)
             for runs, block in ((statement.test, statement.body), (negated, otherwise)):
                 if (flags := _words(statement.test) & changed) and _may_set_up(block):
-                    yield Guard(statement, runs, block, flags, _changed_by(block))
+                    yield Guard(
+                        statement, runs, block, flags, set(map(_last_word, _changed_by(block)))
+                    )
 
 
 def _may_set_up(block: list[ast.stmt]) -> bool:
@@ -148,8 +150,8 @@ def _calls(tree: ast.AST) -> set[str]:
     return {getattr(each, "id", getattr(each, "attr", "")) for each in called}
 
 
-def _changed_by(block: list[ast.stmt]) -> set[str]:
-    """The words in what it assigns to, and in the statements that are only a method's call."""
+def _changed_by(block: list[ast.stmt]) -> list[ast.AST]:
+    """What it assigns to, and the objects in the statements that are only a method's call."""
     nodes = [node for statement in block for node in ast.walk(statement)]
     targets = [node for node in nodes if _is_store(node)]
     for call in (node.value for node in nodes if isinstance(node, ast.Expr)):
@@ -157,7 +159,15 @@ def _changed_by(block: list[ast.stmt]) -> set[str]:
             targets.append(call.func.value)
         elif isinstance(call, ast.Call) and getattr(call.func, "id", "") == "setattr":
             targets += call.args[:2]
-    return set().union(*map(_words, targets))
+    return targets
+
+
+def _last_word(target: Any) -> str:
+    """`b` for `a.b`, `a["b"]` and `a.b[key]`."""
+    if isinstance(target, ast.Subscript):
+        is_named = isinstance(getattr(target.slice, "value", None), str)
+        return _last_word(target.slice if is_named else target.value)
+    return str(getattr(target, "id", getattr(target, "attr", getattr(target, "value", ""))))
 
 
 def _call_of_hook(number: int, guard: Guard, definition: Any) -> list[ast.stmt]:

@@ -2,10 +2,11 @@
 
 import contextlib
 import re
+import sys
 from collections.abc import Callable, Iterable
 from functools import partial
-from types import FunctionType
-from typing import Any
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from stepwire.launch._trainer_state.anatomy import ABSENT, ATOMS, Anatomy, is_id
 from stepwire.launch._trainer_state.checking import Difference
 from stepwire.launch._trainer_state.generators import keeping_generators
 from stepwire.launch._trainer_state.restoring import Change, Restorer
-from stepwire.launch._trainer_state.set_up import Guard, GuardedFunction
+from stepwire.launch._trainer_state.set_up import GuardedFunction
 
 _MOST_KEYS = 64  # a container with more is a cache, and no list of what has been set up
 
@@ -22,24 +23,39 @@ class _Flag:
     """A member that has differed, or a whole container. It owns this client's own value of it."""
 
     def __init__(self, anatomy: Anatomy, restorer: Restorer, change: Change, key: Any) -> None:
-        self._anatomy, self._restorer, self._owner = anatomy, restorer, change.owner
-        self.key, self.own = key, change.fresh if key is None else change.fresh.get(key, ABSENT)
+        self._anatomy, self._restorer = anatomy, restorer
+        self.owner, self.key = change.owner, key
+        self.word = key or _word(change.name)  # by which code refers to it
+        self.own = change.fresh if key is None else change.fresh.get(key, ABSENT)
 
     def read(self) -> Any:
-        members = self._anatomy.dissect(self._owner)[1]
+        members = self._anatomy.dissect(self.owner)[1]
         return members if self.key is None else members.get(self.key, ABSENT)
 
     def write(self, value: Any) -> None:
         members = value
         if self.key is not None:
-            members = self._anatomy.dissect(self._owner)[1] | {self.key: value}
-        self._restorer.set_members(
-            self._owner, {k: v for k, v in members.items() if v is not ABSENT}
-        )
+            members = self._anatomy.dissect(self.owner)[1] | {self.key: value}
+        present = {key: each for key, each in members.items() if each is not ABSENT}
+        self._restorer.set_members(self.owner, present)
+
+    def is_on(self, difference: Difference) -> bool:
+        steps = zip(difference.owners, difference.path[1:], strict=True)
+        return any(owner is self.owner and self.key in (None, key) for owner, key in steps)
+
+
+class _SetUp(NamedTuple):
+    """What a guard tests, what its block makes that could not be carried, and all that it sets."""
+
+    tested: list[_Flag]
+    missing: list[_Flag]
+    stored: list[_Flag]
+    file: str
+    asked: set[Any]  # the inputs with which the guard has been reached
 
 
 class SetUps:
-    """Owns the flags, by the word that code has for them, and what each guard has been asked."""
+    """Owns the flags, and the user's functions that have not been found to guard one."""
 
     def __init__(
         self,
@@ -51,103 +67,125 @@ class SetUps:
         """`assigned` is by the script's top level. `sources` gives the user's code but one file."""
         self._anatomy, self._restorer = anatomy, restorer
         self._assigned, self._sources = assigned, sources
-        self._flags: dict[Any, list[_Flag]] = {}
-        self._known: set[int] = set()
-        self._asked: set[Any] = set()
+        self._flags: dict[int, list[_Flag]] = {}  # by their owner's id
+        self._functions: list[FunctionType] = []
+        self._selves: dict[str, list[Any]] = {}  # by module: its classes, and their instances
 
     def arrange(self, objects: Iterable[Any], differences: list[Difference]) -> list[Difference]:
         """For newly checked objects. Returns the differences that no set-up will make good."""
-        self._find_flags(differences)
-        missing = {word for each in differences for word in _words(each)}
-        for function in [each for each in objects if type(each) is FunctionType]:
-            code = function.__code__
-            words = {
-                *code.co_names,
-                *code.co_freevars,
-                *(c for c in code.co_consts if type(c) is str),
-            }
-            if not self._anatomy.is_users(function.__module__) or self._flags.keys().isdisjoint(
-                words
-            ):
-                continue
-            guarded = GuardedFunction(function)
-            flagged = self._flags.keys() - self._assigned
-            if not (guards := [guard for guard in guarded.guards if guard.flags & flagged]):
-                continue
-            hooks = [partial(self._run, g, g.stored & missing, code.co_filename) for g in guards]
-            if not guarded.call_before(guards, list(hooks)):
-                path = function.__module__, function.__qualname__
-                differences.append(Difference(path, "its set-up cannot be run again"))
-            made = set().union(*(guard.stored for guard in guards)) & missing & self._flags.keys()
-            for flag in self._named(made):
-                flag.write(flag.own)
-            differences = [each for each in differences if made.isdisjoint(_words(each))]
+        new: list[Any] = []
+        for each in objects:
+            is_function = type(each) is FunctionType
+            home = (each if is_function or issubclass(type(each), type) else type(each)).__module__
+            if self._anatomy.is_users(home):
+                (new if is_function else self._selves.setdefault(home, [])).append(each)
+        self._functions += new
+        functions = self._functions if self._find_flags(differences) else new
+        words = {flag.word for flags in self._flags.values() for flag in flags}
+        for function in [each for each in functions if not words.isdisjoint(_words_of(each))]:
+            if flags := self._flags_near(function):
+                differences = self._guard(function, flags, differences)
         return differences
 
-    def _find_flags(self, differences: list[Difference]) -> None:
-        missing = {word for each in differences for word in _words(each)}
-        for identity, change in self._restorer.changes.items():
-            if identity in self._known:
-                continue
-            self._known.add(identity)
+    def _find_flags(self, differences: list[Difference]) -> bool:
+        """Returns whether there were new ones."""
+        new = [change for key, change in self._restorer.changes.items() if key not in self._flags]
+        for change in new:
             (kind, *_), now = self._anatomy.dissect(change.owner)
-            flag = partial(_Flag, self._anatomy, self._restorer, change)
-            for key in filter(
-                lambda key: type(key) is str, {**change.fresh, **now}.keys() | missing
-            ):
-                fresh, value = change.fresh.get(key, ABSENT), now.get(key, ABSENT)
-                is_missing = key in missing and key in now
-                if is_missing or not (is_identical({0: fresh}, {0: value}) or callable(fresh)):
-                    self._flags.setdefault(key, []).append(flag(key))
-            if kind in ("cell", "dict", "list", "set") and len(now) <= _MOST_KEYS:
-                name = change.name[-1] if type(change.name) is tuple else change.name
-                self._flags.setdefault(name, []).append(flag(None))
+            keys = [key for key in change.fresh | now if type(key) is str]
+            flags = [_Flag(self._anatomy, self._restorer, change, key) for key in [*keys, None]]
+            whole = flags.pop()
+            self._flags[id(change.owner)] = [
+                flag
+                for flag in flags
+                if any(map(flag.is_on, differences))
+                or not (callable(flag.own) or is_identical({0: flag.own}, {0: now.get(flag.key)}))
+            ] + [whole] * (kind in ("cell", "dict", "list", "set") and len(now) <= _MOST_KEYS)
+        return bool(new)
 
-    def _named(self, words: set[str]) -> list[_Flag]:
-        """A container counts as a whole only if none of its keys is named."""
-        flags = [flag for word in words for flag in self._flags.get(word, ())]
-        return [flag for flag in flags if flag.key is not None] or flags
+    def _flags_near(self, function: FunctionType) -> list[_Flag]:
+        """Those that the words in its code lead to."""
+        words, home = _words_of(function) | {"__dict__", "contents"}, function.__module__
+        reached = [
+            sys.modules.get(home),
+            *(function.__closure__ or ()),
+            *self._selves.get(home, ()),
+        ]
+        seen = set(map(id, reached))
+        for owner in reached:
+            if type(owner) is not ModuleType or self._anatomy.is_users(owner.__name__):
+                for key, value in self._anatomy.dissect(owner)[1].items():
+                    if _word(key) in words and id(value) not in seen:
+                        seen.add(id(value))
+                        reached.append(value)
+        flags = (flag for owner in reached for flag in self._flags.get(id(owner), ()))
+        return [flag for flag in flags if flag.word in words]
 
-    def _run(self, guard: Guard, missing: set[str], file: str, runs: Any, block: Any) -> None:
-        inputs = _captured(runs)
-        asked = (
-            id(guard),
-            *(v if type(v) in ATOMS else type(v) for v in inputs),
-            *(id(each) for each in _captured(block) if callable(each)),
-        )
-        if asked in self._asked:
+    def _guard(
+        self, function: FunctionType, flags: list[_Flag], differences: list[Difference]
+    ) -> list[Difference]:
+        guarded, hooks, made = GuardedFunction(function), [], []
+        for guard in guarded.guards:
+            if tested := _named(flags, guard.flags - self._assigned):
+                stored = _named(flags, guard.stored)
+                missing = [flag for flag in stored if any(map(flag.is_on, differences))]
+                set_up = _SetUp(tested, missing, stored, function.__code__.co_filename, set())
+                hooks.append((guard, partial(self._run, set_up)))
+                made += missing
+        if not hooks:
+            return differences
+        self._functions.remove(function)
+        if not guarded.call_before(hooks):
+            path = function.__module__, function.__qualname__
+            return [*differences, Difference(path, (function,), "its set-up cannot be run again")]
+        for flag in made:  # in place of half a copy
+            flag.write(flag.own)
+        return [each for each in differences if not any(flag.is_on(each) for flag in made)]
+
+    def _run(self, set_up: _SetUp, runs: Any, block: Any) -> None:
+        inputs = [each if type(each) in ATOMS else type(each) for each in _captured(runs)]
+        asked = *inputs, *(id(each) for each in _captured(block) if callable(each))
+        if asked in set_up.asked:
             return
-        self._asked.add(asked)
-        flags = self._named(guard.flags)
-        if runs() and not guard.flags & missing:  # it is about to run anyway
+        set_up.asked.add(asked)
+        if runs() and not set(set_up.tested) & set(set_up.missing):  # it is about to run anyway
             return
-        handles = [flag for flag in self._named(guard.stored) if self._is_handle(flag, file)]
-        kept = self._named(missing)
+        handles = [flag for flag in set_up.stored if self._is_handle(flag, set_up.file)]
         with self._restorer.undoing(_surroundings(block)), keeping_generators() as has_drawn:
-            for flag in flags:
+            for flag in set_up.tested:
                 flag.write(flag.own)
             if not runs():
                 return
             block()
-            for flag in flags:
+            for flag in set_up.tested:
                 flag.own = flag.read()
-            values = [(flag, flag.read()) for flag in kept + handles * (not has_drawn())]
-        for flag, value in values:
+            kept = [(flag, flag.read()) for flag in set_up.missing + handles * (not has_drawn())]
+        for flag, value in kept:
             flag.write(value)
 
     def _is_handle(self, flag: _Flag, file: str) -> bool:
         """A number in the place of None or -1, which no other code of the user's assigns."""
-        if type(flag.read()) is not int or not (
-            flag.own is None or (type(flag.own), flag.own) == (int, -1)
-        ):
+        was_unset = flag.own is None or (type(flag.own) is int and flag.own == -1)
+        if not was_unset or type(flag.read()) is not int:
             return False
         assigns = re.compile(rf"(?<!self)\.{flag.key}\s*=[^=]|['\"]{flag.key}['\"]\s*[,\]]")
         return not any(map(assigns.search, self._sources(file)))
 
 
-def _words(difference: Difference) -> set[str]:
-    keys = (key[-1] if type(key) is tuple else key for key in difference.path[1:])
-    return {key for key in keys if type(key) is str}
+def _word(key: Any) -> Any:
+    return key[-1] if type(key) is tuple else key
+
+
+def _words_of(function: FunctionType) -> set[str]:
+    code = function.__code__
+    return {*code.co_names, *code.co_freevars, *(c for c in code.co_consts if type(c) is str)}
+
+
+def _named(flags: list[_Flag], words: set[str]) -> list[_Flag]:
+    """A container counts as a whole only if none of its keys is named."""
+    named = [flag for flag in flags if flag.word in words]
+    by_key = {id(flag.owner) for flag in named if flag.key is not None}
+    return [flag for flag in named if flag.key is not None or id(flag.owner) not in by_key]
 
 
 def _captured(function: Any) -> list[Any]:
