@@ -12,7 +12,8 @@ NEWER_PYTHON ?= $(shell for python in python3.13 $${PYENV_ROOT:-$$HOME/.pyenv}/v
 test-pythons: $(VENV)/.dev $(NEWER)/.installed $(CONDA)/.installed
 	$(BIN)/pytest -q tests/heavy/test_pythons.py
 	@# What rests on Python's own workings, which change with its version.
-	$(CONDA)/bin/python -m pytest -q tests/launch/test_module_state.py tests/launch/test_children.py
+	$(CONDA)/bin/python -m pytest -q tests/launch/test_module_state.py tests/launch/test_children.py \
+		tests/launch/test_any_module.py tests/launch/test_set_up.py tests/launch/test_debugging.py
 	$(CONDA)/bin/python -m pytest -q tests/server/test_security.py tests/server/test_platforms.py \
 		-k "certificate or strict"
 

@@ -95,6 +95,7 @@ def opening(page, language):
         "envs/batched.md",
         "envs/check.md",
         "running/launchers.md",
+        "running/debugging.md",
         "running/local.md",
         "running/faults.md",
         "running/replay.md",

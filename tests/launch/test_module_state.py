@@ -258,7 +258,7 @@ def test_an_installed_env_package_arrives_as_the_script_has_changed_it(
 
 
 HELD = """
-import contextvars, multiprocessing, torch
+import contextvars, multiprocessing
 from tests.helpers.envs import Counter
 
 class Native:
@@ -268,12 +268,10 @@ class Native:
 
 NATIVE, LEVEL, FEED = Native(), contextvars.ContextVar("level"), (n for n in range(9))
 FILE, SHARED = open(__file__), multiprocessing.Value("i", 0)
-GRID = torch.zeros(2, 2)
-ROW = GRID[1]
+SIZE = 1
 
 def make():
-    GRID.add_(1)
-    return Counter(reward=ROW.tolist())
+    return Counter(SIZE)
 """
 UNSEEN = {
     "NATIVE.gravity": lambda held: setattr(held.NATIVE, "gravity", 2),
@@ -287,16 +285,38 @@ UNSEEN = {
 def test_what_belongs_to_a_process_is_its_own_until_the_script_has_changed_it(write):
     write(held=HELD)
     held = importlib.import_module("held")
-    held.GRID[1, 0] = 5
+    held.SIZE = 5
     with BridgeServer(1, launcher=Local(held.make)) as server:
-        assert server.call("get", "reward") == [[6, 1]]
+        assert server.call("get", "length") == [5]
     for change in UNSEEN.values():
         change(held)
     with pytest.raises(BridgeError) as caught:
         BridgeServer(1, launcher=Local(held.make)).wait()
     assert [name for name in UNSEEN if f"held.{name}" not in str(caught.value)] == []
     with BridgeServer(1, launcher=Local(held.make, module_values=False)) as server:
-        assert server.call("get", "reward") == [[1, 1]]
+        assert server.call("get", "length") == [1]
+    held.FILE.close()
+
+
+def test_tensors_and_networks_arrive_and_still_share_their_memory(write):
+    pytest.importorskip("torch")
+    write(
+        learned="""
+        import torch
+        from tests.helpers.envs import Counter
+        GRID, NET = torch.zeros(2, 2), torch.nn.Sequential(torch.nn.Linear(2, 1))
+        ROW = GRID[1]
+
+        def make():
+            GRID.add_(1)
+            return Counter(reward=[*ROW.tolist(), NET(ROW).item(), NET.training])
+        """
+    )
+    learned = importlib.import_module("learned")
+    learned.GRID[1, 0] = 5
+    learned.NET.eval()
+    with BridgeServer(1, launcher=Local(learned.make)) as server:
+        assert server.call("get", "reward") == [learned.make().reward]
 
 
 @pytest.mark.parametrize(
