@@ -95,9 +95,21 @@ SET_UPS = {
                 outside("function_attribute")
     """,
     "cached": """
+        CALLS = []
         @functools.cache
-        def seen():
+        def settings():
             outside("cached")
+            CALLS.append(len(CALLS))
+            return {"scale": 1}
+        @functools.lru_cache
+        def level(name, size=1):
+            return random.random()
+        @functools.lru_cache
+        def database():
+            return sqlite3.connect(":memory:")
+        def seen():
+            levels = level("a"), level("a", size=2), level(("b", None))
+            return settings(), CALLS, levels, database().execute("select 1").fetchall()
     """,
     "drawn": """
         SEED = None
@@ -161,6 +173,7 @@ def test_each_form_of_set_up_gives_the_in_process_result(write, monkeypatch):
     probed = importlib.import_module("probed")
     probed.make()
     probed.flag_sim.size = probed.state_dict_sim.STATE["scale"] = 5
+    probed.cached_sim.settings()["scale"] = 5
     probed.setting_sim.PORT = 81
     with BridgeServer(2, launcher=Local(probed.make, 1)) as server:
         assert server.call("get", "seen") == [probed.make().seen for _ in range(2)]

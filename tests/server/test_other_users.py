@@ -119,15 +119,16 @@ def test_the_ways_for_two_users_to_share_a_run(
 
 @needs_root
 @both_links
-def test_status_is_for_the_trainer_s_user_and_root(user, scheme, monkeypatch, capsys):
+def test_status_is_for_the_trainer_s_user_and_root(user, scheme, monkeypatch):
     url = user(ALICE, train, address(scheme)).hear()
     assert user(ALICE, watch, url).hear() == 0
     assert user(MALLORY, watch, url, "--insecure").hear() == 1
-    assert watch(None, url) == 1
-    assert f"another user (uid {ALICE})" in capsys.readouterr().err
-    assert watch(None, url, "--insecure") == 0
-    monkeypatch.setenv("STEPWIRE_INSECURE", "1")
     assert watch(None, url) == 0
+    open_to_all = user(ALICE, train, address(scheme), insecure=True).hear()
+    assert user(MALLORY, watch, open_to_all).hear() == 1
+    assert user(MALLORY, watch, open_to_all, "--insecure").hear() == 0
+    monkeypatch.setenv("STEPWIRE_INSECURE", "1")
+    assert user(MALLORY, watch, open_to_all).hear() == 0
 
 
 @needs_root

@@ -7,15 +7,18 @@ import builtins
 import contextlib
 import json
 import logging
+import os
 import secrets
 import sys
 import threading
+import weakref
 from multiprocessing import AuthenticationError, connection
 from typing import Any, NamedTuple
 
 log = logging.getLogger("stepwire")
 
 _MOST_KEPT_OPEN = 32  # further connections last for one request, to spare descriptors
+_listeners: "weakref.WeakSet[connection.Listener]" = weakref.WeakSet()
 
 
 class ConsoleAddress(NamedTuple):
@@ -43,6 +46,7 @@ class Console:
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._accept, name="stepwire-console", daemon=True)
         self._thread.start()
+        _listeners.add(self._listener)
 
     def is_taken(self) -> bool:
         return self._keyboard.locked()
@@ -126,3 +130,13 @@ def _read_line() -> str:
         return sys.stdin.readline() if is_pythons else input() + "\n"
     except Exception:
         return ""
+
+
+def _let_go_of_listeners() -> None:
+    """In a fork, which would keep clients waiting for an answer after the trainer's death."""
+    for listener in _listeners:
+        listener.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_go_of_listeners)

@@ -68,11 +68,10 @@ class Generators:
         execute()
         name = module.__name__
         state, seeded = self._states[name], self._seeded.get(name)
+        origin = pickle.dumps((state, first_slot, 0 if seeded else self._run))
+        digest = xxhash.xxh3_64_intdigest(origin)
+        seed = divmod(digest, 1 << 32) if name == "numpy.random" else digest
+        getattr(module, _GENERATORS[name][2])(seed)  # for torch, that of each GPU too
         if seeded and not first_slot:  # a lone client then draws what the trainer would have
             _set_state(name, state)
-        else:
-            origin = pickle.dumps((state, first_slot, 0 if seeded else self._run))
-            digest = xxhash.xxh3_64_intdigest(origin)
-            seed = divmod(digest, 1 << 32) if name == "numpy.random" else digest
-            getattr(module, _GENERATORS[name][2])(seed)
         _first_states[name] = _states()[name]

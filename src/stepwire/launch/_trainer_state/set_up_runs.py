@@ -3,7 +3,7 @@
 import contextlib
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepwire.launch._trainer_state.anatomy import ABSENT, ATOMS, Anatomy, is_identical
+from stepwire.launch._trainer_state.caches import MOST_SET_UPS, recall_of
 from stepwire.launch._trainer_state.checking import Difference
 from stepwire.launch._trainer_state.generators import keeping_generators
 from stepwire.launch._trainer_state.restoring import Change, Restorer
 from stepwire.launch._trainer_state.set_up import GuardedFunction
-
-_MOST_KEYS = 64  # a container with more is a cache, and no list of what has been set up
 
 
 class _Flag:
@@ -75,6 +74,8 @@ class SetUps:
         """For newly checked objects. Returns the differences that no set-up will make good."""
         new: list[Any] = []
         for each in objects:
+            if recall := recall_of(each):
+                recall.around = self._taking_back
             is_function = type(each) is FunctionType
             home = (each if is_function or issubclass(type(each), type) else type(each)).__module__
             if self._anatomy.is_users(home):
@@ -100,7 +101,7 @@ class SetUps:
                 for flag in flags
                 if any(map(flag.is_on, differences))
                 or not (callable(flag.own) or is_identical({0: flag.own}, {0: now.get(flag.key)}))
-            ] + [whole] * (kind in ("cell", "dict", "list", "set") and len(now) <= _MOST_KEYS)
+            ] + [whole] * (kind in ("cell", "dict", "list", "set") and len(now) <= MOST_SET_UPS)
         return bool(new)
 
     def _flags_near(self, function: FunctionType) -> list[_Flag]:
@@ -151,7 +152,7 @@ class SetUps:
         if runs() and not set(set_up.tested) & set(set_up.missing):  # it is about to run anyway
             return
         handles = [flag for flag in set_up.stored if self._is_handle(flag, set_up.file)]
-        with self._restorer.undoing(_surroundings(block)), keeping_generators() as has_drawn:
+        with self._taking_back(*_surroundings(block)) as has_drawn:
             for flag in set_up.tested:
                 flag.write(flag.own)
             if not runs():
@@ -162,6 +163,11 @@ class SetUps:
             kept = [(flag, flag.read()) for flag in set_up.missing + handles * (not has_drawn())]
         for flag, value in kept:
             flag.write(value)
+
+    @contextlib.contextmanager
+    def _taking_back(self, *others: Any) -> Iterator[Callable[[], bool]]:
+        with self._restorer.undoing(others), keeping_generators() as has_drawn:
+            yield has_drawn
 
     def _is_handle(self, flag: _Flag, file: str) -> bool:
         """A number in the place of None or -1, which no other code of the user's assigns."""

@@ -2,7 +2,6 @@
 
 import contextvars
 import ctypes
-import functools
 import gc
 import importlib
 import io
@@ -15,6 +14,8 @@ import weakref
 from typing import Any
 
 import numpy as np
+
+from stepwire.launch._trainer_state import caches
 
 # Their objects stand for something that the system has given to one process.
 _BOUND_PACKAGES = frozenset(
@@ -33,7 +34,6 @@ _BOUND_PACKAGES = frozenset(
 )
 _BOUND = (ctypes.CDLL, logging.Handler, threading.Thread, weakref.finalize)
 _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
-_CACHED: type = type(functools.cache(int))
 
 
 def bound_to_process(value: Any) -> tuple[str, ...] | None:
@@ -84,8 +84,8 @@ def reduction_of(value: Any) -> Any:
         return kind, (value.__func__, value.__self__)
     if kind is types.MappingProxyType:
         return kind, tuple(gc.get_referents(value))
-    if kind is _CACHED:  # what it has stored is a set-up, which each process does for itself
-        return _cached, (value.__wrapped__, *value.cache_parameters().values())
+    if kind is caches.CACHED:
+        return caches.reduction_of(value)
     if kind in (_LOCK, _RLOCK):
         return _lock, (kind is _RLOCK,)
     if kind is threading.local:
@@ -121,10 +121,6 @@ def _view(kind: Any, root: Any, shape: Any, dtype: Any, offset: int, *rest: Any)
     view = np.ndarray.__new__(kind, shape, dtype, np.asarray(root).ravel("K"), offset, rest[0])
     view.flags.writeable = rest[1]
     return view
-
-
-def _cached(function: Any, maxsize: int | None, typed: bool) -> Any:
-    return functools.lru_cache(maxsize, typed)(function)
 
 
 def _lock(reentrant: bool) -> Any:
