@@ -15,16 +15,16 @@ from tests.helpers.support import client_environment
 START_METHODS = [None, "fork"] if sys.platform == "linux" else [None]
 
 CHATTY = """
-import logging
+import logging, numpy
 from tests.helpers.envs import Counter
 
 log = logging.getLogger("chatty")
-log.addHandler(logging.FileHandler(__file__ + ".log"))  # in the trainer, and in each client
+log.addHandler(logging.FileHandler(__file__ + ".log", "w"))  # in the trainer, and in each client
 
 class Chatty(Counter):
     def step(self, action):
         log.debug("too quiet")
-        log.info("took %s", action, extra={"level_id": 7})
+        log.info("took %s", action, extra={"level_id": numpy.int8(7)})
         try:
             1 / 0
         except ZeroDivisionError:
@@ -40,6 +40,8 @@ def test_records_reach_each_of_the_trainer_s_handlers_once_before_the_step_retur
     write(chatty=CHATTY)
     chatty = __import__("chatty")
     caplog.set_level(logging.INFO, "chatty")
+    chatty.log.handlers[0].stream.write("the trainer's line\n")
+    chatty.log.handlers[0].flush()
     with BridgeServer(2, launcher=Local(chatty.Chatty, 2, start_method=start_method)) as server:
         server.reset()
         server.step([[1.0], [1.0]])
@@ -47,7 +49,8 @@ def test_records_reach_each_of_the_trainer_s_handlers_once_before_the_step_retur
         assert [r.getMessage() for r in records] == ["took [1.]"] * 2 + ["100% wrong"] * 2
         assert (records[0].level_id, records[0].funcName) == (7, "step")
         assert caplog.text.count("ZeroDivisionError: division by zero") == 2
-        assert (tmp_path / "chatty.py.log").read_text().count("took") == 2
+        written = (tmp_path / "chatty.py.log").read_text()
+        assert written.startswith("the trainer's line") and written.count("took") == 2
     chatty.log.handlers.pop().close()
 
 

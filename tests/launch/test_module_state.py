@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from unittest import mock
 
 import pytest
 
@@ -309,14 +310,85 @@ def test_tensors_and_networks_arrive_and_still_share_their_memory(write):
 
         def make():
             GRID.add_(1)
-            return Counter(reward=[*ROW.tolist(), NET(ROW).item(), NET.training])
+            of_net = NET(ROW).item(), NET.training, NET[0].bias.grad.item()
+            return Counter(reward=[*ROW.tolist(), *of_net])
         """
     )
     learned = importlib.import_module("learned")
     learned.GRID[1, 0] = 5
-    learned.NET.eval()
+    learned.NET.eval()(learned.ROW).backward()
     with BridgeServer(1, launcher=Local(learned.make)) as server:
         assert server.call("get", "reward") == [learned.make().reward]
+
+
+def test_a_factory_holds_a_module_s_own_objects_and_long_data_keeps_what_it_shares(write):
+    write(
+        tasks="""
+        from tests.helpers.envs import Counter
+        ICE, SETTINGS, level = object(), {"gravity": 9.8}, lambda: 1
+        FRICTION = {ICE: 0.1}
+        ROWS = [{"id": n, "goal": [n, (n, "a")]} for n in range(300)]
+        DEEP = [[[n]] for n in range(300)]
+        ROW, CELL = ROWS[0], DEEP[0][0]
+
+        def make(ground):
+            ROW["id"] = CELL[0] = -1
+            facts = FRICTION[ground], SETTINGS, level(), ROWS[:3], ROWS[-1], DEEP[:3]
+            return Counter(reward=repr(facts))
+        """
+    )
+    tasks = importlib.import_module("tasks")
+    ice, settings, make = tasks.ICE, tasks.SETTINGS, tasks.make
+    tasks.ROW, tasks.CELL, tasks.level = (
+        tasks.ROWS[1],
+        tasks.DEEP[2][0],
+        mock.MagicMock(return_value=3),
+    )
+    tasks.ROWS[-1]["goal"].append(7)
+
+    def factory():
+        settings["gravity"] = 3.7
+        return make(ice)
+
+    with BridgeServer(1, launcher=Local(factory)) as server:
+        assert server.call("get", "reward") == [factory().reward]
+
+
+def test_a_compiled_object_that_takes_no_second_state_is_made_anew(write):
+    pytest.importorskip("mujoco")
+    write(
+        physics="""
+        import mujoco
+        from tests.helpers.envs import Counter
+        MODEL = mujoco.MjModel.from_xml_string("<mujoco/>")
+        DATA = mujoco.MjData(MODEL)
+        make = lambda: Counter(reward=(MODEL.opt.gravity[2], DATA.time))
+        """
+    )
+    physics = importlib.import_module("physics")
+    physics.MODEL.opt.gravity[2], physics.DATA.time = -3, 2
+    with BridgeServer(1, launcher=Local(physics.make)) as server:
+        assert server.call("get", "reward") == [(-3, 2)]
+
+
+def test_what_is_assigned_in_a_library_arrives_from_anywhere_in_the_script(write, spawn, tmp_path):
+    write(
+        patch="import cloudpickle\ncloudpickle.PATCHED = 1",
+        train="""
+        import cloudpickle, patch, stepwire.launch
+        from tests.helpers.envs import Counter
+
+        def main():
+            cloudpickle.CHOSEN = 2
+            make = lambda: Counter(reward=[cloudpickle.PATCHED, cloudpickle.CHOSEN])
+            with stepwire.BridgeServer(1, launcher=stepwire.launch.Local(make)) as server:
+                print(server.call("get", "reward"))
+
+        if __name__ == "__main__":
+            main()
+        """,
+    )
+    assert spawn(sys.executable, tmp_path / "train.py").stdout.read() == "[[1, 2]]\n"
 
 
 @pytest.mark.parametrize(

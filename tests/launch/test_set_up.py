@@ -139,6 +139,40 @@ SET_UPS = {
                 return self.database.execute("select 1").fetchall()
         seen = Engine().start
     """,
+    "by_a_helper": """
+        started = False
+        def start():
+            global started
+            outside("by_a_helper")
+            started = True
+        def seen():
+            steps, name = ["first"], "a"
+            if not started:
+                name += "b"
+                steps.append(name)
+                start()
+            return steps, name
+    """,
+    "lazy": """
+        TABLE = None
+        def table(size=None):
+            global TABLE
+            if TABLE is None:
+                TABLE = np.arange(size + 1)
+            return TABLE.tolist()
+        seen = table
+    """,
+    "own_setter": """
+        level = None
+        def set_level(new):
+            global level
+            level = new
+        def seen():
+            global level
+            if level is None:
+                level = operator.add(1, 0)
+            return level
+    """,
     "setting": """
         PORT = None
         def seen():
@@ -171,13 +205,64 @@ def test_each_form_of_set_up_gives_the_in_process_result(write, monkeypatch):
     monkeypatch.setattr("json.set_up", [], raising=False)
     write(probed=ENV, **{f"{n}_sim": PRELUDE + textwrap.dedent(s) for n, s in SET_UPS.items()})
     probed = importlib.import_module("probed")
+    probed.lazy_sim.table(3), probed.own_setter_sim.set_level(5)
     probed.make()
     probed.flag_sim.size = probed.state_dict_sim.STATE["scale"] = 5
     probed.cached_sim.settings()["scale"] = 5
     probed.setting_sim.PORT = 81
     with BridgeServer(2, launcher=Local(probed.make, 1)) as server:
         assert server.call("get", "seen") == [probed.make().seen for _ in range(2)]
-    assert len(sys.modules["json"].set_up) == 12
+    assert len(sys.modules["json"].set_up) == 13
+
+
+def test_a_set_up_that_the_script_gave_arguments_stops_the_start(write, spawn, tmp_path):
+    write(
+        rated="""
+        import json
+        from tests.helpers.envs import Counter
+        ready = False
+        def init(rate=60):
+            global ready
+            if not ready:
+                json.rate, ready = rate, True
+        def make():
+            init()
+            return Counter(json.rate)
+        """,
+        train="""
+        import rated, stepwire.launch
+        rated.init(rate=240)
+        stepwire.BridgeServer(1, launcher=stepwire.launch.Local(rated.make)).wait()
+        """,
+    )
+    output = spawn(sys.executable, tmp_path / "train.py").stdout.read()
+    assert "value of rated.init (the script has run its set-up with arguments" in output
+
+
+def test_the_script_s_own_set_up_runs_again_too(write, spawn, tmp_path):
+    write(
+        train="""
+        import json, os, stepwire.launch
+        from tests.helpers.envs import Counter
+        ready = False
+
+        class Env(Counter):
+            loaded = False
+            def __init__(self):
+                global ready
+                if not ready:
+                    json.pids, ready = [os.getpid()], True
+                if not Env.loaded:
+                    json.pids.append(os.getpid())
+                    Env.loaded = True
+                self.is_set_up = json.pids == [os.getpid()] * 2
+
+        Env()
+        with stepwire.BridgeServer(2, launcher=stepwire.launch.Local(Env, 1)) as server:
+            print(server.call("get", "is_set_up"))
+        """
+    )
+    assert spawn(sys.executable, tmp_path / "train.py").stdout.read() == "[True, True]\n"
 
 
 def test_a_set_up_excuses_no_other_value_of_the_same_name(write):

@@ -83,6 +83,8 @@ class Cargo:
             if self.carrier:
                 self.carrier.install(partial(_stop_for_values, report))
             job: Job = packed.unpack(self._unpacker)
+            if self.carrier:
+                self.carrier.adopt_script()
             return job
 
         return run(plan, report, packed.bare.environ, unpack, forked)

@@ -85,6 +85,8 @@ class Console:
     def _answer(self, request: str, arguments: list[Any]) -> Any:
         if request == "log":
             return _handle(*arguments)
+        if request == "files":
+            return [getattr(handler, "baseFilename", "") for handler in all_handlers()]
         if request == "warn" and arguments[0] not in self._warned:
             self._warned.add(arguments[0])
             log.warning("%s", arguments[0])
@@ -102,24 +104,26 @@ def _text(name: str | bytes) -> str:
     return name.decode() if isinstance(name, bytes) else name
 
 
-def _handle(fields: dict[str, Any], chain: list[tuple[str, list[str]]]) -> bool:
-    """Returns whether it found any handler.
+def _handle(fields: dict[str, Any], loggers: list[str]) -> list[tuple[str, str]]:
+    """Returns the handlers that it has found, each as its logger's name and its destination.
 
-    `chain` has the loggers that the record has passed in the client, and the handlers that have had
-    it there. Their twins here are left out, or it would be written twice.
+    `loggers` are those that the record passes in the client.
     """
-    record, found = logging.makeLogRecord(fields), False
-    if not logging.getLogger(record.name).filter(record):
-        return True
-    for name, done in chain:
+    record, found = logging.makeLogRecord(fields), []
+    wanted = logging.getLogger(record.name).filter(record)
+    for name in loggers:
         logger = logging.getLogger(name)
         for handler in list(logger.handlers):
-            found = True
-            if record.levelno >= handler.level and destination(handler) not in done:
+            found.append((name, destination(handler)))
+            if wanted and record.levelno >= handler.level:
                 handler.handle(record)
         if not logger.propagate:
             break
     return found
+
+
+def all_handlers() -> list[logging.Handler]:
+    return [each for weak in logging._handlerList if (each := weak())]  # type: ignore[attr-defined]
 
 
 def _read_line() -> str:

@@ -47,6 +47,7 @@ class Descriptors:
 
     def __init__(self) -> None:
         self.inherited: list[int] = []
+        self._copies: dict[int, int] = {}
         self._kept: list[Any] = []  # a Lock or Value is freed with the trainer's last reference
         self._closing = contextlib.ExitStack()
 
@@ -61,9 +62,11 @@ class Descriptors:
     def duplicate_for_child(self, descriptor: int) -> int:
         if sys.platform == "win32":
             raise TypeError("on Windows a client inherits no handles, so use a Manager's objects")
-        self.inherited.append(os.dup(descriptor))
-        self._closing.callback(os.close, self.inherited[-1])
-        return self.inherited[-1]
+        if descriptor not in self._copies:  # what holds it may be pickled a second time
+            self._copies[descriptor] = copy = os.dup(descriptor)
+            self.inherited.append(copy)
+            self._closing.callback(os.close, copy)
+        return self._copies[descriptor]
 
     class DupFd:
         def __init__(self, descriptor: int) -> None:

@@ -98,17 +98,20 @@ class FreshClients(_LocalFleet):
         with self._descriptors.spawning():
             packed = pack_jobs(jobs, packer)
             inheritance = Inheritance(ProcessSettings(self._descriptors), Generators())
-            parts = [
-                packer.add((plan, inheritance, job))
-                for plan, job in zip(plans, packed, strict=True)
-            ]
         if HAS_SAFE_FORK:  # they import their libraries while the modules are recorded
-            modules = template_main.worth_importing(packer.mentioned)
             self._command = command("_local_clients.template_main", self._flags, collects=False)
-            self._command += modules
+            self._command += template_main.worth_importing(packer.mentioned)
             for job in jobs:
                 self._template_of(job)
-        packer.add((ModuleState.record(packer) if self._module_values else None, parts))
+        in_jobs = packer.seen.copy()
+        state, recorder = ModuleState.record(packer) if self._module_values else (None, None)
+        with self._descriptors.spawning():
+            if recorder and recorder.has_any(in_jobs):
+                packer.refer = recorder.reference_to
+                packed = pack_jobs(jobs, packer)
+                packer.refer = lambda _: None
+            parts = [packer.add((p, inheritance, j)) for p, j in zip(plans, packed, strict=True)]
+        packer.add((state, parts))
         self._places.write(packer.parts)
 
     def _template_of(self, job: Job) -> Template:

@@ -13,7 +13,9 @@ from multiprocessing import connection
 from types import ModuleType
 from typing import Any
 
-from stepwire.launch._local_clients.console import ConsoleAddress, destination
+import numpy as np
+
+from stepwire.launch._local_clients.console import ConsoleAddress, all_handlers, destination
 from stepwire.launch._trainer_state.importing import ImportHooks
 
 
@@ -27,7 +29,8 @@ class RemoteConsole:
 
     def install(self) -> None:
         # A fork's copies of the trainer's handlers are passed over, since the originals get it all.
-        self._inherited = [handler() for handler in logging._handlerList]  # type: ignore[attr-defined]
+        self._inherited = all_handlers()
+        self._spare_the_trainers_files()
         # Not a handler of our own, beside which an env's `basicConfig` would do nothing.
         logging.Logger.callHandlers = lambda logger, record: self._log(logger, record)  # type: ignore[method-assign,assignment]
         sys.stdin = io.TextIOWrapper(io.BufferedReader(_Keyboard(self._read_line)), "utf-8")
@@ -41,7 +44,7 @@ class RemoteConsole:
         """None if the trainer has gone."""
         # It is put back only after a whole exchange, and is not shared with an env's fork.
         peer = vars(self._own).pop(str(os.getpid()), None)
-        message = json.dumps(request, default=repr, skipkeys=True).encode()
+        message = json.dumps(request, default=_plain, skipkeys=True).encode()
         with contextlib.suppress(OSError, EOFError):
             peer = peer or connection.Client(self._address.name, authkey=self._address.key)
             peer.send_bytes(message)
@@ -51,23 +54,34 @@ class RemoteConsole:
         return None
 
     def _log(self, logger: Any, record: logging.LogRecord) -> None:
-        chain, found = [], False
+        """A handler that the trainer has too is left out here, or it would be written twice."""
+        chain = []
+        found: list[list[str]] = []
         while logger:
-            handlers = [each for each in logger.handlers if each not in self._inherited]
-            for handler in handlers:
-                found = True
-                if record.levelno >= handler.level:
-                    handler.handle(record)
-            chain.append((logger.name, list(map(destination, handlers))))
+            chain.append(logger)
             logger = logger.propagate and logger.parent
-        if record.name == "stepwire" and record.levelno < logging.WARNING:
-            return  # the server says the same of its clients
-        try:
-            found = self._ask("log", _fields(record), chain) or found
-        except Exception:  # such as arguments that do not fit the message
-            logging.Handler().handleError(record)
-        if not found and logging.lastResort and record.levelno >= logging.lastResort.level:
-            logging.lastResort.handle(record)
+        # The server logs for itself that a client has joined, and the like.
+        if record.name != "stepwire" or record.levelno >= logging.WARNING:
+            try:
+                found = self._ask("log", _fields(record), [each.name for each in chain]) or []
+            except Exception:  # such as arguments that do not fit the message
+                logging.Handler().handleError(record)
+        own = [(each.name, h) for each in chain for h in each.handlers if h not in self._inherited]
+        handlers = [handler for name, handler in own if [name, destination(handler)] not in found]
+        for handler in handlers if own or found else filter(None, [logging.lastResort]):
+            if record.levelno >= handler.level:
+                handler.handle(record)
+
+    def _spare_the_trainers_files(self) -> None:
+        """A module that opens its log with the mode "w" would empty the trainer's log."""
+        open_file = logging.FileHandler._open
+
+        def open_sparing(handler: logging.FileHandler) -> Any:
+            if handler.baseFilename in (self._ask("files") or ()):
+                handler.mode = handler.mode.replace("w", "a")
+            return open_file(handler)
+
+        logging.FileHandler._open = open_sparing  # type: ignore[method-assign,assignment]
 
     def _take_keyboard(self, take: bool) -> bool:
         """Returns whether that has changed anything."""
@@ -100,6 +114,10 @@ class RemoteConsole:
         execute()
         for name, take in (("interaction", True), ("set_continue", False), ("set_quit", False)):
             wrap(name, take)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, (np.ndarray, np.generic)) else repr(value)
 
 
 def _fields(record: logging.LogRecord) -> dict[str, Any]:

@@ -12,8 +12,6 @@ labels are equal and their members are alike. A label begins with one of these k
 import contextlib
 import copyreg
 import functools
-import itertools
-import marshal
 import re
 import sys
 import types
@@ -27,14 +25,13 @@ import xxhash
 
 from stepwire.launch._trainer_state import special_types
 from stepwire.launch._trainer_state.modules import SCRIPT_NAMES, is_at
+from stepwire.launch._trainer_state.plain_data import ATOMS, PIECE, in_one_piece, items_of
 
 Label = tuple[Any, ...]
 Members = dict[Any, Any]
 
 ABSENT = object()
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _CONTAINERS = {kind: kind.__name__ for kind in (list, dict, set, tuple, frozenset)}
-_LONG = 256  # a longer container of atoms is one member, which is much quicker
 _PICKLING_HOOKS = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"}
 # What Python and its typing tools keep in a module or class for themselves.
 _BOOKKEEPING = re.compile(
@@ -58,8 +55,10 @@ def is_identical(first: Members, second: Members) -> bool:
 
 def has_identity(value: Any) -> bool:
     """False for such as a tuple or a dtype, of which an equal one will do."""
-    method: Any = type(value).__hash__
-    return method is None or method is object.__hash__
+    for base in type(value).__mro__[:-1]:  # `getattr` would have a mock make another mock
+        if "__hash__" in vars(base):
+            return vars(base)["__hash__"] is None or vars(base)["__hash__"] is object.__hash__
+    return True
 
 
 def is_argument(key: Any) -> bool:
@@ -129,10 +128,9 @@ def _items(container: Any) -> Members:
     is_dict = type(container) is dict
     items: Any = container.copy() if is_dict else list(container)
     if type(container) in (set, frozenset):
-        items.sort(key=_order)
-    leaves = itertools.chain(items, items.values() if is_dict else ())
-    if len(items) > _LONG and ATOMS.issuperset(map(type, leaves)):
-        return {("atoms",): marshal.dumps(items, 2)}  # later versions also record what is shared
+        items.sort(key=repr if ATOMS.issuperset(map(type, items)) else _order)
+    if piece := in_one_piece(items):
+        return piece
     if not is_dict:
         return dict(enumerate(items))
     return items if {str, int}.issuperset(map(type, items)) else _pairs(items.items())
@@ -232,8 +230,8 @@ def make(label: Label, arguments: list[Any], names: Any = None) -> Any:
 
 def contents(members: Members) -> Any:
     """A container's items, or a mapping's pairs."""
-    if ("atoms",) in members:
-        return marshal.loads(members["atoms",])
+    if PIECE in members:
+        return items_of(members)
     return [value for key, value in members.items() if type(key) is int]
 
 
@@ -242,7 +240,7 @@ def fill(owner: Any, kind: str, members: Members, now: Members) -> None:
     halves = [v for key, v in members.items() if type(key) is tuple and key[0] in ("key", "value")]
     pairs = list(zip(halves[::2], halves[1::2], strict=True))
     if kind in ("list", "set", "dict"):
-        items = pairs or (members if kind == "dict" and ("atoms",) not in members else None)
+        items = pairs or (members if kind == "dict" and PIECE not in members else None)
         owner.clear()
         (owner.extend if kind == "list" else owner.update)(items or contents(members))
         return

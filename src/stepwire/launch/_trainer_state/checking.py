@@ -20,6 +20,11 @@ class Difference(NamedTuple):
     owners: _Path  # this client's object for each of those keys
     why: str
 
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether the trainer's value was not even sent."""
+        return self.why.startswith(("it is an object", "it is large"))
+
     def __str__(self) -> str:
         name = self.path[0]
         for key in self.path[1:]:
@@ -37,8 +42,8 @@ class Checker:
         self.settled: dict[Reference, Any] = {}  # these are the env's to change from now on
         self.settled_ids: set[int] = set()
 
-    def check(self, roots: dict[str, tuple[int, Any]]) -> tuple[list[Difference], Members]:
-        """`roots` has, by name, a table and the module or dict that should have its first members.
+    def check(self, roots: dict[str, tuple[Members, Any]]) -> tuple[list[Difference], Members]:
+        """`roots` has, by name, the trainer's members and the module or dict that should match.
 
         Returns the differences, and the new pairs, for `settle`.
         """
@@ -46,9 +51,8 @@ class Checker:
         self._pairs: dict[Reference, Any] = {}
         self._ids: set[int] = set()
         self._waiting: deque[tuple[Any, Any, _Path, _Path]] = deque()
-        for name, (table, owner) in roots.items():
-            theirs, ours = self._snapshot[table, 0].members, self._anatomy.dissect(owner)[1]
-            self._compare_members(theirs, ours, (name,), (owner,))
+        for name, (theirs, owner) in roots.items():
+            self._compare_members(theirs, self._anatomy.dissect(owner)[1], (name,), (owner,))
         while self._waiting:
             reference, mine, path, owners = self._waiting.popleft()
             if why := self._compare(reference, mine, path, owners):

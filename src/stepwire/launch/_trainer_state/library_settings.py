@@ -1,11 +1,11 @@
 """Finds what a script has set in installed libraries, whose modules are too many to record.
 
-That is the usual process-wide settings, and what statements at the script's top level assign.
+That is the usual process-wide settings, and what the user's code assigns in them.
 """
 
 import ast
 import contextlib
-import linecache
+import re
 import sys
 from collections.abc import Callable, Container, Iterator
 from functools import partial
@@ -13,7 +13,9 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from stepwire.launch._trainer_state.modules import SCRIPT_NAMES, look_up
+from stepwire.launch._trainer_state.script import Target, parsed, targets_in
 
+_ASSIGNMENT = re.compile(r"^\w+[.\[][^=\n(]*=(?!=)", re.MULTILINE)
 # By module: the function that reads a setting, and the one that takes its result.
 _USUAL = {
     "decimal": [("getcontext", "setcontext")],
@@ -34,29 +36,7 @@ class Setting(NamedTuple):
     name: str
     value: Any
     apply: Callable[[Any], None]
-
-
-def script_source() -> str:
-    """Empty for a notebook or `python -c`."""
-    script = sys.modules["__main__"]
-    return "".join(linecache.getlines(getattr(script, "__file__", None) or "", vars(script)))
-
-
-def top_level_targets() -> list[ast.Attribute | ast.Subscript]:
-    """Such as `config.SCALE`, if assigned outside functions, classes and the `__main__` guard."""
-    nodes: list[ast.AST] = []
-    with contextlib.suppress(SyntaxError):  # an edit is in progress
-        nodes.append(ast.parse(script_source()))
-    for node in nodes:
-        nodes += filter(_always_runs, ast.iter_child_nodes(node))
-    targets = (node for node in nodes if isinstance(node, (ast.Attribute, ast.Subscript)))
-    return [node for node in targets if isinstance(node.ctx, ast.Store)]
-
-
-def _always_runs(node: ast.AST) -> bool:
-    if isinstance(node, ast.If):
-        return "__name__" not in ast.unparse(node.test)
-    return not isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda))
+    read: Callable[[], Any] | None = None  # what a client has there, which may do as it is
 
 
 def usual_settings() -> Iterator[Setting]:
@@ -78,26 +58,36 @@ def _set(module: str, read: str, write: str, value: Any) -> None:
         look_up(module, write)(value)
 
 
-def assignments(targets: list[Any], carried: Container[str]) -> Iterator[Setting]:
-    """Such as `cv2.config.LIMIT = 5`, each with the value that is there now."""
+def assignments(targets: list[Target], scope: str, carried: Container[str]) -> Iterator[Setting]:
+    """Such as `cv2.config.LIMIT = 5` in the module `scope`, each with its present value."""
     for target in targets:
         try:
-            module, path, owner = _locate(ast.unparse(target.value).split("."))
+            module, path, owner = _locate(ast.unparse(target.value).split("."), scope)
             is_item = isinstance(target, ast.Subscript)
-            key = ast.literal_eval(target.slice) if is_item else target.attr
+            key = (
+                target.attr if isinstance(target, ast.Attribute) else ast.literal_eval(target.slice)
+            )
             value = owner[key] if is_item else getattr(owner, key)
         except Exception:  # it is not in a module or a class, or the script has not got that far
             continue
         others = module in carried or module in ("", *SCRIPT_NAMES)
-        if not others and module.partition(".")[0] not in sys.stdlib_module_names:
-            apply = partial(_assign, module, path, key, is_item)
-            yield Setting(module, ast.unparse(target), value, apply)
+        if not others and module.partition(".")[0] not in ("stepwire", *sys.stdlib_module_names):
+            place = module, path, key, is_item
+            yield Setting(
+                module, ast.unparse(target), value, partial(_assign, *place), partial(_read, *place)
+            )
 
 
-def _locate(names: list[str]) -> tuple[str, str, Any]:
-    """What these names lead to from the script: its module, its path in there, and itself."""
+def top_level_targets(source: str) -> list[Target]:
+    """Of a module, found without parsing all of it."""
+    trees = (tree for line in _ASSIGNMENT.findall(source) for tree in parsed(line + "0"))
+    return targets_in(node for tree in trees for node in ast.walk(tree))
+
+
+def _locate(names: list[str], scope: str) -> tuple[str, str, Any]:
+    """What these names lead to from that module: its module, its path in there, and itself."""
     path: list[str] = []
-    module, value = "", sys.modules["__main__"]
+    module, value = "", sys.modules[scope]
     for name in names:
         value = getattr(value, name)
         if isinstance(value, ModuleType):
@@ -107,6 +97,11 @@ def _locate(names: list[str]) -> tuple[str, str, Any]:
         else:
             path.append(name)
     return module, ".".join(path), value
+
+
+def _read(module: str, path: str, key: Any, is_item: bool) -> Any:
+    owner = look_up(module, path)
+    return owner[key] if is_item else getattr(owner, key)
 
 
 def _assign(module: str, path: str, key: Any, is_item: bool, value: Any) -> None:

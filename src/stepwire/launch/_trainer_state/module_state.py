@@ -4,18 +4,22 @@ import contextlib
 import linecache
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
 from typing import Any, NoReturn
 
-from stepwire.launch._trainer_state import library_settings
-from stepwire.launch._trainer_state.anatomy import Anatomy
+from stepwire.launch._trainer_state.anatomy import Anatomy, Members
 from stepwire.launch._trainer_state.checking import Checker, Difference
 from stepwire.launch._trainer_state.generators import keeping_generators
 from stepwire.launch._trainer_state.importing import ImportHooks
-from stepwire.launch._trainer_state.library_settings import Setting
+from stepwire.launch._trainer_state.library_settings import (
+    Setting,
+    assignments,
+    top_level_targets,
+    usual_settings,
+)
 from stepwire.launch._trainer_state.modules import (
     LibraryGlobals,
     env_modules,
@@ -23,12 +27,15 @@ from stepwire.launch._trainer_state.modules import (
     own_modules,
 )
 from stepwire.launch._trainer_state.packing import Packer, Unpacker
-from stepwire.launch._trainer_state.restoring import Restorer
+from stepwire.launch._trainer_state.plain_data import is_long
+from stepwire.launch._trainer_state.restoring import Change, Restorer
+from stepwire.launch._trainer_state.script import Script
 from stepwire.launch._trainer_state.set_up_runs import SetUps
-from stepwire.launch._trainer_state.snapshot import Recorder, Snapshot
+from stepwire.launch._trainer_state.snapshot import Recorder, Reference, Snapshot
 
 # A statement, or a call such as `import_module(...)`. A false match only sends more than is needed.
 _IMPORT = re.compile(r"(?:from\s+\S+\s+)?import\w*\s*(?:\([^)]*\)|.*)")
+_GUARDED = (list, dict, set, type)
 
 
 @dataclass(frozen=True)
@@ -41,30 +48,38 @@ class ModuleState:
     imported: set[str]  # apart from the standard library
     own_files: list[str]
     script: str  # its source, or a notebook's cells
+    cells: dict[str, Any]  # for `linecache`
     assigned: set[str]  # the attributes that the script's top level assigns
+    literals: dict[str, dict[str, Any]]  # the script's
 
     @classmethod
-    def record(cls, packer: Packer) -> "ModuleState":
+    def record(cls, packer: Packer) -> tuple["ModuleState", Recorder]:
         """Call it after the envs are packed, which tells what they name."""
-        own = own_modules()
+        own, script = own_modules(), Script()
         of_envs = env_modules() - own
         modules, carried = imported(), own | of_envs
         recorder, anatomy = Recorder(packer, carried), Anatomy(carried)
-        targets = library_settings.top_level_targets()
-        found = *library_settings.usual_settings(), *library_settings.assignments(targets, carried)
-        settings = [s._replace(value=recorder.record({0: s.value}, fresh=s.value)) for s in found]
         needed = _needed(own, packer.mentioned)
         needed |= {name for name in of_envs if name.partition(".")[0] in packer.mentioned}
+        found = [*usual_settings(), *assignments(script.targets(), "__main__", carried)]
+        for name in sorted(own - needed):  # a client that imports it makes these by itself
+            found += assignments(top_level_targets(_source_of(name)), name, carried)
+        settings = [
+            each._replace(value=recorder.record({0: each.value}, fresh=each.value))
+            for each in {(each.module, each.name): each for each in found}.values()
+        ]
         tables = {
             name: recorder.record(anatomy.dissect(sys.modules[name])[1], whole=name in needed)
             for name in sorted(filter(carried.__contains__, modules), key=lambda n: n not in needed)
         }
-        cells = getattr(sys.modules["__main__"], "_ih", [])  # IPython's inputs
-        script = "\n".join([library_settings.script_source(), *sys.orig_argv, *map(str, cells)])
         files = [modules[name]["__file__"] for name in own]
-        assigned = {getattr(target, "attr", "") for target in targets}
         others = {n for n in modules if n.partition(".")[0] not in sys.stdlib_module_names}
-        return cls(recorder.tables, tables, settings, others, files, script, assigned)
+        of_script = script.text, script.cells, script.top_level_attributes(), script.literals()
+        return cls(recorder.tables, tables, settings, others, files, *of_script), recorder
+
+
+def _source_of(module: str) -> str:
+    return "".join(linecache.getlines(str(sys.modules[module].__file__)))
 
 
 def _needed(own: set[str], words: set[str]) -> set[str]:
@@ -73,8 +88,7 @@ def _needed(own: set[str], words: set[str]) -> set[str]:
     while new := {name for name in own - needed if name.rpartition(".")[2] in words}:
         needed |= new
         for name in new:
-            source = "".join(linecache.getlines(str(sys.modules[name].__file__)))
-            words.update(re.findall(r"\w+", " ".join([name, *_IMPORT.findall(source)])))
+            words.update(re.findall(r"\w+", " ".join([name, *_IMPORT.findall(_source_of(name))])))
     return needed
 
 
@@ -86,12 +100,15 @@ class ModuleCarrier:
 
     def __init__(self, state: ModuleState, unpacker: Unpacker) -> None:
         self._state, self._tables = state, dict(state.tables)
-        snapshot, self._anatomy = Snapshot(unpacker, state.parts), Anatomy(state.tables)
+        self._snapshot = snapshot = Snapshot(unpacker, state.parts)
+        self._anatomy = Anatomy(state.tables)
+        unpacker.fetch = self._fetch
+        linecache.cache.update(state.cells)
         self._libraries = LibraryGlobals(state.tables)
         self._checker = Checker(snapshot, self._anatomy)
         self._restorer = Restorer(snapshot, self._anatomy, self._checker, self._libraries)
         self._set_ups = SetUps(self._anatomy, self._restorer, state.assigned, self._sources)
-        self._batch: dict[str, tuple[int, Any]] = {}
+        self._batch: dict[str, tuple[Members, Any]] = {}
         self._guarded: list[Any] = []  # checked objects that a later import might change again
         self._unarranged: list[Difference] = []  # found in the template
         self._depth = 0
@@ -101,11 +118,11 @@ class ModuleCarrier:
         """Spare every client those of the template's modules that need no code of the user's."""
         self._libraries.update()
         for name in [name for name in imported() if name in self._tables]:
-            batch = {name: (self._tables[name], sys.modules[name])}
+            batch = {name: (self._snapshot[self._tables[name], 0].members, sys.modules[name])}
             differences, pairs = self._checker.check(batch)
             if differences:
                 self._restorer.may_import = False
-                self._restorer.restore(sys.modules[name], self._tables[name])
+                self._restorer.restore(sys.modules[name], batch[name][0])
                 self._restorer.may_import = True
                 self._restorer.forget_pairs()
                 differences, pairs = self._checker.check(batch)
@@ -116,7 +133,7 @@ class ModuleCarrier:
 
     def install(self, stop: Callable[[str], NoReturn]) -> None:
         """`stop` is given what differs from the trainer's and cannot be had."""
-        self._stop = stop
+        self._stop = self._set_ups.stop = stop
         waiting = self._tables.keys() | {setting.module for setting in self._state.settings}
         present = [name for name in imported() if name in waiting]
         absent = (self._state.imported | waiting) - sys.modules.keys()
@@ -165,31 +182,63 @@ class ModuleCarrier:
 
     def _restore(self, module: ModuleType, name: str) -> None:
         if name in self._tables:
-            self._batch[name] = self._tables[name], module
-            self._restorer.restore(module, self._tables[name])
+            self._add_to_batch(name, self._snapshot[self._tables[name], 0].members, module)
         for setting in [each for each in self._state.settings if each.module == name]:
             holder: dict[int, Any] = {}
-            self._batch[setting.name] = setting.value, holder
-            self._restorer.restore(holder, setting.value)
+            with contextlib.suppress(Exception):  # there is nothing yet
+                holder = {0: setting.read()} if setting.read else {}
+            self._add_to_batch(setting.name, self._snapshot[setting.value, 0].members, holder)
             try:
                 setting.apply(holder[0])
             except Exception as error:
                 self._stop(f"{setting.name} ({error if holder else 'it cannot be copied'})")
 
+    def _add_to_batch(self, name: str, members: Members, owner: Any) -> None:
+        self._batch[name] = members, owner
+        self._restorer.restore(owner, members)
+
+    def _fetch(self, reference: Reference) -> Any:
+        """An object that both a factory and a module hold."""
+        if reference not in self._checker.settled:
+            holder: dict[str, Any] = {}
+            with self._in_batch():
+                self._add_to_batch("the factory's", {"value": reference}, holder)
+            return holder["value"]
+        return self._checker.settled[reference]
+
     def _finish_batch(self) -> None:
         differences, pairs = self._checker.check(self._batch)
         if differences:  # a value may have needed a module that was only half imported
-            self._restorer.forget_pairs()
-            for table, owner in list(self._batch.values()):
-                self._restorer.restore(owner, table)
+            mendable = [each for each in differences if not each.is_hopeless]
+            self._restorer.forget_pairs(owner for each in mendable for owner in each.owners)
+            for members, owner in list(self._batch.values()):
+                self._restorer.restore(owner, members)
             differences, pairs = self._checker.check(self._batch)
+            # A library may not reduce an object to just the state that it has made it from.
+            unpickled = self._restorer.unpickled
+            differences = [
+                each for each in differences if unpickled.isdisjoint(map(id, each.owners))
+            ]
         self._checker.settle(pairs)
         self._restorer.forget_pairs()
         self._guarded += [owner for _, owner in self._batch.values()]
-        self._guarded += [each for each in pairs.values() if type(each) in (list, dict, set, type)]
-        differences = [*self._unarranged, *self._set_ups.arrange(pairs.values(), differences)]
+        self._guarded += [e for e in pairs.values() if type(e) in _GUARDED and not is_long(e)]
         self._batch = {}
-        if differences:
+        self._arrange_set_ups(pairs.values(), [*self._unarranged, *differences])
+
+    def adopt_script(self) -> None:
+        """Once the factories are loaded: the script's own code may have a one-time set-up too."""
+        unpacker, literals = self._snapshot.unpacker, self._state.literals
+        scopes = [(names, "") for names in unpacker.globals.values()]
+        for owner, scope in [*scopes, *((each, each.__name__) for each in unpacker.classes)]:
+            now = self._anatomy.dissect(owner)[1]
+            first = {name: value for name, value in literals.get(scope, {}).items() if name in now}
+            if first:
+                self._restorer.changes.setdefault(id(owner), Change(owner, None, now | first))
+        self._arrange_set_ups([*unpacker.functions, *unpacker.classes], [])
+
+    def _arrange_set_ups(self, objects: Iterable[Any], differences: list[Difference]) -> None:
+        if differences := self._set_ups.arrange(objects, differences):
             self._stop(", ".join(list(dict.fromkeys(map(str, differences)))[:5]))
 
     def _sources(self, but: str) -> Iterator[str]:

@@ -6,6 +6,7 @@ hold it, and the training script's functions keep sharing their globals across p
 
 import contextlib
 import io
+import marshal
 import pickle
 import re
 import sys
@@ -33,6 +34,8 @@ class Packer:
     def __init__(self, reducer: Reducer = lambda _: NotImplemented) -> None:
         self.parts: list[bytes] = []
         self.mentioned: set[str] = set()  # the words in the names of modules that the parts need
+        self.seen: set[int] = set()  # the ids of what has been pickled
+        self.refer: Callable[[Any], Any] = lambda _: None  # to what `Unpacker.fetch` can give
         self._reducer = reducer
         self._large: dict[int, tuple[int, Any]] = {}  # by id; the value is kept so that ids last
 
@@ -70,8 +73,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file)
         self._packer, self._reducer = packer, reducer
 
-    def persistent_id(self, value: Any) -> int | None:
-        return self._packer.add_if_large(value)
+    def persistent_id(self, value: Any) -> Any:
+        self._packer.seen.add(id(value))
+        return self._packer.refer(value) or self._packer.add_if_large(value)
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, FunctionType):
@@ -82,6 +86,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._packer.mention(value.__name__)
         elif isinstance(value, CodeType):
             self._packer.mention(*value.co_names)  # what it imports is among them
+            return marshal.loads, (marshal.dumps(value),)  # cloudpickle would drop its file's name
         reduced = self._reducer(value)
         return super().reducer_override(value) if reduced is NotImplemented else reduced
 
@@ -136,7 +141,9 @@ class Unpacker:
         self.parts, self._python = parts, python
         self._large: dict[int, Any] = {}
         self.globals: dict[int, dict[str, Any]] = {}  # of the script, by their id in the trainer
-        self._classes: list[type] = []
+        self.classes: list[type] = []  # those that have come by value, and so the functions
+        self.functions: list[FunctionType] = []
+        self.fetch: Callable[[Any], Any]  # set by whoever has set the packer's `refer`
 
     def load(self, part: int) -> Any:
         value, named = _Unpickler(io.BytesIO(self.parts[part]), self).load()
@@ -151,7 +158,7 @@ class Unpacker:
     def find(self, module: str, name: str, find: Callable[[str, str], Any]) -> Any:
         if (module, name) == (__name__, _shared_globals.__name__):
             return self.globals.setdefault
-        if not module.startswith("cloudpickle."):
+        if not module.startswith(("cloudpickle.", "marshal")):
             return find(module, name)
         # Only what is sent by value needs cloudpickle, and another Python's bytecode crashes.
         if self._python != PYTHON:
@@ -163,19 +170,19 @@ class Unpacker:
         if name == "_class_setstate":
             return partial(self._fill_class_once, find(module, name))
         if name == "_function_setstate":
-            return partial(_fill_function_keeping_globals, find(module, name))
+            return partial(self._fill_function_keeping_globals, find(module, name))
         return find(module, name)
 
     def _fill_class_once(self, fill: Callable[..., Any], cls: type, state: Any) -> None:
-        if cls not in self._classes:
-            self._classes.append(cls)
+        if cls not in self.classes:
+            self.classes.append(cls)
             fill(cls, state)
 
-
-def _fill_function_keeping_globals(fill: Callable[..., Any], function: Any, state: Any) -> None:
-    before = dict(function.__globals__)
-    fill(function, state)
-    function.__globals__.update(before)
+    def _fill_function_keeping_globals(self, fill: Any, function: Any, state: Any) -> None:
+        before = dict(function.__globals__)
+        fill(function, state)
+        function.__globals__.update(before)
+        self.functions.append(function)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -185,8 +192,8 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(file)
         self._unpacker = unpacker
 
-    def persistent_load(self, part: int) -> Any:
-        return self._unpacker.load_large(part)
+    def persistent_load(self, key: Any) -> Any:
+        return (self._unpacker.load_large if type(key) is int else self._unpacker.fetch)(key)
 
     def find_class(self, module: str, name: str) -> Any:
         return self._unpacker.find(module, name, super().find_class)

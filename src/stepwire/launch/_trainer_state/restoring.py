@@ -4,6 +4,7 @@ It does its best and reports nothing, since `checking` has the last word.
 """
 
 import contextlib
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from stepwire.launch._trainer_state.anatomy import (
     ABSENT,
     Anatomy,
     Members,
+    bytes_of,
     contents,
     fill,
     has_identity,
@@ -48,42 +50,49 @@ class Restorer:
         self._libraries = libraries
         self.changes: dict[int, Change] = {}  # by the owner's id
         self._later: deque[tuple[Any, Node, Any]] = deque()
-        self._edits = 0
+        self._edits = self._failures = 0
         self.may_import = True  # or else it does without whatever could run the user's code
         self.forget_pairs()
 
-    def forget_pairs(self) -> None:
+    def forget_pairs(self, distrusted: Iterable[Any] = ()) -> None:
+        """`distrusted` are objects that have not taken their state, and are to be made anew."""
         self._paired: dict[Reference, Any] = {}
         self._taken: set[int] = set()
+        self._distrusted = {id(each): each for each in distrusted}
+        self.unpickled: set[int] = set()  # those that were, and are all that a pickle would give
 
-    def restore(self, owner: Any, table: int) -> None:
-        """Give a module or a dict the members with which that table begins."""
+    def restore(self, owner: Any, members: Members) -> None:
+        """Give a module or a dict these members of the trainer's."""
         self._libraries.update()
-        self._later.append((owner, self._snapshot[table, 0], None))
+        self._later.append((owner, Node(("module",), members, None), None))
         while self._later:
             with contextlib.suppress(Exception):
                 self._update(*self._later.popleft())
 
     def _update(self, owner: Any, node: Node, name: Any, is_new: bool = False) -> None:
-        edits, before = self._edits, self._anatomy.dissect(owner)[1]
-        wanted, failed = {}, False
+        kind = node.label[0]
+        before: Members = {}
+        if not (is_new and kind == "reduced"):  # compiled code can crash if it has no state yet
+            (kind, *_), before = self._anatomy.dissect(owner)
+        edits, failures, imports = self._edits, self._failures, len(sys.modules)
+        wanted, is_whole = {}, True
         for key, reference in node.members.items():
             mine = before.get(key, ABSENT)
             try:
                 value = mine if is_argument(key) else self._value_for(reference, mine, key)
             except Exception:
-                value, failed = mine, True
+                value, is_whole = mine, False
+                self._failures += 1
             if value is not ABSENT:
                 wanted[key] = value
-        (kind, *_), now = self._anatomy.dissect(owner)  # an import may have changed it meanwhile
-        kind = kind if node.label == ("module",) else node.label[0]
-        if kind == "reduced":  # its members are made anew each time
-            now = before
+        # An import may have changed it meanwhile. A reduction's members are new each time.
+        is_stale = len(sys.modules) != imports and kind != "reduced"
+        now = self._anatomy.dissect(owner)[1] if is_stale else before
         same = is_identical(
             wanted, now if kind == "dict" else {k: now[k] for k in wanted if k in now}
         )
         same = same and len(wanted) == len(now)
-        if (failed or not same) and not is_new:
+        if not (same and is_whole) and not is_new:
             self.changes.setdefault(id(owner), Change(owner, name, before))
         # A set's or a dict's hashes, and whatever a state stands for, follow a changed member.
         if not same or (self._edits != edits and kind in ("reduced", "set", "dict")):
@@ -92,6 +101,8 @@ class Restorer:
             if wanted.get(("digest",)) != now.get(("digest",)):
                 data = np.frombuffer(self._snapshot.unpacker.parts[node.source], owner.dtype)
                 _overwrite(owner, data.reshape(owner.shape))
+        if is_new and kind == "reduced" and self._distrusted and self._failures == failures:
+            self.unpickled.add(id(owner))
 
     def _value_for(self, reference: Any, mine: Any, name: Any) -> Any:
         if type(reference) is not tuple:
@@ -104,6 +115,7 @@ class Restorer:
             return _not_none(look_up(label[1], label[2], self.may_import))
         my_label, my_members = self._anatomy.dissect(mine)
         fits = my_label == label and (label[0] == "opaque" or self._is_free(mine))
+        fits = fits and not (label[0] == "reduced" and id(mine) in self._distrusted)
         if fits and label[0] == "array" and not mine.flags.writeable:
             fits = members.get(("digest",)) == my_members.get(("digest",))
         if label[0] in ("opaque", "large"):
@@ -123,7 +135,10 @@ class Restorer:
         if fits and ("state",) in members and not has_identity(mine):  # others may share it
             state = my_members.get(("state",), ABSENT)
             fits = self._value_for(members["state",], state, name) is state and self._edits == edits
-        value = self._pair(reference, mine if fits else self._make(node, arguments))
+        value = mine if fits else self._make(node, arguments)
+        if reference in self._paired:  # by way of an import
+            return self._paired[reference]
+        self._pair(reference, value)
         if label[0] in _LATER:
             self._later.append((value, node, name))
         elif not is_tuple:
@@ -146,13 +161,15 @@ class Restorer:
         unpacker, names = self._snapshot.unpacker, None
         if kind in ("tuple", "frozenset"):
             return (tuple if kind == "tuple" else frozenset)(contents(arguments))
+        if kind == "class" and type(source) is dict:  # one that was made by a function
+            references = *source.values(), node.members["__bases__"]
+            metaclass, slots, bases = (self._value_for(each, ABSENT, None) for each in references)
+            body = {"__module__": node.label[1]} | ({} if slots is None else {"__slots__": slots})
+            return metaclass(node.label[2], bases, body)
+        if kind == "class" and type(source) is int and self.may_import:
+            return unpacker.load(source)
         if kind == "class":
-            is_pickled = type(source) is int and self.may_import
-            return (
-                unpacker.load(source)
-                if is_pickled
-                else look_up(source[0], source[1], self.may_import)
-            )
+            return look_up(source[0], source[1], self.may_import)
         if kind == "function" and source:
             names = unpacker.globals.setdefault(source[0], {"__name__": source[1]})
             for submodule in source[2]:
@@ -196,6 +213,10 @@ def _not_none(value: Any) -> Any:
 def _overwrite(array: Any, data: Any) -> None:
     if is_locked := not array.flags.writeable:
         array.flags.writeable = True
-    np.asarray(array)[...] = data
+    plain = np.asarray(array)
+    if plain.dtype.names and plain.flags.c_contiguous and not plain.dtype.hasobject:
+        bytes_of(plain)[...] = bytes_of(data)  # with the padding between its fields
+    else:
+        plain[...] = data
     if is_locked:
         array.flags.writeable = False

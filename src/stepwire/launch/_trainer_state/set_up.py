@@ -9,7 +9,7 @@ set-up adds only what it does outside them, and the handles which belong to a pr
 import ast
 import copy
 import linecache
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -54,7 +54,8 @@ class Guard(NamedTuple):
     runs: ast.expr  # true if the block is to run
     block: list[ast.stmt]
     flags: set[str]  # the names that it tests and its function changes
-    stored: set[str]  # the names that the block changes
+    stored: set[str]  # the names that the block changes, itself or in the functions that it calls
+    takes_arguments: bool  # whether the block uses its function's, other than the test's and `self`
 
 
 class GuardedFunction:
@@ -71,7 +72,8 @@ class GuardedFunction:
             if isinstance(node, _FUNCTIONS)
             and min(each.lineno for each in [node, *node.decorator_list]) == code.co_firstlineno
         ]
-        self.guards = [guard for node in self._definitions for guard in _guards_in(node)]
+        others = [node for node in ast.walk(self._module) if isinstance(node, _FUNCTIONS)]
+        self.guards = [guard for node in self._definitions for guard in _guards_in(node, others)]
 
     def call_before(self, hooks: Sequence[tuple[Guard, Callable[..., None]]]) -> bool:
         """Call `hook(runs, block)` before each guard. False if its source is not its code's."""
@@ -106,8 +108,8 @@ def _blocks(node: Any) -> Iterator[list[ast.stmt]]:
                 yield from _blocks(each)
 
 
-def _guards_in(definition: Any) -> Iterator[Guard]:
-    changed = set().union(*map(_words, _changed_by(definition.body)))
+def _guards_in(definition: Any, others: list[Any]) -> Iterator[Guard]:
+    arguments = {each.arg for each in ast.walk(definition.args) if isinstance(each, ast.arg)}
     for holder in _blocks(definition):
         for at, statement in enumerate(holder):
             if not isinstance(statement, ast.If) or _calls(statement.test) - _PURE:
@@ -116,10 +118,23 @@ def _guards_in(definition: Any) -> Iterator[Guard]:
             otherwise = statement.orelse + holder[at + 1 :] * returns
             negated = ast.copy_location(ast.UnaryOp(ast.Not(), statement.test), statement.test)
             for runs, block in ((statement.test, statement.body), (negated, otherwise)):
-                if (flags := _words(statement.test) & changed) and _may_set_up(block):
-                    yield Guard(
-                        statement, runs, block, flags, set(map(_last_word, _changed_by(block)))
-                    )
+                reached, tested = _with_callees(block, others), _words(statement.test)
+                changed = set().union(*map(_words, _changed_by(definition.body + reached)))
+                if tested & changed and _may_set_up(block):
+                    stored = set(map(_last_word, _changed_by(reached)))
+                    used = arguments.intersection(set().union(*map(_words, block)))
+                    uses = bool(used - tested - {"self", "cls"})
+                    yield Guard(statement, runs, block, tested & changed, stored, uses)
+
+
+def _with_callees(block: list[ast.stmt], definitions: list[Any]) -> list[ast.stmt]:
+    """And the statements of the module's functions that have the names which those call."""
+    statements, left = list(block), list(definitions)
+    for statement in statements:
+        called = _calls(statement) - _PURE
+        statements += [each for node in left if node.name in called for each in node.body]
+        left = [node for node in left if node.name not in called]
+    return statements
 
 
 def _may_set_up(block: list[ast.stmt]) -> bool:
@@ -171,12 +186,15 @@ def _last_word(target: Any) -> str:
 
 
 def _call_of_hook(number: int, guard: Guard, definition: Any) -> list[ast.stmt]:
-    """The block becomes a function, so that its local variables and its `return` stay inside."""
+    """The block becomes a function, so that its `return` stays inside."""
     nodes = [node for block in _blocks(definition) for node in block]
-    scopes = [ast.unparse(node) for node in nodes if isinstance(node, (ast.Global, ast.Nonlocal))]
-    arguments = [each.arg for each in ast.walk(definition.args) if isinstance(each, ast.arg)]
-    copied = ", ".join(f"{name}={name}" for name in arguments)
-    text = f"def __block__({copied}): {'; '.join([*scopes, 'pass'])}\n"
+    declared = [node for node in nodes if isinstance(node, (ast.Global, ast.Nonlocal))]
+    # The variables that it assigns and that have a value already are its function's.
+    earlier = {each.arg for each in ast.walk(definition.args) if isinstance(each, ast.arg)}
+    earlier |= _variables(node for node in nodes if node.lineno < guard.block[0].lineno)
+    shared = (earlier & _variables(guard.block)).difference(*(node.names for node in declared))
+    scopes = [*map(ast.unparse, declared), *(f"nonlocal {name}" for name in sorted(shared))]
+    text = f"def __block__(): {'; '.join([*scopes, 'pass'])}\n"
     block, call = new = ast.parse(f"{text}{_HOOK}[{number}](lambda: 0, __block__)").body
     for node in (each for statement in new for each in ast.walk(statement)):
         ast.copy_location(node, guard.statement)
@@ -184,3 +202,12 @@ def _call_of_hook(number: int, guard: Guard, definition: Any) -> list[ast.stmt]:
     block.body += copy.deepcopy(own)  # type: ignore[attr-defined]
     call.value.args[0].body = copy.deepcopy(guard.runs)  # type: ignore[attr-defined]
     return new
+
+
+def _variables(statements: Iterable[ast.stmt]) -> set[str]:
+    """Those that plain assignments and loops bind."""
+    nodes = (node for statement in statements for node in ast.walk(statement))
+    binding = (node for node in nodes if isinstance(node, (ast.Assign, ast.AugAssign, ast.For)))
+    targets = (each for node in binding for each in getattr(node, "targets", None) or [node.target])  # type: ignore[union-attr]
+    names = (node for target in targets for node in ast.walk(target) if isinstance(node, ast.Name))
+    return {node.id for node in names if _is_store(node)}

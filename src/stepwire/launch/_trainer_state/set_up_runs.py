@@ -1,21 +1,29 @@
 """Decides which guards of `set_up` concern the values that were carried, and runs their blocks."""
 
 import contextlib
+import linecache
 import re
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from random import Random
+from types import BuiltinFunctionType, CellType, FunctionType, ModuleType
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from stepwire.launch._trainer_state.anatomy import ABSENT, ATOMS, Anatomy, is_identical
+from stepwire.launch._trainer_state.anatomy import ABSENT, Anatomy, is_identical
 from stepwire.launch._trainer_state.caches import MOST_SET_UPS, recall_of
 from stepwire.launch._trainer_state.checking import Difference
 from stepwire.launch._trainer_state.generators import keeping_generators
+from stepwire.launch._trainer_state.modules import SCRIPT_NAMES
+from stepwire.launch._trainer_state.plain_data import ATOMS
 from stepwire.launch._trainer_state.restoring import Change, Restorer
 from stepwire.launch._trainer_state.set_up import GuardedFunction
+
+_MOST_SURROUNDINGS = 2000
+_CODE = (type, FunctionType, BuiltinFunctionType, ModuleType)
 
 
 class _Flag:
@@ -49,7 +57,8 @@ class _SetUp(NamedTuple):
     tested: list[_Flag]
     missing: list[_Flag]
     stored: list[_Flag]
-    file: str
+    function: Any
+    takes_arguments: bool
     asked: set[Any]  # the inputs with which the guard has been reached
 
 
@@ -61,11 +70,12 @@ class SetUps:
         anatomy: Anatomy,
         restorer: Restorer,
         assigned: set[str],
-        sources: Callable[[str], Iterable[str]],
+        sources: Callable[[str], Iterator[str]],
     ) -> None:
         """`assigned` is by the script's top level. `sources` gives the user's code but one file."""
         self._anatomy, self._restorer = anatomy, restorer
         self._assigned, self._sources = assigned, sources
+        self.stop: Callable[[str], NoReturn]  # is given what cannot be run again
         self._flags: dict[int, list[_Flag]] = {}  # by their owner's id
         self._functions: list[FunctionType] = []
         self._selves: dict[str, list[Any]] = {}  # by module: its classes, and their instances
@@ -84,8 +94,8 @@ class SetUps:
         functions = self._functions if self._find_flags(differences) else new
         words = {flag.word for flags in self._flags.values() for flag in flags}
         for function in [each for each in functions if not words.isdisjoint(_words_of(each))]:
-            if flags := self._flags_near(function):
-                differences = self._guard(function, flags, differences)
+            if self._flags_near(function, set()):
+                differences = self._guard(function, differences)
         return differences
 
     def _find_flags(self, differences: list[Difference]) -> bool:
@@ -104,10 +114,11 @@ class SetUps:
             ] + [whole] * (kind in ("cell", "dict", "list", "set") and len(now) <= MOST_SET_UPS)
         return bool(new)
 
-    def _flags_near(self, function: FunctionType) -> list[_Flag]:
-        """Those that the words in its code lead to."""
-        words, home = _words_of(function) | {"__dict__", "contents"}, function.__module__
+    def _flags_near(self, function: FunctionType, words: set[str]) -> list[_Flag]:
+        """Those that these words, and the ones in its code, lead to."""
+        words, home = words | _words_of(function) | {"__dict__", "contents"}, function.__module__
         reached = [
+            function.__globals__,
             sys.modules.get(home),
             *(function.__closure__ or ()),
             *self._selves.get(home, ()),
@@ -122,15 +133,14 @@ class SetUps:
         flags = (flag for owner in reached for flag in self._flags.get(id(owner), ()))
         return [flag for flag in flags if flag.word in words]
 
-    def _guard(
-        self, function: FunctionType, flags: list[_Flag], differences: list[Difference]
-    ) -> list[Difference]:
+    def _guard(self, function: FunctionType, differences: list[Difference]) -> list[Difference]:
         guarded, hooks, made = GuardedFunction(function), [], []
         for guard in guarded.guards:
+            flags = self._flags_near(function, guard.stored)
             if tested := _named(flags, guard.flags - self._assigned):
                 stored = _named(flags, guard.stored)
                 missing = [flag for flag in stored if any(map(flag.is_on, differences))]
-                set_up = _SetUp(tested, missing, stored, function.__code__.co_filename, set())
+                set_up = _SetUp(tested, missing, stored, function, guard.takes_arguments, set())
                 hooks.append((guard, partial(self._run, set_up)))
                 made += missing
         if not hooks:
@@ -151,31 +161,68 @@ class SetUps:
         set_up.asked.add(asked)
         if runs() and not set(set_up.tested) & set(set_up.missing):  # it is about to run anyway
             return
-        handles = [flag for flag in set_up.stored if self._is_handle(flag, set_up.file)]
-        with self._taking_back(*_surroundings(block)) as has_drawn:
+        handles = [flag for flag in set_up.stored if self._is_handle(flag, set_up.function)]
+        # Such a block has made the value that it tests, and the client has the trainer's.
+        is_lazy = not (set_up.missing or handles) and any(map(_holds_data, set_up.tested))
+        with self._taking_back(*self._surroundings(block)) as has_drawn:
             for flag in set_up.tested:
                 flag.write(flag.own)
             if not runs():
                 return
-            block()
+            if set_up.takes_arguments and not is_lazy:
+                self._check_arguments(set_up.function)
+            with contextlib.suppress(*[Exception] * is_lazy):  # it may lack the script's arguments
+                block()
             for flag in set_up.tested:
                 flag.own = flag.read()
             kept = [(flag, flag.read()) for flag in set_up.missing + handles * (not has_drawn())]
         for flag, value in kept:
             flag.write(value)
 
+    def _check_arguments(self, function: FunctionType) -> None:
+        """If the script has called it with arguments, nobody knows them here."""
+        call = re.compile(rf"(?<!def )\b{function.__name__}\(\s*[^\s)]")
+        is_in_script = function.__module__ in SCRIPT_NAMES
+        if (
+            not is_in_script
+            and function.__name__[:2] != "__"
+            and call.search(next(self._sources("")))
+        ):
+            name = f"{function.__module__}.{function.__qualname__}"
+            self.stop(f"{name} (the script has run its set-up with arguments of its own)")
+
+    def _surroundings(self, block: Any) -> list[Any]:
+        """Its variables, and the nearest of the objects that they lead to, such as its env's."""
+        reached, seen = list(block.__closure__ or ()), set()
+        for owner in reached:
+            for member in self._anatomy.dissect(owner)[1].values():
+                is_data = type(member) not in ATOMS and not isinstance(member, _CODE)
+                if is_data and id(member) not in seen and len(reached) < _MOST_SURROUNDINGS:
+                    seen.add(id(member))
+                    reached.append(member)
+        changeable = (list, dict, set, deque, CellType, np.ndarray, np.random.BitGenerator, Random)
+        return [each for each in reached if isinstance(each, changeable)]
+
     @contextlib.contextmanager
     def _taking_back(self, *others: Any) -> Iterator[Callable[[], bool]]:
         with self._restorer.undoing(others), keeping_generators() as has_drawn:
             yield has_drawn
 
-    def _is_handle(self, flag: _Flag, file: str) -> bool:
+    def _is_handle(self, flag: _Flag, function: FunctionType) -> bool:
         """A number in the place of None or -1, which no other code of the user's assigns."""
         was_unset = flag.own is None or (type(flag.own) is int and flag.own == -1)
         if not was_unset or type(flag.read()) is not int:
             return False
-        assigns = re.compile(rf"(?<!self)\.{flag.key}\s*=[^=]|['\"]{flag.key}['\"]\s*[,\]]")
-        return not any(map(assigns.search, self._sources(file)))
+        file = function.__code__.co_filename
+        at_home = re.findall(
+            rf"\b{flag.key}\s*=(?!=)\s*(?!\s|None|-1\b)", "".join(linecache.getlines(file))
+        )
+        elsewhere = re.compile(rf"(?<!self)\.{flag.key}\s*=[^=]|['\"]{flag.key}['\"]\s*[,\]]")
+        return len(at_home) < 2 and not any(map(elsewhere.search, self._sources(file)))
+
+
+def _holds_data(flag: _Flag) -> bool:
+    return type(flag.read()) not in ATOMS and flag.key is not None
 
 
 def _word(key: Any) -> Any:
@@ -200,11 +247,3 @@ def _captured(function: Any) -> list[Any]:
         with contextlib.suppress(ValueError):  # an empty one
             values.append(cell.cell_contents)
     return values
-
-
-def _surroundings(block: Any) -> list[Any]:
-    """The generators that it may draw on, such as its env's, and the attributes of its objects."""
-    objects = [*(block.__defaults__ or ()), *_captured(block)]
-    attributes = [names for each in objects if type(names := getattr(each, "__dict__", 0)) is dict]
-    objects += [value for names in attributes for value in names.values()]
-    return attributes + [e.bit_generator for e in objects if type(e) is np.random.Generator]

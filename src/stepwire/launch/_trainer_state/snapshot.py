@@ -4,6 +4,7 @@ The trainer cannot know what its script has changed, so it records everything, a
 what differs. An atom stands for itself, and any other object is a `Node` behind a reference.
 """
 
+import enum
 import logging
 import marshal
 import sys
@@ -15,7 +16,6 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from stepwire.launch._trainer_state.anatomy import (
-    ATOMS,
     Anatomy,
     Label,
     Members,
@@ -24,11 +24,13 @@ from stepwire.launch._trainer_state.anatomy import (
 )
 from stepwire.launch._trainer_state.modules import SCRIPT_NAMES, LibraryGlobals, is_at
 from stepwire.launch._trainer_state.packing import LARGE, Packer, Unpacker
+from stepwire.launch._trainer_state.plain_data import ATOMS, PIECE
 
 Reference = tuple[int, int]  # the number of a table, and the object's id in the trainer
 # Of a module that the env is not known to import: the members that are recorded, and the size up
 # to which an array is at least compared. So the trainer's data sets stay out of the clients.
 _FEW_MEMBERS, _MOST_COMPARED = 20_000, 256 << 20
+_MOST_MEMBERS = 20_000_000  # of any module, since an object may make new ones as it is read
 
 
 class Node(NamedTuple):
@@ -46,18 +48,52 @@ class Recorder:
         self._libraries.update()
         self._references: dict[int, tuple[Reference, Any]] = {}  # the value is kept so ids last
         self._waiting: deque[Any] = deque()
+        self._whole: dict[int, Any] = {}  # the nodes of the tables that have no limit
         self.tables: list[int] = []  # their parts
 
     def record(self, members: Members, whole: bool = True, fresh: Any = None) -> int:
         """Returns the number of a new table. `fresh` is recorded even if a library holds it."""
-        self._room = sys.maxsize if whole else _FEW_MEMBERS
+        self._room = _MOST_MEMBERS if whole else _FEW_MEMBERS
         table: dict[int, Any] = {0: (("module",), self._refer_to(members), None)}
         while self._waiting:
             value = self._waiting.popleft()
             name = self._name_of(value, by_holder=value is not fresh)
             table[id(value)] = (("named", *name), {}, None) if name else self._node(value, whole)
+        self._whole.update(table if whole else ())
         self.tables.append(self._packer.add_bytes(marshal.dumps(table)))
         return len(self.tables) - 1
+
+    def has_any(self, ids: set[int]) -> bool:
+        return any(
+            self.reference_to(self._references[n][1]) for n in ids & self._whole.keys() - {0}
+        )
+
+    def reference_to(self, value: Any) -> Reference | None:
+        """If a factory that holds it should get the modules' own object, in place of a copy."""
+        if id(value) not in self._whole or not self._is_copied(value):
+            return None
+        if not has_identity(value) and self._whole[id(value)][0][0] != "object":
+            return None
+        reached = {id(value): value}
+        waiting = [value]
+        for each in waiting:
+            label, members, _ = self._whole[id(each)]
+            if label[0] in ("opaque", "large"):  # such as a Queue, which only a pickle can share
+                return None
+            for _, identity in (one for one in members.values() if type(one) is tuple):
+                member = self._references[identity][1]
+                if identity not in reached and self._is_copied(member):
+                    reached[identity] = member
+                    waiting.append(member)
+        return self._references[id(value)][0]
+
+    def _is_copied(self, value: Any) -> bool:
+        """By a pickle, which finds a module's definitions by name and tracks the script's."""
+        kind = self._whole[id(value)][0][0]
+        if kind in ("class", "function"):
+            home = value.__module__
+            return home not in SCRIPT_NAMES and not is_at(home, value.__qualname__, value)
+        return bool(kind != "named")
 
     def _refer_to(self, members: Members) -> Members:
         for value in members.values():
@@ -90,7 +126,7 @@ class Recorder:
         if self._room < 0 or size > _MOST_COMPARED:
             return ("large",), {}, None
         label, members = self._anatomy.dissect(value)
-        self._room -= len(members) + len(members.get(("atoms",), b"")) // 64
+        self._room -= len(members) + len(members.get(PIECE, b"")) // 64
         source: Any = None
         if label[0] == "array" and ("digest",) in members and size < LARGE:
             source = self._packer.add_bytes(bytes_of(value).tobytes())
@@ -107,6 +143,8 @@ class Recorder:
         home = kind.__module__
         if home not in SCRIPT_NAMES and is_at(home, kind.__qualname__, kind):
             return home, kind.__qualname__
+        if home not in SCRIPT_NAMES and not issubclass(kind, enum.Enum):
+            return self._refer_to({0: type(kind), 1: vars(kind).get("__slots__", None)})
         try:
             return self._packer.add(kind)
         except Exception:  # a client that has no such class of its own will say so

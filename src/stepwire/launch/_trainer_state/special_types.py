@@ -1,5 +1,6 @@
 """The types of Python, numpy and torch that `pickle` cannot take apart, or would copy wrongly."""
 
+import contextlib
 import contextvars
 import ctypes
 import gc
@@ -14,6 +15,7 @@ import weakref
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from stepwire.launch._trainer_state import caches
 
@@ -22,6 +24,7 @@ _BOUND_PACKAGES = frozenset(
     [
         "asyncio",
         "concurrent",
+        "loguru",
         "mmap",
         "multiprocessing",
         "selectors",
@@ -45,7 +48,10 @@ def bound_to_process(value: Any) -> tuple[str, ...] | None:
     if kind is np.memmap and value.filename:
         return "opaque", "numpy.memmap", f"{value.filename} {value.offset} {value.shape}"
     if issubclass(kind, _BOUND) or str(kind.__module__).partition(".")[0] in _BOUND_PACKAGES:
-        shown = without_addresses(value) if kind.__name__ == "Synchronized" else ""
+        is_shared = kind.__module__ == "multiprocessing.sharedctypes" and hasattr(value, "get_obj")
+        shown = _digest_of_memory(value.get_obj()) if is_shared else ""
+        with contextlib.suppress(Exception):  # an open database's
+            shown = str(object.__getattribute__(value, "total_changes"))
         return "opaque", f"{kind.__module__}.{kind.__name__}", shown
     return None
 
@@ -67,10 +73,19 @@ def visible_part(value: Any) -> tuple[str, dict[Any, Any]]:
         return f"{value.__qualname__} at {frame.f_lasti}", dict(frame.f_locals)
     if type(value) is contextvars.ContextVar:
         return value.name, {"value": value.get(None)}
-    try:
+    if (torch := sys.modules.get("torch")) and type(value) is torch._C.ScriptModule:
+        return "", dict(
+            [*torch._C.ParameterDict(value).items(), *torch._C.BufferDict(value).items()]
+        )
+    with contextlib.suppress(Exception):
+        return _digest_of_memory(value.get_buffer() if hasattr(value, "get_buffer") else value), {}
+    with contextlib.suppress(Exception):
         return without_addresses(value), {}
-    except Exception:
-        return "", {}
+    return "", {}
+
+
+def _digest_of_memory(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(memoryview(value).tobytes())
 
 
 def reduction_of(value: Any) -> Any:
@@ -102,6 +117,9 @@ def reduction_of(value: Any) -> Any:
         offset = value.ctypes.data - root.ctypes.data
         layout = value.shape, value.dtype, offset, value.strides, value.flags.writeable
         return _view, (kind, root, *layout)
+    if torch and issubclass(kind, torch.Tensor) and value.is_leaf and value.grad is not None:
+        make, arguments, *rest = value.__reduce_ex__(4)
+        return _with_gradient, (make, arguments, value.grad), *rest
     # torch's own reduction holds an address, and does not show which tensors share their memory.
     if torch and kind is torch.TypedStorage:
         return _typed_storage, (value._untyped_storage, value.dtype)
@@ -125,6 +143,12 @@ def _view(kind: Any, root: Any, shape: Any, dtype: Any, offset: int, *rest: Any)
 
 def _lock(reentrant: bool) -> Any:
     return threading.RLock() if reentrant else threading.Lock()
+
+
+def _with_gradient(make: Any, arguments: Any, gradient: Any) -> Any:
+    tensor = make(*arguments)
+    tensor.grad = gradient
+    return tensor
 
 
 def _typed_storage(untyped: Any, dtype: Any) -> Any:
