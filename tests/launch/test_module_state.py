@@ -5,6 +5,7 @@ import os
 import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from stepwire import BridgeError, BridgeServer
@@ -269,10 +270,10 @@ class Native:
 
 NATIVE, LEVEL, FEED = Native(), contextvars.ContextVar("level"), (n for n in range(9))
 FILE, SHARED = open(__file__), multiprocessing.Value("i", 0)
-SIZE = 1
+SIZES = [1]
 
 def make():
-    return Counter(SIZE)
+    return Counter(int(SIZES[0]))
 """
 UNSEEN = {
     "NATIVE.gravity": lambda held: setattr(held.NATIVE, "gravity", 2),
@@ -283,10 +284,11 @@ UNSEEN = {
 }
 
 
-def test_what_belongs_to_a_process_is_its_own_until_the_script_has_changed_it(write):
+def test_what_belongs_to_a_process_is_its_own_until_the_script_has_changed_it(write, tmp_path):
     write(held=HELD)
     held = importlib.import_module("held")
-    held.SIZE = 5
+    np.save(tmp_path / "sizes.npy", [4, 5])
+    held.SIZES = np.load(tmp_path / "sizes.npy", mmap_mode="r")[1:]
     with BridgeServer(1, launcher=Local(held.make)) as server:
         assert server.call("get", "length") == [5]
     for change in UNSEEN.values():

@@ -162,6 +162,19 @@ SET_UPS = {
             return TABLE.tolist()
         seen = table
     """,
+    "one_instance": """
+        class Single(type):
+            made = {}
+            def __call__(cls, *arguments):
+                if cls not in cls.made:
+                    cls.made[cls] = super().__call__(*arguments)
+                return cls.made[cls]
+        class Settings(metaclass=Single):
+            def __init__(self, gravity=9.8):
+                outside("one_instance")
+                self.gravity = gravity
+        seen = lambda: Settings().gravity
+    """,
     "own_setter": """
         level = None
         def set_level(new):
@@ -205,6 +218,7 @@ def test_each_form_of_set_up_gives_the_in_process_result(write, monkeypatch):
     monkeypatch.setattr("json.set_up", [], raising=False)
     write(probed=ENV, **{f"{n}_sim": PRELUDE + textwrap.dedent(s) for n, s in SET_UPS.items()})
     probed = importlib.import_module("probed")
+    probed.one_instance_sim.Settings(3.7)
     probed.lazy_sim.table(3), probed.own_setter_sim.set_level(5)
     probed.make()
     probed.flag_sim.size = probed.state_dict_sim.STATE["scale"] = 5
@@ -212,7 +226,7 @@ def test_each_form_of_set_up_gives_the_in_process_result(write, monkeypatch):
     probed.setting_sim.PORT = 81
     with BridgeServer(2, launcher=Local(probed.make, 1)) as server:
         assert server.call("get", "seen") == [probed.make().seen for _ in range(2)]
-    assert len(sys.modules["json"].set_up) == 13
+    assert len(sys.modules["json"].set_up) == 14
 
 
 def test_a_set_up_that_the_script_gave_arguments_stops_the_start(write, spawn, tmp_path):

@@ -110,7 +110,8 @@ def _handle(fields: dict[str, Any], loggers: list[str]) -> list[tuple[str, str]]
     `loggers` are those that the record passes in the client.
     """
     record, found = logging.makeLogRecord(fields), []
-    wanted = logging.getLogger(record.name).filter(record)
+    origin = logging.getLogger(record.name)
+    wanted = not origin.disabled and origin.filter(record)
     for name in loggers:
         logger = logging.getLogger(name)
         for handler in list(logger.handlers):

@@ -55,17 +55,17 @@ class RemoteConsole:
 
     def _log(self, logger: Any, record: logging.LogRecord) -> None:
         """A handler that the trainer has too is left out here, or it would be written twice."""
+        if record.name == "stepwire" and record.levelno < logging.WARNING:
+            return  # the server logs for itself that a client has joined, and the like
         chain = []
         found: list[list[str]] = []
         while logger:
             chain.append(logger)
             logger = logger.propagate and logger.parent
-        # The server logs for itself that a client has joined, and the like.
-        if record.name != "stepwire" or record.levelno >= logging.WARNING:
-            try:
-                found = self._ask("log", _fields(record), [each.name for each in chain]) or []
-            except Exception:  # such as arguments that do not fit the message
-                logging.Handler().handleError(record)
+        try:
+            found = self._ask("log", _fields(record), [each.name for each in chain]) or []
+        except Exception:  # such as arguments that do not fit the message
+            logging.Handler().handleError(record)
         own = [(each.name, h) for each in chain for h in each.handlers if h not in self._inherited]
         handlers = [handler for name, handler in own if [name, destination(handler)] not in found]
         for handler in handlers if own or found else filter(None, [logging.lastResort]):

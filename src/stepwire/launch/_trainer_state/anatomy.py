@@ -95,7 +95,8 @@ class Anatomy:
         label, members = (str(kind.__module__), kind.__qualname__), {}
         owns = hasattr(kind, "__del__") and kind is not types.GeneratorType
         slots = None if owns else self._slots_of(kind)
-        if slots is not None or self.is_users(kind.__module__) or issubclass(kind, np.ndarray):
+        is_array = issubclass(kind, np.ndarray) and kind is not np.memmap
+        if slots is not None or is_array or self.is_users(kind.__module__):
             with contextlib.suppress(AttributeError):
                 members["__dict__"] = object.__getattribute__(value, "__dict__")
         if owns:  # a copy would free it a second time

@@ -200,6 +200,11 @@ def _call_of_hook(number: int, guard: Guard, definition: Any) -> list[ast.stmt]:
         ast.copy_location(node, guard.statement)
     own = [each for each in guard.block if not isinstance(each, (ast.Global, ast.Nonlocal))]
     block.body += copy.deepcopy(own)  # type: ignore[attr-defined]
+    for node in ast.walk(block):  # without arguments, `super()` would look for the block's own
+        if isinstance(node, ast.Call) and ast.unparse(node) == "super()":
+            first = [*definition.args.posonlyargs, *definition.args.args][0].arg
+            names = (ast.Name(name, ast.Load()) for name in ("__class__", first))
+            node.args = [ast.copy_location(name, node) for name in names]
     call.value.args[0].body = copy.deepcopy(guard.runs)  # type: ignore[attr-defined]
     return new
 

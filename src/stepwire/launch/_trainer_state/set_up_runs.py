@@ -222,7 +222,7 @@ class SetUps:
 
 
 def _holds_data(flag: _Flag) -> bool:
-    return type(flag.read()) not in ATOMS and flag.key is not None
+    return type(flag.owner) is dict if flag.key is None else type(flag.read()) not in ATOMS
 
 
 def _word(key: Any) -> Any:

@@ -45,7 +45,7 @@ def bound_to_process(value: Any) -> tuple[str, ...] | None:
     if issubclass(kind, io.IOBase) and kind not in (io.StringIO, io.BytesIO):
         is_read = not value.closed and getattr(value, "mode", "") in ("r", "rb")
         return "opaque", "file", f"{value.name} at {_position(value)}" if is_read else ""
-    if kind is np.memmap and value.filename:
+    if kind is np.memmap and value.mode == "c":  # its changes are in no file
         return "opaque", "numpy.memmap", f"{value.filename} {value.offset} {value.shape}"
     if issubclass(kind, _BOUND) or str(kind.__module__).partition(".")[0] in _BOUND_PACKAGES:
         is_shared = kind.__module__ == "multiprocessing.sharedctypes" and hasattr(value, "get_obj")
@@ -117,6 +117,9 @@ def reduction_of(value: Any) -> Any:
         offset = value.ctypes.data - root.ctypes.data
         layout = value.shape, value.dtype, offset, value.strides, value.flags.writeable
         return _view, (kind, root, *layout)
+    if kind is np.memmap and value.filename:
+        mode, order = value.mode.replace("w", "r"), "F" if value.flags.fnc else "C"
+        return kind, (str(value.filename), value.dtype, mode, value.offset, value.shape, order)
     if torch and issubclass(kind, torch.Tensor) and value.is_leaf and value.grad is not None:
         make, arguments, *rest = value.__reduce_ex__(4)
         return _with_gradient, (make, arguments, value.grad), *rest
