@@ -175,6 +175,15 @@ SET_UPS = {
                 self.gravity = gravity
         seen = lambda: Settings().gravity
     """,
+    "no_set_up": """
+        best = 0
+        def seen(score=5):
+            global best
+            if score > best:
+                best = score
+                if score == 5:
+                    outside("a new record")
+    """,
     "own_setter": """
         level = None
         def set_level(new):
@@ -218,7 +227,7 @@ def test_each_form_of_set_up_gives_the_in_process_result(write, monkeypatch):
     monkeypatch.setattr("json.set_up", [], raising=False)
     write(probed=ENV, **{f"{n}_sim": PRELUDE + textwrap.dedent(s) for n, s in SET_UPS.items()})
     probed = importlib.import_module("probed")
-    probed.one_instance_sim.Settings(3.7)
+    probed.one_instance_sim.Settings(3.7), probed.no_set_up_sim.seen(9)
     probed.lazy_sim.table(3), probed.own_setter_sim.set_level(5)
     probed.make()
     probed.flag_sim.size = probed.state_dict_sim.STATE["scale"] = 5

@@ -112,7 +112,7 @@ def _guards_in(definition: Any, others: list[Any]) -> Iterator[Guard]:
     arguments = {each.arg for each in ast.walk(definition.args) if isinstance(each, ast.arg)}
     for holder in _blocks(definition):
         for at, statement in enumerate(holder):
-            if not isinstance(statement, ast.If) or _calls(statement.test) - _PURE:
+            if not isinstance(statement, ast.If) or not _may_test_a_flag(statement.test):
                 continue
             returns = isinstance(statement.body[-1], ast.Return)
             otherwise = statement.orelse + holder[at + 1 :] * returns
@@ -135,6 +135,17 @@ def _with_callees(block: list[ast.stmt], definitions: list[Any]) -> list[ast.stm
         statements += [each for node in left if node.name in called for each in node.body]
         left = [node for node in left if node.name not in called]
     return statements
+
+
+def _may_test_a_flag(test: ast.expr) -> bool:
+    """Not if it could have effects, or if it weighs two values, as `score > best` does."""
+    weighs = any(
+        isinstance(node.ops[0], (ast.Lt, ast.LtE, ast.Gt, ast.GtE))
+        and all(map(_words, [node.left, *node.comparators]))
+        for node in ast.walk(test)
+        if isinstance(node, ast.Compare)
+    )
+    return not (weighs or _calls(test) - _PURE)
 
 
 def _may_set_up(block: list[ast.stmt]) -> bool:

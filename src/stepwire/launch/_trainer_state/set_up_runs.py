@@ -156,7 +156,7 @@ class SetUps:
     def _run(self, set_up: _SetUp, runs: Any, block: Any) -> None:
         inputs = [each if type(each) in ATOMS else type(each) for each in _captured(runs)]
         asked = *inputs, *(id(each) for each in _captured(block) if callable(each))
-        if asked in set_up.asked:
+        if asked in set_up.asked or len(set_up.asked) > MOST_SET_UPS:
             return
         set_up.asked.add(asked)
         if runs() and not set(set_up.tested) & set(set_up.missing):  # it is about to run anyway
