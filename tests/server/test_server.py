@@ -81,9 +81,11 @@ def test_a_client_that_leaves_before_the_run_frees_its_slots(link, closing, clie
 
 
 def test_a_surplus_client_and_a_misfit_are_told_to_stop_and_the_run_goes_on(link, closing, client):
-    server = closing(BridgeServer(1, listen=address(link), launcher=Threads(Counter)))
+    # Off Linux, only a token lets a client that was started by hand speak to a launcher's run.
+    server = closing(BridgeServer(1, listen=address(link), launcher=Threads(Counter), token="ours"))
     server.reset()
-    surplus, misfit = (client(env, server.addresses[0]) for env in (COUNTER, "CartPole-v1"))
+    where, envs = server.addresses[0], (COUNTER, "CartPole-v1")
+    surplus, misfit = (client(env, where, STEPWIRE_TOKEN="ours") for env in envs)
     assert surplus.wait() == 0
     assert "none of its 1 slots is free" in surplus.stdout.read()
     assert misfit.wait() == 1
