@@ -74,7 +74,7 @@ def replacement(make: Any, count: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--envs", type=int, default=8)
     parser.add_argument("--only", default="", help="a pattern for the names of our contenders")
     parser.add_argument("--trial", help=argparse.SUPPRESS)

@@ -5,6 +5,7 @@ Its owner asks for a child by writing a place and a turn to a pipe. All else goe
 
 import atexit
 import contextlib
+import ctypes
 import gc
 import os
 import select
@@ -12,9 +13,11 @@ import signal
 import struct
 import subprocess
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NoReturn
 
 from stepwire._processes import lookup
@@ -133,10 +136,11 @@ def serve(owner: int, orders: int, descriptor: int, prepare: Callable[[Board], N
         if board is None:
             prepare(board := Board(descriptor))
             signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no supervisor is left a zombie
+            _flush()
             gc.freeze()  # or a child's collector would write to, and so copy, every page
         report, template = Report(board, *_ORDER.unpack(order)), os.getpid()
         try:
-            if not _fork():
+            if not _fork_supervisor():
                 os.close(orders)
                 supervise(owner, GRACE, report)
                 return report
@@ -161,6 +165,23 @@ def _fork() -> int:
         # who has asked for a fork.
         warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
         return os.fork()
+
+
+def _fork_supervisor() -> int:
+    """Without Python's fork hooks, which take a tenth of a quick start, if no thread needs them.
+
+    A supervisor uses nothing that they renew, and they all run when it forks its child.
+    """
+    if threading.active_count() > 1:
+        return _fork()
+    if (pid := _c_library().fork()) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(pid)
+
+
+@cache
+def _c_library() -> Any:
+    return ctypes.PyDLL(None, use_errno=True)  # whose calls keep the interpreter's lock
 
 
 def _flush() -> None:

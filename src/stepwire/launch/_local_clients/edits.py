@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from itertools import takewhile
-from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -47,7 +46,8 @@ class ImportRecord:
         if not os.path.isfile(spec.origin):
             return
         key = xxhash.xxh3_64_intdigest(os.fsencode(spec.origin))
-        content = xxhash.xxh3_64_intdigest(Path(spec.origin).read_bytes())
+        with open(spec.origin, "rb", buffering=0) as file:
+            content = xxhash.xxh3_64_intdigest(file.read())
         if self._earlier.get(key, content) != content:
             self._on_change(spec.origin)
         offset = len(self._recorded) * _RECORD.size
