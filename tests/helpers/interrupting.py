@@ -7,6 +7,7 @@ import sys
 import threading
 from pathlib import Path
 
+from stepwire.server._interrupts import Interrupts
 from tests.helpers.support import until
 
 
@@ -42,10 +43,12 @@ def interrupted_at(line, action, *arguments, times=1):
 
 @contextlib.contextmanager
 def ctrl_c_once(path):
-    """SIGINT comes as soon as a `Troubled` env has frozen at that path."""
+    """SIGINT comes once a `Troubled` env has frozen at that path, and a bridge waits for it."""
 
     def press():
         until(Path(path).exists)
+        # It may have frozen before the block has got as far as the call that is to be interrupted.
+        until(lambda: isinstance(signal.getsignal(signal.SIGINT), Interrupts))
         os.kill(os.getpid(), signal.SIGINT)
 
     pressing = threading.Thread(target=press)
