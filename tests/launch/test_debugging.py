@@ -80,6 +80,10 @@ from stepwire.launch import Local
 from tests.helpers.envs import Counter
 
 class Stopping(Counter):
+    def reset(self, **arguments):
+        import pdb  # now, while no short timeout is running
+        return super().reset(**arguments)
+
     def step(self, action):
         answer = 6 * int(action[0])
         breakpoint()
@@ -88,7 +92,7 @@ class Stopping(Counter):
 launcher = Local(Stopping, 2, start_method=eval(sys.argv[1]))
 with BridgeServer(2, launcher=launcher) as server:
     server.reset()
-    server._options.step_timeout = server._options.timeout = 1.0
+    server._options.step_timeout = server._options.timeout = 2.0
     print("stepped", server.step([[7], [8]]).observations.tolist())
 """
 
@@ -119,7 +123,7 @@ def test_breakpoints_take_turns_at_the_trainer_s_terminal_and_no_timeout_runs(st
     os.close(terminal)
     try:
         answers = set()
-        for pause in (1.5, 0):  # longer than both timeouts
+        for pause in (2.5, 0):  # longer than both timeouts
             assert read_until("(Pdb) ").count("(Pdb) ") == 1
             os.write(
                 keyboard, f"import time; time.sleep({pause}); print(f'={{answer}}=')\n".encode()
