@@ -36,6 +36,7 @@ _BOUND_PACKAGES = frozenset(
     ]
 )
 _BOUND = (ctypes.CDLL, logging.Handler, threading.Thread, weakref.finalize)
+_C_DATA: Any = ctypes.Array.__base__
 _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
 
 
@@ -78,7 +79,10 @@ def visible_part(value: Any) -> tuple[str, dict[Any, Any]]:
             [*torch._C.ParameterDict(value).items(), *torch._C.BufferDict(value).items()]
         )
     with contextlib.suppress(Exception):
-        return _digest_of_memory(value.get_buffer() if hasattr(value, "get_buffer") else value), {}
+        if not isinstance(value, _C_DATA):  # which has come here because it holds an address
+            return _digest_of_memory(
+                value.get_buffer() if hasattr(value, "get_buffer") else value
+            ), {}
     with contextlib.suppress(Exception):
         return without_addresses(value), {}
     return "", {}
