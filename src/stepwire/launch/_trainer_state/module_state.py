@@ -207,6 +207,7 @@ class ModuleCarrier:
         return self._checker.settled[reference]
 
     def _finish_batch(self) -> None:
+        self._restorer.finish()
         differences, pairs = self._checker.check(self._batch)
         if differences:  # a value may have needed a module that was only half imported
             mendable = [each for each in differences if not each.is_hopeless]

@@ -58,6 +58,7 @@ class Restorer:
         """`distrusted` are objects that have not taken their state, and are to be made anew."""
         self._paired: dict[Reference, Any] = {}
         self._taken: set[int] = set()
+        self._unfinished: list[tuple[Any, Node, Any]] = []
         self._distrusted = {id(each): each for each in distrusted}
         self.unpickled: set[int] = set()  # those that were, and are all that a pickle would give
 
@@ -65,6 +66,15 @@ class Restorer:
         """Give a module or a dict these members of the trainer's."""
         self._libraries.update()
         self._later.append((owner, Node(("module",), members, None), None))
+        self._work_off()
+
+    def finish(self) -> None:
+        """Fill what had to wait for a half-imported module. An import may have kept hold of it."""
+        self._later += self._unfinished
+        self._unfinished = []
+        self._work_off()
+
+    def _work_off(self) -> None:
         while self._later:
             with contextlib.suppress(Exception):
                 self._update(*self._later.popleft())
@@ -85,6 +95,8 @@ class Restorer:
                 self._failures += 1
             if value is not ABSENT:
                 wanted[key] = value
+        if not is_whole and kind in _LATER:
+            self._unfinished.append((owner, node, name))
         # An import may have changed it meanwhile. A reduction's members are new each time.
         is_stale = len(sys.modules) != imports and kind != "reduced"
         now = self._anatomy.dissect(owner)[1] if is_stale else before
