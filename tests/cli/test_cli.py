@@ -141,6 +141,7 @@ def test_status_in_a_terminal_is_live_until_the_run_ends(closing):
         finally:
             server.close()
         until(lambda: shows(rb"The run has ended"))
+        process.wait()  # before the terminal closes, since the line's end may be yet to come
     os.close(theirs)
     assert process.returncode == 0
 
