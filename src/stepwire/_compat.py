@@ -1,4 +1,4 @@
-"""Everything that differs between Gymnasium 0.29, 1.0 and later versions."""
+"""Everything that differs between the versions of Gymnasium, and of numpy."""
 
 import platform
 from collections.abc import Sequence
@@ -87,6 +87,16 @@ def discrete(n: int, start: int, dtype: np.dtype[Any]) -> spaces.Space[Any]:
 def workers_have(env: Any, name: str) -> list[bool] | None:
     """Whether each env of an AsyncVectorEnv has the attribute. 0.29 has no safe way to ask."""
     return None if OLD else list(env.call("has_wrapper_attr", name))
+
+
+def set_seed_sequence(bits: Any, sequence: np.random.SeedSequence) -> None:
+    """In place, and without changing its state. Before numpy 2, only the constructor can."""
+    state = bits.state
+    if np.__version__.startswith("1."):
+        bits.__init__(sequence)
+        bits.state = state
+    else:
+        bits.__setstate__((state, sequence))
 
 
 def running_mean_std(shape: tuple[int, ...]) -> Any:

@@ -14,6 +14,7 @@ import gymnasium
 from stepwire._client.apis.adapting import adapt
 from stepwire._client.apis.layers import has_agents, wrappers_of
 from stepwire._client.apis.parallel import agents_of
+from stepwire._client.fingerprints.shared import SharedState
 from stepwire._client.launched import making_slot
 from stepwire._errors import BridgeError
 from stepwire._wire.layout import Layout
@@ -30,6 +31,31 @@ def check_source(env: Any) -> None:
             "env must be a Gymnasium id, 'module:factory', a callable that makes an env, "
             f"or a list of such callables, not {printable(repr(env), 100)}"
         )
+
+
+class Origin:
+    """Where a client's envs come from. It owns what is known of the state that they share."""
+
+    def __init__(
+        self, source: EnvSource, kwargs: Mapping[str, Any], first_slot: int | None
+    ) -> None:
+        self._source, self._kwargs, self._first_slot = source, kwargs, first_slot
+        self.shared = SharedState()
+
+    def make(self, count: int | None) -> Any:
+        """A list of envs, or one vector env."""
+        with self.shared.making():
+            return make_envs(self._source, count, self._kwargs, self._first_slot)
+
+    def make_again(self, old: Any, number: int, offset: int) -> Any:
+        """A successor for the env with that number, whose first slot has that offset."""
+        source = self._source
+        if not (isinstance(source, str) or callable(source)):
+            source = source[number]
+        slot = None if self._first_slot is None else self._first_slot + offset
+        (env,) = make_envs(source, None, self._kwargs, slot)
+        (_check_agents if has_agents(old) else _check_spaces)([old, env])
+        return env
 
 
 def make_envs(

@@ -10,7 +10,7 @@ from stepwire._client.apis.layers import has_agents
 from stepwire._client.connection import Connection
 from stepwire._client.join_policy import JoinPolicy, ServerGone, gave_up_slots, pause_after
 from stepwire._client.launched import LEFT_OUT, with_defaults
-from stepwire._client.making import EnvSource, make_envs
+from stepwire._client.making import EnvSource, Origin
 from stepwire._client.serving.agents import AgentEnvs
 from stepwire._client.serving.batched import BatchedEnvs
 from stepwire._client.serving.envs import EnvList, Envs
@@ -51,11 +51,13 @@ def run_client(
     connection = Connection(connect, token, keepalive, tls_ca, curve_key, secret, insecure=insecure)
     launcher_secret.set(None)  # a client that an env itself runs is no child of that launcher
 
+    origin = Origin(env, env_kwargs or {}, first_slot)
+
     def make() -> Envs:
-        made = make_envs(env, num_envs, env_kwargs or {}, first_slot)
+        made = origin.make(num_envs)
         if not isinstance(made, list):
             return BatchedEnvs(made)
-        return AgentEnvs(made) if has_agents(made[0]) else EnvList(made)
+        return (AgentEnvs if has_agents(made[0]) else EnvList)(made, origin)
 
     with contextlib.closing(connection), contextlib.ExitStack() as open_envs:
 
@@ -82,4 +84,5 @@ def _serve(new_envs: Callable[[], Envs], connection: Connection, policy: JoinPol
             return
         if gave_up_slots(ending, session.served):
             envs = new_envs()  # it may replace itself, and be given every call again
+            envs.remade = True
         time.sleep(pause_after(session.served))

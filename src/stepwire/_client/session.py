@@ -71,6 +71,8 @@ def introduction(envs: Envs, first_slot: int | None, trusted: bool = False) -> m
         agents=agents,
         varied=list(envs.varied),
         notices=list(dict.fromkeys(notices)),
+        used=envs.used,
+        remade=envs.remade,
     )
 
 
@@ -111,6 +113,8 @@ class Session:
 
     def _hang_up(self, leaving: str | None) -> None:
         """`leaving` is the reason that the server is given, if it has not itself said stop."""
+        if self.served:
+            self._envs.note_use()
         try:
             if leaving and self._connection.link:
                 self._connection.link.send(m.frame(m.Leave(leaving)))
@@ -128,7 +132,7 @@ class Session:
                     return request
                 self.served, self._replied_on = request.seq, None
                 memory = None
-                if type(request) is not m.Call:
+                if isinstance(request, m.Advance):
                     wait = poller.spin if request.spin else poller.poll
                     if request.into and connection.link and connection.link.region:
                         memory = connection.link.region.memory

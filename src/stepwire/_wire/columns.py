@@ -52,6 +52,7 @@ class Columns(msgspec.Struct):
     infos: dict[int, dict[Any, Any]] | None = None  # by env, those that came as values
     finals: Sequence[m.Final] = ()
     generators: list[tuple[int, Any]] | None = None
+    fingerprints: list[m.Fingerprint] | None = None
     notices: Sequence[str] = ()  # about values that did not arrive as they were
     stand_ins: Sequence[int] = ()  # envs whose rows the server wrote itself
     cut: Sequence[int] = ()  # envs whose episode a fault has ended

@@ -23,6 +23,8 @@ class Feature(str, Enum):
     RESUME = "resume"
     DIGEST = "digest"
     REPLAY = "replay"
+    FINGERPRINT = "fingerprint"
+    REBUILD = "rebuild"
     CONTAIN_ERRORS = "contain_errors"
     AGENTS = "agents"
     # Not on the wire: the client runs a chunk until its episode ends, and sums the rewards.

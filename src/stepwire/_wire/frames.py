@@ -34,6 +34,7 @@ class Extras(msgspec.Struct, omit_defaults=True):
     infos: list[Any] | None = None
     finals: list[m.Final] | None = None
     generators: list[tuple[int, Any]] | None = None
+    fingerprints: list[m.Fingerprint] | None = None
     errors: list[tuple[int, str]] | None = None
     agent_ends: list[m.AgentEnd] | None = None
     others: list[tuple[int, Any]] | None = None

@@ -63,6 +63,8 @@ class Join(Message):
     child_proof: bytes = b""
     agents: msgspec.Raw = NO_AGENTS
     runs_on: dict[str, str] = {}  # its platform, and its versions of numpy and Gymnasium
+    used: bool | None = None  # whether these envs have served before, if it says
+    remade: bool = False  # whether other envs have served in its process before them
 
 
 class Welcome(Message):
@@ -117,6 +119,7 @@ class Reset(Advance):
     options: list[Any] | None = None
     generators: list[Any] | None = None
     keywords: dict[str, Any] | None = None  # passed to each env, even if it has no seed or options
+    logbooks: list[bytes | None] | None = None
 
 
 class Step(Advance):
@@ -140,6 +143,21 @@ class Call(Request):
     generators: list[Any] | None = None
     quiet: bool = False
     layer: Layer | None = None  # by default, the outermost that has the attribute
+    watched: bool = False  # the reply is to say whether it has changed an env
+
+
+class Rebuild(Request):
+    envs: list[int]
+
+
+class Fingerprint(msgspec.Struct, omit_defaults=True):
+    """Of an env that has just been reset: digests of what has changed since it was made."""
+
+    env: int
+    own: dict[str, int] = {}
+    shared: dict[str, int] = {}  # of what belongs to its process
+    unseen: str = ""  # a part of it that has no digest, so that the rest proves nothing
+    logbook: bytes = b""  # what is to be added to all that it has sent here before
 
 
 class Final(msgspec.Struct):
@@ -177,6 +195,7 @@ class Result(Outcome, kw_only=True):
     finals: list[Final] | None = None
     digests: bytes = b""
     generators: list[tuple[int, Any]] | None = None
+    fingerprints: list[Fingerprint] | None = None
     errors: list[tuple[int, str]] | None = None
     agent_ends: list[AgentEnd] | None = None
     others: list[tuple[int, Any]] | None = None
@@ -193,6 +212,7 @@ class Failure(Outcome, kw_only=True):
     carried_out: int | None = None  # for how many of a call's envs
     agent_ends: list[AgentEnd] | None = None
     generators: list[tuple[int, Any]] | None = None
+    changed: bool | None = None
 
 
 class Returned(Message):
@@ -201,6 +221,7 @@ class Returned(Message):
     methods: list[int] = []
     only_read: bool = False  # a get_or_call found no method
     ran_setter: bool = False  # a set ran code of the env's
+    changed: bool | None = None  # whether a watched call has changed an env, if that is known
     generators: list[tuple[int, Any]] | None = None
     notices: list[str] | None = None
     seconds: float = 0.0
@@ -218,7 +239,7 @@ FROM_CLIENT: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(
     Result | Failure | Returned | Leave
 )
 FROM_SERVER: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(
-    Challenge | Welcome | Status | Stop | Reset | Step | Chunk | Call
+    Challenge | Welcome | Status | Stop | Reset | Step | Chunk | Call | Rebuild
 )
 ANYTHING = msgspec.msgpack.Decoder()
 

@@ -87,6 +87,8 @@ class NativeDialect(Dialect):
             if len(reply.values) != len(request.envs):
                 raise ProtocolError(f"it returned {len(reply.values)} values for {request.envs}")
             reply.values = self.codec.unpack_each(reply.values)
+        elif kind is m.Returned and type(request) is m.Rebuild:
+            pass
         elif kind is m.Failure:
             if reply.env is not None:
                 self._check_env(reply.env)
@@ -149,7 +151,9 @@ class NativeDialect(Dialect):
         if self._digested:
             for env, _ in sent.generators or ():
                 self._check_env(env)
-            columns.generators = sent.generators
+            for fingerprint in sent.fingerprints or ():
+                self._check_env(fingerprint.env)
+            columns.generators, columns.fingerprints = sent.generators, sent.fingerprints
         dropped = [f"leaves {key} out of its infos" for key in sent.dropped or ()]
         columns.notices = dropped + (sent.notices or [])
         for env, _ in sent.errors or ():

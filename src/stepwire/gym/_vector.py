@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import gymnasium
 import numpy as np
@@ -223,9 +223,14 @@ class BridgeVectorEnv(_VectorEnv):
         """Every env where it is, as plain data. It needs `checkpoints=True`."""
         return self.server.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-        """In place of the first `reset`. Returns the observations where the envs were saved."""
-        self._observations = self.server.load_state_dict(state).observations
+    def load_state_dict(
+        self, state: Mapping[str, Any], envs: Literal["replay", "reset"] = "replay"
+    ) -> tuple[Any, dict[str, Any]]:
+        """In place of the first `reset`. Returns the observations where the envs were saved.
+
+        With `envs="reset"`, they are those of new episodes.
+        """
+        self._observations = self.server.load_state_dict(state, envs).observations
         return self._observations, {}
 
     @interruptible_call

@@ -33,6 +33,7 @@ DEPENDENCIES = (
     "msgspec>=0.19",
     "numpy>=1.26",
     "pyzmq>=25.1",
+    "tqdm>=4.66",
     "websockets>=13.1",
     "xxhash>=3.4.1",
 )

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, get_args
 
 import numpy as np
 from gymnasium import Space
@@ -26,11 +26,12 @@ from stepwire.server._calls import PendingCall
 from stepwire.server._event_loop import EventLoop, WaitTimeout
 from stepwire.server._first_ready import FirstReady
 from stepwire.server._interrupts import interruptible_call, interruptible_step
+from stepwire.server._loading import Loading
 from stepwire.server._notices import Notices
 from stepwire.server._options import Options, ServerOptions
 from stepwire.server._policies import choose_policy
-from stepwire.server._recovery.record import Record, play
-from stepwire.server._state import RUN_STATES, Core, PendingStep, Phase, Recovery, RunState, Seat
+from stepwire.server._recovery.restoring import Restorer
+from stepwire.server._state import RUN_STATES, Core, PendingStep, Phase, RunState, Seat
 from stepwire.server._status import StatusTracker
 from stepwire.server._stepping import features
 from stepwire.server._stepping.episodes import Episodes
@@ -46,6 +47,7 @@ logger = logging.getLogger("stepwire")
 
 T = TypeVar("T")
 Autoreset = Literal["same_step", "next_step", "disabled"]
+Envs = Literal["replay", "reset"]
 
 _servers: "weakref.WeakSet[BridgeServer]" = weakref.WeakSet()
 
@@ -403,40 +405,45 @@ class BridgeServer:
     def state_dict(self) -> dict[str, Any]:
         """Every env where it is, as plain data for `load_state_dict`. No client is asked."""
         with self._lock:
-            record = self._record()
+            record = self._restorer().record
             self._check_allowed("step")
             seats = _checkpoint.save_seats(self._core.seats, self._policy, record)
             counts, log = self._episodes.counts(), self._episodes.log
             position = log.position() if log else None
             saved = _checkpoint.Saved(
-                **self._identity(), seats=seats, episodes=counts, log=position
+                **self._identity(),
+                replay_from=self._options.replay_from,
+                seats=seats,
+                episodes=counts,
+                log=position,
             )
-            return _checkpoint.to_plain(saved)
+            return _checkpoint.to_plain(saved, record)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> Batch:
-        """Bring a new run to where `state_dict` found another. Returns its observations there."""
+    def load_state_dict(self, state: Mapping[str, Any], envs: Envs = "replay") -> Batch:
+        """Bring a new run to where `state_dict` found another. Returns its observations there.
+
+        With `envs="reset"`, the envs get the trainer's calls again, and begin new episodes.
+        """
+        if envs not in get_args(Envs):
+            raise ValueError(f"envs must be 'replay' or 'reset', not {envs!r}")
         with self._lock:
-            record, saved = self._record(), _checkpoint.from_plain(state)
+            restorer, saved = self._restorer(), _checkpoint.from_plain(state)
             self._check_allowed("reset")
             _checkpoint.check_fits(saved, self._identity())
-            if any(each.has_resets or each.methods for each in record.journals.values()):
-                raise BridgeError(
-                    "A checkpoint is loaded into a new run, before any reset or method call. It "
-                    "repeats the calls that were made before it was saved."
-                )
+            loading = Loading(saved, self._core.seats, restorer, envs == "reset")
             log = self._episodes.log
             later_rows = log.rows_after(saved.log) if log and saved.log else None
-            batch = self._guard(self._restore, saved, record)
+            batch = self._guard(self._restore, saved, loading)
             if log and saved.log and later_rows is not None:
                 self._guard(log.go_back, saved.log, later_rows)
             return batch
 
-    def _record(self) -> Record:
-        if not self._options.records_steps or not self._policy.journals:
+    def _restorer(self) -> Restorer:
+        if not self._options.records_steps or not self._policy.restorer:
             raise BridgeError(
                 "To save and restore the envs, make the bridge with checkpoints=True."
             )
-        return self._policy.journals
+        return self._policy.restorer
 
     def _identity(self) -> dict[str, Any]:
         """What a run must have in common with the one whose checkpoint it loads."""
@@ -444,28 +451,18 @@ class BridgeServer:
         spaces = {"observation_space": observations, "action_space": actions}
         agents = self._seats()[0].client.agents
         spaces["possible_agents"] = _checkpoint.agents_signature(agents) if agents else "none"
-        return {"num_envs": self.num_envs, **spaces, "replay_from": self._options.replay_from}
+        return {"num_envs": self.num_envs, **spaces}
 
-    def _restore(self, saved: _checkpoint.Saved, record: Record) -> Batch:
-        """Each seat replays its share, and is then asked for a reset that touches no env."""
-
-        def replay(seat: Seat) -> Recovery:
-            yield from play(seat, record.of(seat).script(), "was to restore a checkpoint")
-            return (yield seat.task)
-
+    def _restore(self, saved: _checkpoint.Saved, loading: Loading) -> Batch:
         core = self._core
         if not core.started:
             self._start()
-        requests: dict[Seat, m.Advance] = {s: m.Reset(ops=bytes(s.size)) for s in core.seats}
-        for seat in core.seats:
-            record.journals[seat] = _checkpoint.journal_for(seat, saved, record)
-            if gap := record.of(seat).gap():
-                raise BridgeError(f"The checkpoint does not fit this run's record. {gap}")
+        loading.install()
         self._episodes.restore(saved.episodes)
-        pending = PendingStep((self.num_envs,), requests, ops=np.zeros(self.num_envs, np.uint8))
+        pending = loading.last_step()
         self._stepper.prepare(pending)
         core.begin_step(pending)
-        self._clients.restore({s: (requests[s], replay(s)) for s in requests}, pending.step)
+        self._clients.restore(pending.requests, pending.step, loading.plan)
         return self._receive()
 
     def _method(self, name: str, slot: int) -> Callable[..., Any]:

@@ -9,7 +9,7 @@ from stepwire._wire import messages as m
 from stepwire._wording import name_slots
 from stepwire.server._event_loop import EventLoop
 from stepwire.server._notices import Notices
-from stepwire.server._recovery.record import remote_error
+from stepwire.server._recovery.playing import remote_error
 from stepwire.server._state import Core, Seat
 from stepwire.server._stepping.episodes import Episodes
 

@@ -1,8 +1,6 @@
-"""A run's state as plain data: each seat's journal, and the count of episodes.
+"""A run's state as plain data: its record, and the count of episodes."""
 
-Restoring it is a replay. The journals are divided among the new run's seats, and played to them.
-"""
-
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,14 +14,12 @@ from stepwire._wire import messages as m
 from stepwire._wire.agents import Agents
 from stepwire._wire.layout import Layout
 from stepwire._wording import printable
-from stepwire.server._recovery.entries import Entry, moved
-from stepwire.server._recovery.journal import Journal
 from stepwire.server._recovery.policy import Policy
 from stepwire.server._recovery.record import Record
 from stepwire.server._state import Seat
 from stepwire.server._stepping.episodes import EpisodeCounts
 
-FORMAT, VERSION = "stepwire envs", 1
+FORMAT, VERSION = "stepwire envs", 2
 
 
 class Unsettled(BridgeError):
@@ -33,11 +29,18 @@ class Unsettled(BridgeError):
 class SavedSeat(msgspec.Struct):
     first_slot: int
     size: int
-    entries: list[msgspec.Raw]
+    entries: list[msgspec.Raw]  # its journal's. In version 1 with "start", its whole history.
+    gap: str = ""  # why they do not make up its present episodes
+    calls_gap: str = ""  # why they do not even hold all its calls
+    fingerprints: list[m.Fingerprint] = []
+
+    @property
+    def slots(self) -> range:
+        return range(self.first_slot, self.first_slot + self.size)
 
 
 class Saved(msgspec.Struct):
-    """What the `data` of version 1 holds, as msgpack."""
+    """What the `data` holds, as msgpack. Version 1 lacks the fields that have a default."""
 
     num_envs: int
     observation_space: str
@@ -47,6 +50,8 @@ class Saved(msgspec.Struct):
     seats: list[SavedSeat]
     episodes: EpisodeCounts
     log: LogPosition | None
+    history: list[memoryview] = []  # the pieces of its file, if it was kept
+    logbooks: list[memoryview] = []
 
 
 def signature(layout: Layout) -> str:
@@ -71,16 +76,30 @@ def agents_signature(agents: Agents) -> str:
 def save_seats(seats: list[Seat], policy: Policy, record: Record) -> list[SavedSeat]:
     saved = []
     for seat in seats:
-        if gap := record.of(seat).gap() or policy.unsettled(seat):
-            kind = BridgeError if record.of(seat).gap() else Unsettled
-            raise kind(f"The envs of client {seat} cannot be saved now. {gap}")
-        entries = [msgspec.Raw(m.to_msgpack(entry)) for entry in record.of(seat).entries()]
-        saved.append(SavedSeat(seat.start, seat.size, entries))
+        journal, gap, no_history = (
+            record.of(seat),
+            record.journal_gap(seat),
+            record.history.file.gap,
+        )
+        if gap and no_history:
+            why = f"{gap} {record.whole_history_gap()}"
+            raise BridgeError(f"The envs of client {seat} cannot be saved now. {why}")
+        if why := policy.unsettled(seat):
+            raise Unsettled(f"The envs of client {seat} cannot be saved now. {why}")
+        entries = [msgspec.Raw(m.to_msgpack(entry)) for entry in journal.entries()]
+        fingerprints = list(filter(None, journal.fingerprints.values()))
+        gaps = gap, journal.gap(calls_alone=True)
+        saved.append(SavedSeat(seat.start, seat.size, entries, *gaps, fingerprints))
     return saved
 
 
-def to_plain(saved: Saved) -> dict[str, Any]:
-    data = m.to_msgpack(saved)
+def to_plain(saved: Saved, record: Record) -> dict[str, Any]:
+    """With the record's files, which are copied only once."""
+    with contextlib.ExitStack() as files:
+        for name, kept in (("history", record.history), ("logbooks", record.logbooks)):
+            if not kept.file.gap:
+                setattr(saved, name, files.enter_context(kept.pieces()))
+        data = m.to_msgpack(saved)
     return {"format": FORMAT, "version": VERSION, "data": data, "digest": xxh3_64_hexdigest(data)}
 
 
@@ -94,11 +113,11 @@ def from_plain(state: Any) -> Saved:
     return msgspec.msgpack.decode(data, type=Saved)
 
 
-def check_version(found: object, known: int) -> None:
-    if found != known:
+def check_version(found: object, newest: int) -> None:
+    if found not in range(1, newest + 1):
         raise BridgeError(
             f"The checkpoint has the format version {printable(found, 20)}, and this stepwire "
-            f"reads version {known}. If a newer release wrote it, upgrade."
+            f"reads versions up to {newest}. If a newer release wrote it, upgrade."
         )
 
 
@@ -110,14 +129,3 @@ def check_fits(saved: Saved, run: Mapping[str, Any]) -> None:
                 f"The checkpoint is of a run with another {name}: {printable(theirs)}, where this "
                 f"one has {printable(ours)}. Make the envs as they were made then."
             )
-
-
-def journal_for(seat: Seat, saved: Saved, record: Record) -> Journal:
-    journal, read = record.new_journal(seat), msgspec.msgpack.Decoder(Entry).decode
-    for old in saved.seats:
-        slots = range(old.first_slot, old.first_slot + old.size)
-        if slots.start < seat.slots.stop and seat.start < slots.stop:
-            for data in old.entries:
-                if entry := moved(read(data), slots, seat.slots):
-                    journal.add(entry)
-    return journal

@@ -22,6 +22,8 @@ class ClientInfo:
     metadata: dict[str, Any] = field(default_factory=dict)
     codec: Codec = PLAIN  # for the values that it is sent
     agents: Agents | None = None  # of each of its envs, if they have several
+    is_stale: bool = False  # its envs have served an earlier run, and are to be made again
+    has_had_other_envs: bool = False  # in its process
 
     @property
     def features(self) -> frozenset[str]:

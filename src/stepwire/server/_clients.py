@@ -15,12 +15,13 @@ from stepwire._wire.features import Feature
 from stepwire._wording import name_slots, printable
 from stepwire.server._connection import Connection
 from stepwire.server._pauses import Pauses
-from stepwire.server._state import Core, Presence, Recovery, Seat
+from stepwire.server._state import Core, Plan, Presence, Seat
 
 log = logging.getLogger("stepwire")
 
 # A client may be dead once it has kept the trainer waiting this long.
 _SUSPECT_AFTER = 1.0
+_NEW_ENVS = "the run needs envs that have not been used"
 
 
 class Clients:
@@ -84,9 +85,9 @@ class Clients:
             seat, request, step = self.turns.popleft()
             self.ask({seat: request}, step)
 
-    def restore(self, tasks: Mapping[Seat, tuple[m.Request, Recovery]], step: int) -> None:
-        for seat, (task, recovery) in tasks.items():
-            if self._core.ask_after(seat, task, step, recovery):
+    def restore(self, tasks: Mapping[Seat, m.Request], step: int, plan: Plan) -> None:
+        for seat, task in tasks.items():
+            if self._core.ask_after(seat, task, step, plan):
                 self.connections[seat].transmit()
 
     def region_of(self, seat: Seat) -> Region | None:
@@ -135,6 +136,15 @@ class Clients:
                 connection.awaits_account = False
                 self._find_replacement(seat)
 
+    def _renew(self, seat: Seat) -> None:
+        """A client that was started by hand makes new envs and joins again, as after any resync."""
+        connection = self.connections[seat]
+        connection.dismiss("done" if self.fleet else "resync", _NEW_ENVS)
+        connection.down_since = monotonic()
+        self._core.renew(seat, _NEW_ENVS)
+        if self.fleet:
+            self.fleet.restart(seat.start)
+
     def hand_over(self) -> None:
         """A launcher's clients end with their bridge, so this is for those started by hand."""
         self.handing_over = self.fleet is None
@@ -171,7 +181,9 @@ class Clients:
         return [
             seat
             for seat in self._core.seats
-            if seat.request and have_passed(seconds, self.connections[seat].asked_at, now)
+            if seat.request
+            and type(seat.request) is not m.Rebuild  # which takes as long as a start
+            and have_passed(seconds, self.connections[seat].asked_at, now)
         ]
 
     def are_paused(self) -> bool:
@@ -194,6 +206,8 @@ class Clients:
         core = self._core
         if core.ending:
             return
+        while core.to_renew:
+            self._renew(core.to_renew[0])
         # Looked up before the launcher is asked, so that its better account is the one given.
         ended = [seat for seat in core.seats if self._has_ended(seat)]
         for first_slot, reason in (self.fleet.exits() if self.fleet else {}).items():

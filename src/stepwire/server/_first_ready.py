@@ -7,7 +7,7 @@ from stepwire._wire import messages as m
 from stepwire._wording import name_slots
 from stepwire.server._batch import Batch
 from stepwire.server._event_loop import EventLoop
-from stepwire.server._recovery.record import remote_error
+from stepwire.server._recovery.playing import remote_error
 from stepwire.server._state import Core, PendingStep, Seat
 from stepwire.server._stepping.episodes import Episodes
 from stepwire.server._stepping.stepper import Stepper

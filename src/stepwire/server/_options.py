@@ -43,7 +43,7 @@ class ServerOptions(TypedDict, total=False):
     on_client_lost: Literal["raise", "replay", "truncate"]
     on_env_error: Literal["raise", "truncate"]
     step_timeout: float | None
-    replay_from: Literal["episode", "start"]
+    replay_from: Literal["auto", "episode", "start"]
     checkpoints: bool
     read_only_calls: Sequence[str]
     verify: bool
@@ -52,6 +52,7 @@ class ServerOptions(TypedDict, total=False):
     reconnect_timeout: float
     max_restarts: int
     max_replay_bytes: int
+    max_history_bytes: int
 
     token: str | None
     insecure: bool
@@ -99,7 +100,7 @@ class Options:
     on_client_lost: Literal["raise", "replay", "truncate"] = "raise"
     on_env_error: Literal["raise", "truncate"] = "raise"
     step_timeout: float | None = None
-    replay_from: Literal["episode", "start"] = "episode"
+    replay_from: Literal["auto", "episode", "start"] = "auto"
     checkpoints: bool = False
     read_only_calls: Sequence[str] = ()
     verify: bool = False
@@ -108,6 +109,7 @@ class Options:
     reconnect_timeout: float = RECONNECT_TIMEOUT
     max_restarts: int = 5
     max_replay_bytes: int = 256 * _MIB
+    max_history_bytes: int = 4096 * _MIB
 
     token: str | None = field(default=None, repr=False)
     insecure: bool = False
@@ -167,7 +169,7 @@ class Options:
         for name, choices in (
             ("on_client_lost", ("raise", "replay", "truncate")),
             ("on_env_error", ("raise", "truncate")),
-            ("replay_from", ("episode", "start")),
+            ("replay_from", ("auto", "episode", "start")),
             ("checkpoints", (False, True)),
             ("compression", (None, "lz4")),
             ("verify", (False, True)),
@@ -198,12 +200,9 @@ class Options:
             raise TypeError("read_only_calls must be the names of methods, each a str")
 
     def _check_recovery(self) -> None:
-        if self.replay_from == "start" and (
-            not self.records_steps or self.on_client_lost == "truncate"
-        ):
+        if self.replay_from == "start" and not self.records_steps:
             raise ValueError(
-                "replay_from='start' is for on_client_lost='replay', or for checkpoints=True with "
-                "on_client_lost='raise'"
+                "replay_from='start' is for on_client_lost='replay' or checkpoints=True"
             )
 
     def _check_numbers(self) -> None:
@@ -219,7 +218,8 @@ class Options:
         check_number("max_restarts", self.max_restarts, 0, whole=True)
         check_number("reconnect_timeout", self.reconnect_timeout, 0)
         check_number("join_timeout", self.join_timeout, 0, 86400)
-        for name in ("action_horizon", "max_replay_bytes", "max_envs_per_client", "max_pending"):
+        limits = "max_replay_bytes", "max_history_bytes", "max_envs_per_client", "max_pending"
+        for name in ("action_horizon", *limits):
             check_number(name, getattr(self, name), 1, whole=True)
 
     def _listen(self) -> list[str]:

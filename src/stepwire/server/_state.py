@@ -5,7 +5,7 @@ BridgeError if the trainer caused it, ProtocolError if a client did, and KeyErro
 did. docs/architecture.md shows the tables.
 """
 
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from enum import IntEnum, auto
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -108,6 +108,7 @@ _ASKED, _HERE = Phase.ASKED, Presence.HERE
 
 # It yields requests for one seat, is sent each answer, and returns the answer for the trainer.
 Recovery: TypeAlias = Generator[m.Request, Reply, Reply]
+Plan: TypeAlias = Callable[["Seat"], Recovery]
 
 
 class Seat:
@@ -126,6 +127,7 @@ class Seat:
         self.task: Any = None  # the trainer's request, until it is answered
         self.step = 0  # of the run, for that request
         self.recovery: Recovery | None = None  # which is working towards that answer
+        self.plan: Plan | None = None  # which makes that for each client, in place of the policy
         self.request: Any = None  # what its client must answer now: the task, or the recovery's
         self.seq = 0
         self.reply: Any = None  # to the task, until it is collected
@@ -135,6 +137,8 @@ class Seat:
         self.called = False  # whether a call has been made since, which may have changed an env
         self.tries = 0  # losses since the last step that it ran undisturbed
         self.restarts = 0
+        self.diverts = client.is_stale  # whether the policy may have more to ask than the task
+        self.renewing = False  # its client is not lost, but is being exchanged for a new one
 
     def move(self, start: int) -> None:
         self.start = start
@@ -173,6 +177,9 @@ class LossPolicy(Protocol):
     def record(self, seat: Seat, reply: Reply) -> None:
         """Take note that the seat's task has been answered."""
 
+    def watches(self, seat: Seat, call: m.Call) -> bool:
+        """Whether it needs to know if the call changes an env."""
+
     def obstacle(self, seat: Seat) -> str:
         """Why it would be in vain to wait for a replacement, or "" if it would not."""
 
@@ -185,6 +192,10 @@ class LossPolicy(Protocol):
 
 class NeedsReset(BridgeError, ResetNeeded):
     """The trainer has no observations to step from. Gymnasium's envs raise the second class."""
+
+
+class NewClientNeeded(Exception):
+    """A recovery has no use for its client's envs as they are. It will begin again with another."""
 
 
 class NoRoom(Exception):
@@ -214,6 +225,7 @@ class Core:
         self.unanswered = 0  # seats whose task is open
         self.any_lost = False  # whether the run has lost a client so far
         self.given_up: dict[Seat, str] = {}  # lost for good, each with what the user can do
+        self.to_renew: list[Seat] = []  # whose recovery has asked for a new client
         self.fault: BridgeError | None = None  # for the trainer's thread to raise
         self.ending = ""  # why the run is over
         self.failed = False  # whether an error ended it
@@ -359,12 +371,15 @@ class Core:
         return [
             seat
             for seat in self.seats
-            if self.policy.replaces and seat.size == size and first_slot in (None, seat.start)
+            if (self.policy.replaces or seat.renewing)
+            and seat.size == size
+            and first_slot in (None, seat.start)
         ]
 
     def _replace(self, client: ClientInfo, size: int, first_slot: int | None) -> Seat:
         fitting = self.replaceable_by(size, first_slot)
-        for seat in fitting:
+        # A process that joins anew gets its own seat back, since its envs may be of their own kind.
+        for seat in sorted(fitting, key=lambda seat: seat.client.name != client.name):
             if seat.presence is Presence.LOST and seat.phase is not Phase.GIVEN_UP:
                 seat.presence = PRESENCES[seat.presence]["replace"]
                 seat.client, seat.seq = client, 0
@@ -381,18 +396,19 @@ class Core:
         self.unanswered += 1
         if phase is not _ASKED:
             return self.recover(seat)
-        if seat.restarts and (diverted := self.policy.divert(seat)):
+        if seat.diverts and (diverted := self.policy.divert(seat)):
             seat.recovery = diverted
             return self._advance(seat, None)
         task.seq = seat.seq = seat.seq + 1
         seat.request = task
         return seat.presence is _HERE
 
-    def ask_after(self, seat: Seat, task: m.Request, step: int, first: Recovery) -> bool:
+    def ask_after(self, seat: Seat, task: m.Request, step: int, plan: Plan) -> bool:
         """`ask`, by way of a generator that ends with the answer to the task."""
+        seat.plan = plan
         if seat.phase is not Phase.IDLE:
             return self.ask(seat, task, step)
-        seat.phase, seat.recovery = PHASES[seat.phase]["ask"], first
+        seat.phase, seat.recovery = PHASES[seat.phase]["ask"], plan(seat)
         seat.task, seat.step = task, step
         self.unanswered += 1
         return self._advance(seat, None)
@@ -411,8 +427,12 @@ class Core:
         try:
             request = seat.recovery.send(reply)
         except StopIteration as done:
-            seat.recovery = None
+            seat.recovery = seat.plan = None
             return self._finish(seat, done.value)
+        except NewClientNeeded:
+            seat.recovery = None
+            self.to_renew.append(seat)
+            return False
         except BridgeError as error:
             seat.phase, seat.recovery = PHASES[seat.phase]["give_up"], None
             self.fail(error)
@@ -469,8 +489,15 @@ class Core:
         seat.request = seat.recovery = None
         seat.unfinished = seat.unfinished or unfinished
         seat.tries += 1
-        self.any_lost = True
+        self.any_lost, seat.renewing = True, False
+        self.to_renew = [other for other in self.to_renew if other is not seat]
         self.recover(seat)
+
+    def renew(self, seat: Seat, reason: str) -> None:
+        """Its client has been sent away, as its recovery asked. That counts as no loss."""
+        self.to_renew.remove(seat)
+        seat.presence, seat.trouble = PRESENCES[seat.presence]["lose"], reason
+        seat.phase, seat.renewing = PHASES[seat.phase]["lose"], True
 
     def explain_loss(self, seat: Seat, reason: str) -> None:
         """A better account of a loss than the one that `lose` was given."""
@@ -483,14 +510,17 @@ class Core:
         """Begin its recovery once it has a task and a replacement, unless it must be given up."""
         if seat.phase is not Phase.AWAITING_REPLACEMENT:
             return False
-        obstacle = self.policy.obstacle(seat)
+        is_planned = seat.renewing or (seat.plan and self.policy.replaces)
+        obstacle = "" if is_planned else self.policy.obstacle(seat)
         if not obstacle and not self.has_tries_left(seat):
             obstacle = f"It was replaced {self.max_restarts} times (max_restarts) in vain."
         if obstacle:
             self.give_up(seat, obstacle)
         elif seat.presence is not Presence.LOST:
-            seat.phase, seat.recovery = PHASES[seat.phase]["recover"], self.policy.recover(seat)
-            seat.restarts += 1
+            plan = seat.plan or self.policy.recover
+            seat.phase, seat.recovery = PHASES[seat.phase]["recover"], plan(seat)
+            seat.restarts += not seat.renewing
+            seat.diverts, seat.renewing = True, False
             return self._advance(seat, None)
         return False
 

@@ -8,10 +8,10 @@ import numpy as np
 from gymnasium import spaces
 
 from stepwire._client.apis.parallel import PaddedEnv, Row, agents_of
-from stepwire._client.making import close_envs
+from stepwire._client.making import Origin, close_envs
+from stepwire._client.saving.saved_state import SavedState
 from stepwire._client.serving import calls
 from stepwire._client.serving.envs import EnvList
-from stepwire._client.serving.saved_state import SavedState
 from stepwire._errors import BridgeError, Unsupported
 from stepwire._wire import messages as m
 from stepwire._wire.actions import unpack_actions
@@ -79,25 +79,33 @@ class AgentEnvs(EnvList):
     fault_info = ((ALIVE, False),)
     agents: Agents
 
-    def __init__(self, envs: list[Any]) -> None:
-        self.agents = agents = agents_of(envs[0])
-        self._padded = [PaddedEnv(env, agents) for env in envs]
-        slots: list[_AgentSlot] = []
-        for padded in self._padded:
-            first = _AgentSlot(padded, agents, 0, None)
-            slots += [
-                first,
-                *(_AgentSlot(padded, agents, at, first) for at in range(1, len(agents))),
-            ]
-        super().__init__(slots)
+    def __init__(self, envs: list[Any], origin: Origin | None = None) -> None:
+        self.agents = agents_of(envs[0])
+        self._padded = [PaddedEnv(env, self.agents) for env in envs]
+        super().__init__([slot for each in self._padded for slot in self._slots_of(each)], origin)
+
+    def _slots_of(self, padded: PaddedEnv) -> list[_AgentSlot]:
+        first, later = _AgentSlot(padded, self.agents, 0, None), range(1, len(self.agents))
+        return [first, *(_AgentSlot(padded, self.agents, place, first) for place in later)]
 
     def prepare(self, features: Sequence[str], depth: int, trusted: bool = False) -> None:
         if features and Feature.AGENTS not in features:
             raise BridgeError("The trainer's stepwire is too old for envs with agents. Upgrade it.")
         super().prepare(features, depth, trusted)
 
-    def saved_state(self, env: _AgentSlot) -> SavedState:
-        return (_LaterAgentState if env.place else SavedState)(env.padded.env)
+    def whole_env(self, index: int) -> Any:
+        return None if self.envs[index].place else self.envs[index].padded.env
+
+    def saved_state(self, index: int) -> SavedState:
+        slot = self.envs[index]
+        return _LaterAgentState(slot.padded.env) if slot.place else super().saved_state(index)
+
+    def rebuild(self, indices: list[int]) -> None:
+        count = len(self.agents)
+        for first, env in self._made_again([at - at % count for at in indices]).items():
+            padded = self._padded[first // count] = PaddedEnv(env, self.agents)
+            self.envs[first : first + count] = self._slots_of(padded)
+            self._equip(range(first, first + count))
 
     def reset(self, request: m.Reset) -> None:
         super().reset(request)
@@ -147,7 +155,8 @@ class AgentEnvs(EnvList):
             args = [args[at] for at in positions.values()]
         try:
             envs = (slot.padded.env for slot in self.reached(once))
-            results = calls.apply_each(envs, once, args, kwargs, self.notes)
+            with self.watching(once):
+                results = calls.apply_each(envs, once, args, kwargs, self.notes)
         finally:
             if self.notes.carried_out is not None:
                 self.notes.carried_out = [*positions.values(), len(numbers)][self.notes.carried_out]

@@ -114,7 +114,11 @@ class AskedEnvs(EnvList):
         self._contained = Feature.CONTAIN_ERRORS in features
         self._failed: set[int] = set()  # and not reset since
         self._error: tuple[int | None, Exception] | None = None  # that cut the first pass short
-        self.changed_by_calls = False
+        self.changed_by_calls = self._has_had_sets = False
+
+    def note_use(self) -> None:
+        """The user's two functions answer for all else that a run leaves behind."""
+        self.used |= self.changed_by_calls or self._has_had_sets
 
     # The first pass.
 
@@ -215,6 +219,7 @@ class AskedEnvs(EnvList):
             return super().call(request, args, kwargs)
         finally:
             self.changed_by_calls |= self.notes.ran_code and request.name != "render"
+            self._has_had_sets |= request.op in m.SETS
 
 
 def _arguments(seed: Any = None, options: Any = None) -> dict[str, Any]:

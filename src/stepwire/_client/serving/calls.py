@@ -21,6 +21,7 @@ class Notes:
 
     carried_out: int | None = None  # for how many envs, if that is known
     ran_code: bool = False  # a method, or a setter
+    changed: bool | None = None  # whether it has changed an env, if it was watched and that shows
     generators: list[tuple[int, Any]] = field(default_factory=list)
 
 
@@ -64,6 +65,21 @@ def apply(
         notes.ran_code = True
         return value(*args, **kwargs)
     return value
+
+
+def runs_no_code(env: Any, request: Call) -> bool:
+    """Whether the call is sure only to look up an attribute, if it finds one at all."""
+    if request.op == "call":
+        return False
+    for layer in wrappers_of(env):
+        for kind in type(layer).__mro__[:-1]:
+            names = vars(kind)
+            hooked = "__getattr__" in names or "__getattribute__" in names
+            if hooked or hasattr(type(names.get(request.name)), "__get__"):
+                return False
+        if callable(inspect.getattr_static(layer, request.name, None)):
+            return False
+    return True
 
 
 def apply_to_vector(

@@ -4,6 +4,8 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
+from stepwire._client.fingerprints.taking import Fingerprinter
+from stepwire._wire import messages as m
 from stepwire._wire.digests import HASHES, SUB_STEP, digest
 from stepwire._wire.layout import Layout
 
@@ -14,11 +16,17 @@ class DigestingEnv:
     """Stands in for an env's `step` and `reset`, and owns the digests of the open request."""
 
     def __init__(
-        self, env: Any, observations: Layout, actions: Layout, save: Callable[[], Any]
+        self,
+        env: Any,
+        observations: Layout,
+        actions: Layout,
+        save: Callable[[], Any],
+        fingerprinter: Fingerprinter | None,
     ) -> None:
         """`save` gives what a replay must restore before a reset, or None."""
         self._env, self._observations, self._actions = env, observations, actions
-        self._save = save
+        self._save, self._fingerprinter = save, fingerprinter
+        self.fingerprint: m.Fingerprint | None = None  # from just after its last reset
         self.begin()
 
     def begin(self) -> None:
@@ -41,7 +49,10 @@ class DigestingEnv:
         if self._steps:
             self._final = self._observation
         self.generator = self._save()
-        result = self._env.reset(**arguments)
+        if self._fingerprinter:
+            result, self.fingerprint = self._fingerprinter.across(self._env.reset, arguments)
+        else:
+            result = self._env.reset(**arguments)
         if isinstance(result, (tuple, list)) and len(result) == 2:  # else the caller says so
             self.saw(result[0])
         return result

@@ -1,19 +1,22 @@
 """Steps a list of plain envs, in the order and with the calls that an in-process run makes."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stepwire._client.apis.advice import advice_on_reset, advice_on_step
-from stepwire._client.making import close_envs
+from stepwire._client.fingerprints.taking import Fingerprinter
+from stepwire._client.making import Origin, close_envs
+from stepwire._client.saving.monitors import would_empty_monitor_file
+from stepwire._client.saving.saved_state import SavedState
 from stepwire._client.serving import calls
 from stepwire._client.serving.containing import ContainingEnv
 from stepwire._client.serving.digesting import DigestingEnv
 from stepwire._client.serving.replies import ReplyBuilder
-from stepwire._client.serving.saved_state import SavedState, would_empty_monitor_file
 from stepwire._errors import BridgeError, Unsupported
 from stepwire._wire import messages as m
 from stepwire._wire import resets, turns, values
@@ -41,6 +44,8 @@ class Envs(ABC):
     notices_of_loss: Sequence[str] = ()  # what replacing this client would cost
     varied: Sequence[str] = ()  # "observation" and "action", if the envs differ in those bounds
     agents: Agents | None = None  # if each env has several, and takes a slot for each
+    used = False  # whether they have served a run
+    remade = False  # whether others have, in this process
 
     def __init__(self, size: int, observation_space: Any, action_space: Any, sample: Any) -> None:
         self.size = size
@@ -58,6 +63,10 @@ class Envs(ABC):
         self.digested = Feature.DIGEST in features
         self.reply = ReplyBuilder(self.observations, self.size, depth, trusted, features)
         self.codec = self.reply.codec
+
+    def note_use(self) -> None:
+        """They have served a run."""
+        self.used = True
 
     def per_env(self, packed: list[Any] | None) -> list[Any]:
         return self.codec.unpack_each(packed or [None] * self.size)
@@ -85,6 +94,9 @@ class Envs(ABC):
     @abstractmethod
     def call(self, request: m.Call, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
         """One value for each env that the request names."""
+
+    def rebuild(self, indices: list[int]) -> None:
+        raise Unsupported("these envs cannot be made again")
 
     @abstractmethod
     def close(self) -> None: ...
@@ -119,8 +131,11 @@ class EnvList(Envs):
 
     fault_info: Sequence[tuple[str, Any]] = ()  # added to the info of an env that has raised
 
-    def __init__(self, envs: list[Any]) -> None:
-        self.envs = envs
+    def __init__(self, envs: list[Any], origin: Origin | None = None) -> None:
+        """Without an `origin`, they stand in for envs that cannot be seen or made again."""
+        self.envs, self._origin = envs, origin
+        if origin:
+            self.features |= {Feature.FINGERPRINT, Feature.REBUILD}
         super().__init__(len(envs), envs[0].observation_space, envs[0].action_space, envs[0])
         if self.observations.space == turns.SPACE:  # Tianshou resets its envs itself
             self.features -= {Feature.SAME_STEP, Feature.NEXT_STEP, Feature.CHUNK}
@@ -131,8 +146,8 @@ class EnvList(Envs):
         ]
         if any(map(would_empty_monitor_file, envs)):
             self.notices_of_loss = [
-                "has a Monitor that writes a file, which a replacement would empty. Make it with "
-                "override_existing=False, or use the episode log"
+                "has a Monitor that writes a file, which a replacement would empty. Use the "
+                "episode log, or on_client_lost='replay'"
             ]
         # The usual observation, one array that is already right, is copied without a call.
         plain = self.observations.plain
@@ -141,22 +156,58 @@ class EnvList(Envs):
 
     def prepare(self, features: Sequence[str], depth: int, trusted: bool = False) -> None:
         super().prepare(features, depth, trusted)
-        layouts = self.observations, self.actions
         self._replayable = Feature.REPLAY in features
-        self._saved = [self.saved_state(env) for env in self.envs]
-        contained = self.envs if Feature.CONTAIN_ERRORS in features else []
-        self._containing = [ContainingEnv(env, self.fault_info) for env in contained]
-        inner: list[Any] = self._containing or self.envs
-        self._digesting = [
-            DigestingEnv(env, *layouts, partial(self._save, index))
-            for index, env in enumerate(inner)
-            if self.digested
-        ]
-        self._runners = self._digesting or inner
+        self._fingerprinted = Feature.FINGERPRINT in features
+        unmade: list[Any] = [None] * self.size
+        self._saved = unmade.copy()
+        self._fingerprinters: dict[int, Fingerprinter] = {}
+        self._containing = unmade * (Feature.CONTAIN_ERRORS in features)
+        self._digesting = unmade * self.digested
+        self._runners = self._digesting or self._containing or self.envs
         self._last = [_NEVER_RESET] * self.size
+        self._equip(range(self.size))
 
-    def saved_state(self, env: Any) -> SavedState:
-        return SavedState(env)
+    def _equip(self, indices: Iterable[int]) -> None:
+        """Give these envs, which have yet to be asked anything, what the run's features need."""
+        for index in indices:
+            env, self._last[index] = self.envs[index], _NEVER_RESET
+            whole = self.whole_env(index)
+            state = self._saved[index] = self.saved_state(index)
+            if self._fingerprinted and self._origin and whole is not None:
+                shared, alone = self._origin.shared, self.size == len(self.agents or (None,))
+                self._fingerprinters[index] = Fingerprinter(index, whole, state, shared, alone)
+            if self._containing:
+                env = self._containing[index] = ContainingEnv(env, self.fault_info)
+            if self._digesting:
+                save, fingerprinter = partial(self._save, index), self._fingerprinters.get(index)
+                layouts = self.observations, self.actions
+                self._digesting[index] = DigestingEnv(env, *layouts, save, fingerprinter)
+
+    def whole_env(self, index: int) -> Any:
+        """What the factory made, if this is the first of its slots, and otherwise None."""
+        return self.envs[index]
+
+    def saved_state(self, index: int) -> SavedState:
+        return SavedState(self.whole_env(index), leads=not index)
+
+    def rebuild(self, indices: list[int]) -> None:
+        for index, env in self._made_again(indices).items():
+            self.envs[index] = env
+        self._equip(indices)
+
+    def _made_again(self, firsts: list[int]) -> dict[int, Any]:
+        """New envs, by their first slots. The old ones are all closed before, as at the end."""
+        if not self._origin or not set(firsts) <= set(range(self.size)):
+            raise BridgeError(f"it has no envs {firsts} that it could make again")
+        firsts, slots = sorted(set(firsts)), len(self.agents or (None,))
+        self.remade, made = True, {}
+        with self._origin.shared.making():
+            close_envs([self.whole_env(first) for first in firsts])
+            for first in firsts:
+                self.at = first
+                made[first] = self._origin.make_again(self.whole_env(first), first // slots, first)
+        self.at = None
+        return made
 
     def step(self, request: m.Step) -> None:
         reply, last = self.reply, self._last
@@ -254,8 +305,10 @@ class EnvList(Envs):
     def reset(self, request: m.Reset) -> None:
         self._begin_digests()
         seeds, options = self.per_env(request.seeds), self.per_env(request.options)
-        generators = self.per_env(request.generators)
+        generators, logbooks = self.per_env(request.generators), self.per_env(request.logbooks)
         for index in self._chosen(request):
+            if logbooks[index]:
+                self._saved[index].logbook.restore(logbooks[index])
             if generators[index] is not None:
                 self._saved[index].restore(generators[index])
             given = resets.arguments_of(self.keywords_of(request), seeds[index], options[index])
@@ -291,10 +344,41 @@ class EnvList(Envs):
     def put_digests(self, request: m.Advance) -> Any:
         length, envs = m.length_of(request), self._digesting
         self.reply.digests[:] = b"".join([env.record(length) for env in envs])
-        return [(index, env.generator) for index, env in enumerate(envs) if env.generator] or None
+        saved = [(index, env.generator) for index, env in enumerate(envs) if env.generator]
+        self.reply.fingerprints = None
+        if saved and self._fingerprinted:
+            self.reply.fingerprints = [self._fingerprint(index) for index, _ in saved]
+        return saved or None
+
+    def _fingerprint(self, index: int) -> m.Fingerprint:
+        # An env's later agents have nothing of their own.
+        fingerprint = self._digesting[index].fingerprint or m.Fingerprint(index)
+        logbook = self._saved[index].logbook
+        fingerprint.logbook, logbook.unsent = logbook.unsent, b""
+        return fingerprint
 
     def call(self, request: m.Call, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
-        return calls.apply_each(self.reached(request), request, args, kwargs, self.notes)
+        with self.watching(request):
+            return calls.apply_each(self.reached(request), request, args, kwargs, self.notes)
+
+    @contextlib.contextmanager
+    def watching(self, request: m.Call) -> Iterator[None]:
+        """Note whether the call in the block changes any env, if the server has asked."""
+        if not (request.watched and self._fingerprinted):
+            yield
+            return
+        slots = len(self.agents or (None,))
+        at_risk = [
+            self._fingerprinters[first]
+            for first in {index - index % slots for index in request.envs}
+            if not calls.runs_no_code(self.whole_env(first), request)
+        ]
+        before = [each.take() for each in at_risk]
+        try:
+            yield
+        finally:
+            if not any(each.unseen for each in before):
+                self.notes.changed = before != [each.take() for each in at_risk]
 
     def reached(self, request: m.Call) -> Iterator[Any]:
         """Each env of a call in turn. A method may draw on the generator, so that is saved too."""

@@ -69,6 +69,7 @@ class ReplyBuilder:
         self.announces = False  # whether a finished reply may hold what is said only once
         self.agent_ends: list[m.AgentEnd] = []
         self._others: list[tuple[int, Any]] = []
+        self.fingerprints: list[m.Fingerprint] | None = None  # beside the `generators`
         self._resize(1)
         self.begin(1, None, None)
 
@@ -233,6 +234,7 @@ class ReplyBuilder:
             "infos": self._info_values,
             "finals": finals or None,
             "generators": generators,
+            "fingerprints": self.fingerprints,
             "errors": self.errors,
             "agent_ends": agent_ends or None,
             "others": others or None,

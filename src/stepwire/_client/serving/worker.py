@@ -24,6 +24,9 @@ def run(envs: Envs, request: Any, memory: Any, limit: int, spent: float = 0.0) -
     try:
         if kind is m.Call:
             framed: Framed = m.frame(_call(envs, request, started)), ()
+        elif kind is m.Rebuild:
+            envs.rebuild(request.envs)
+            framed = m.frame(m.Returned(request.seq, [], seconds=_clock() - started)), ()
         else:
             reply.begin(request.length if kind is m.Chunk else 1, request.into, memory)
             (envs.step if kind is m.Step else envs.reset if kind is m.Reset else envs.chunk)(
@@ -41,7 +44,7 @@ def run(envs: Envs, request: Any, memory: Any, limit: int, spent: float = 0.0) -
             )
     except Exception as error:
         return m.frame(_failure(envs, request, error, limit)), ()
-    if reply.announces and kind is not m.Call:
+    if reply.announces and isinstance(request, m.Advance):
         reply.delivered()
     return framed
 
@@ -62,7 +65,7 @@ def _call(envs: Envs, request: m.Call, started: float) -> m.Returned:
     notes = envs.notes
     returned.only_read = request.op == "get_or_call" and not notes.ran_code
     returned.ran_setter = request.op in m.SETS and notes.ran_code
-    returned.generators = notes.generators or None
+    returned.generators, returned.changed = notes.generators or None, notes.changed
     returned.notices = envs.reply.notices.unsent or None
     returned.seconds = _clock() - started
     return returned
@@ -89,6 +92,7 @@ def _failure(envs: Envs, request: m.Request, error: Exception, limit: int) -> m.
         outcome = {
             "carried_out": envs.notes.carried_out,
             "generators": envs.notes.generators or None,
+            "changed": envs.notes.changed,
         }
     return m.Failure(
         seq=request.seq,

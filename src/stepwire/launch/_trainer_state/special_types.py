@@ -17,25 +17,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from stepwire._processes.handles import is_handle, package_of
 from stepwire.launch._trainer_state import caches
 
-# Their objects stand for something that the system has given to one process.
-_BOUND_PACKAGES = frozenset(
-    [
-        "asyncio",
-        "concurrent",
-        "loguru",
-        "mmap",
-        "multiprocessing",
-        "selectors",
-        "socket",
-        "sqlite3",
-        "ssl",
-        "subprocess",
-        "zmq",
-    ]
-)
-_BOUND = (ctypes.CDLL, logging.Handler, threading.Thread, weakref.finalize)
 _C_DATA: Any = ctypes.Array.__base__
 _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
 
@@ -48,7 +32,7 @@ def bound_to_process(value: Any) -> tuple[str, ...] | None:
         return "opaque", "file", f"{value.name} at {_position(value)}" if is_read else ""
     if kind is np.memmap and value.mode == "c":  # its changes are in no file
         return "opaque", "numpy.memmap", f"{value.filename} {value.offset} {value.shape}"
-    if issubclass(kind, _BOUND) or str(kind.__module__).partition(".")[0] in _BOUND_PACKAGES:
+    if is_handle(kind) or issubclass(kind, logging.Handler) or package_of(kind) == "loguru":
         is_shared = kind.__module__ == "multiprocessing.sharedctypes" and hasattr(value, "get_obj")
         shown = _digest_of_memory(value.get_obj()) if is_shared else ""
         with contextlib.suppress(Exception):  # an open database's

@@ -39,6 +39,8 @@ _DISPENSABLE = {
     Feature.SUMMED_CHUNK,
     Feature.KEYWORDS,
     Feature.LAYERS,
+    Feature.FINGERPRINT,
+    Feature.REBUILD,
 }
 
 
@@ -67,6 +69,7 @@ class Admission:
             Feature.AGENTS: True,
             Feature.LZ4: options.compression == "lz4",
             Feature.REPLAY: options.records_steps,
+            Feature.FINGERPRINT: options.records_steps,
             Feature.DIGEST: options.records_steps or options.verify,
             Feature.CONTAIN_ERRORS: options.on_env_error == "truncate",
         }
@@ -95,15 +98,25 @@ class Admission:
             check = partial(self._check_sizes, join.num_envs, link)
             client = read_join(join, link.peer, options, self.run_spaces, granted, codec, check)
             self._check_room_for_finals(join.num_envs, link, client.observations.nbytes)
+            rebuilds = options.records_steps and Feature.REBUILD in client.features
+            client.is_stale, client.has_had_other_envs = bool(rebuilds and join.used), join.remade
             seat = self._seat(client, join.first_slot, token)
             self._notices.warn(f"Client {seat}", join.notices)
-            if self._core.policy.replaces:
+            if self._loses_something(client):
                 self._notices.warn(f"Client {seat}", join.notices_of_loss)
             if Feature.DIGEST in self._wanted:  # the run compares bytes
                 self._notices.warn(f"Client {seat}", platform_notices(join))
         proofs = exchange.proof(token), exchange.proof(self.secret if trusted else None)
         link.send(welcome(self._run, seat.client.features & self._wanted, options, *proofs))
         (self._clients.resume if returning else self._clients.attach)(seat, link, scheme)
+
+    def _loses_something(self, client: ClientInfo) -> bool:
+        """Whether its replacement would lack what earlier episodes have left behind."""
+        policy, past = self._options.on_client_lost, self._options.replay_from
+        has_logbooks = Feature.FINGERPRINT in client.features
+        return policy == "truncate" or (
+            (policy, past) == ("replay", "episode") and not has_logbooks
+        )
 
     def _check_sizes(self, size: int, link: Link, observation: int, action: int) -> None:
         """Refuse what would be refused anyway once its spaces had been built."""

@@ -1,6 +1,6 @@
 """An entry of a journal: one request, and what is needed to repeat it and compare."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -20,6 +20,8 @@ class Entry(msgspec.Struct, omit_defaults=True):
     generators: list[tuple[int, Any]] = []  # by env, its saved state before the reset or call
     fails: bool = False
     replaceable: bool = False  # a set that only stores a value, so a later one makes it needless
+    fingerprints: list[m.Fingerprint] = []  # of the envs that were reset, just afterwards
+    read: bool = False  # a call that is meant to change nothing, and may have all the same
 
     def envs(self, size: int) -> list[int]:
         """Those that it did something to."""
@@ -32,7 +34,10 @@ class Entry(msgspec.Struct, omit_defaults=True):
 def entries_of(request: Any, reply: Reply, step: int, size: int) -> list[Entry]:
     """A request that failed part-way is two: what was carried out, and what failed."""
     if isinstance(reply, Columns):
-        return [Entry(step, request, reply.digests, reply.generators or [])]
+        if not reply.generators:
+            return [Entry(step, request, reply.digests)]
+        fingerprints = reply.fingerprints or []
+        return [Entry(step, request, reply.digests, reply.generators, fingerprints=fingerprints)]
     whole = Entry(step, request, generators=reply.generators or [])
     if isinstance(reply, m.Returned):
         return [_replace(whole, replaceable=request.op in m.SETS and not reply.ran_setter)]
@@ -42,10 +47,10 @@ def entries_of(request: Any, reply: Reply, step: int, size: int) -> list[Entry]:
     if done is None:
         return [_replace(whole, fails=True)]
     parts = (range(min(done, len(envs))), False), (range(len(envs))[done : done + 1], True)
-    return [_replace(_part(whole, list(at), size), fails=fails) for at, fails in parts if at]
+    return [_replace(part(whole, list(at), size), fails=fails) for at, fails in parts if at]
 
 
-def _part(entry: Entry, positions: list[int], size: int) -> Entry:
+def part(entry: Entry, positions: list[int], size: int) -> Entry:
     """The entry for only some of its envs, which are given by their positions in `envs`."""
     request, every = entry.request, entry.envs(size)
     envs = [every[at] for at in positions]
@@ -55,7 +60,8 @@ def _part(entry: Entry, positions: list[int], size: int) -> Entry:
     else:
         request = only(request, envs, size)
     generators = [pair for pair in entry.generators if pair[0] in envs]
-    return _replace(entry, request=request, generators=generators)
+    fingerprints = [each for each in entry.fingerprints if each.env in envs]
+    return _replace(entry, request=request, generators=generators, fingerprints=fingerprints)
 
 
 def only(request: Any, envs: list[int], size: int) -> Any:
@@ -67,47 +73,21 @@ def only(request: Any, envs: list[int], size: int) -> Any:
     return _replace(request, ops=bytes(ops))
 
 
-def moved(entry: Entry, old: range, new: range) -> Entry | None:
-    """The entry of a seat with the `old` slots for one with the `new`, if it concerns any."""
-    every = entry.envs(len(old))
-    positions = [at for at, env in enumerate(every) if old[env] in new]
-    if not positions:
-        return None
-    entry, shift = _part(entry, positions, len(old)), old.start - new.start
+def with_states(entry: Entry, size: int) -> m.Request:
+    """The reset or call, which first restores what the envs had saved before it."""
+    request = entry.request
+    if not entry.generators or not isinstance(request, (m.Reset, m.Call)):
+        return request
+    states = dict(enumerate(request.generators or ())) | dict(reversed(entry.generators))
+    return _replace(request, generators=[states.get(env) for env in range(size)])
 
-    def rows(items: Any, filler: Any) -> Any:
-        """A list with an item for each env, or bytes with an equal share for each."""
-        if not items:
-            return items
-        width = len(items) // len(old)
-        first, stop = max(old.start, new.start), min(old.stop, new.stop)
-        kept = items[(first - old.start) * width : (stop - old.start) * width]
-        return filler * (width * (first - new.start)) + kept + filler * (width * (new.stop - stop))
 
-    request, changes = entry.request, dict[str, Any]()
-    if isinstance(request, m.Call):
-        changes["envs"] = [env + shift for env in request.envs]
-    for name, filler in (
-        ("ops", b"\0"),
-        ("reset_if", b"\0"),
-        ("seeds", [None]),
-        ("options", [None]),
-    ):
-        if hasattr(request, name):
-            changes[name] = rows(getattr(request, name), filler)
-    if isinstance(request, (m.Step, m.Chunk)):
-        changes["actions"] = [
-            m.Column(part.dtype, rows(part.data, b"\0"))
-            if isinstance(part, m.Column)
-            else rows(part, [None])
-            for part in request.actions
-        ]
-    return _replace(
-        entry,
-        request=_replace(request, **changes),
-        digests=rows(entry.digests, b"\0"),
-        generators=[(env + shift, state) for env, state in entry.generators],
-    )
+class ScriptedRequest(NamedTuple):
+    """One request of a script, the entry that it comes from, and the envs to compare with that."""
+
+    request: m.Request
+    entry: Entry
+    compared: list[int]
 
 
 def expected_records(entry: Entry) -> Any:

@@ -1,124 +1,18 @@
-"""What one seat's envs have been asked, kept so that other envs can be asked the same."""
+"""What one seat's envs were asked in their present episodes, so that others can be asked it."""
 
-import struct
-from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
 from itertools import chain
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from stepwire._wire import messages as m
 from stepwire._wording import name_slots, printable
-from stepwire.server._recovery.entries import Entry, only
+from stepwire.server._recovery.entries import Entry, ScriptedRequest, only, part, with_states
 
 _ENTRY_BYTES = 512  # the Python objects around a request
-_LENGTH = struct.Struct("<Q")
-_read_entry = msgspec.msgpack.Decoder(Entry).decode
 _replace = msgspec.structs.replace
-
-
-class ScriptedRequest(NamedTuple):
-    """One request of a script, the entry that it comes from, and the envs to compare with that."""
-
-    request: m.Request
-    entry: Entry
-    compared: list[int]
-
-
-class Journal(ABC):
-    """The requests of one seat that may have changed its envs."""
-
-    def __init__(self, slots: range) -> None:
-        self.slots, self.size = slots, len(slots)
-        self.overflowed = False  # whether it has ever had to leave something out
-        self.has_resets = False
-        self.methods: set[str] = set()  # whose calls it has been given
-
-    def add(self, entry: Entry) -> None:
-        request = entry.request
-        if type(request) is m.Reset:
-            self.has_resets = True
-        elif type(request) is m.Call and request.op not in m.SETS and len(self.methods) < 20:
-            self.methods.add(request.name)
-        self._keep(entry)
-
-    @abstractmethod
-    def _keep(self, entry: Entry) -> None: ...
-
-    @abstractmethod
-    def entries(self) -> Iterator[Entry]:
-        """Adding these to a new journal makes an equal one."""
-
-    @abstractmethod
-    def script(self) -> Iterator[ScriptedRequest]:
-        """What brings new envs to where these are."""
-
-    @abstractmethod
-    def calls_alone(self) -> Iterator[ScriptedRequest]:
-        """What gives new envs the calls and sets, and no episode."""
-
-    @abstractmethod
-    def gap(self, calls_alone: bool = False) -> str:
-        """Why its script would not do what it should, or "" if it would."""
-
-
-def _with_states(entry: Entry, size: int) -> m.Request:
-    """The reset or call, which first restores what the envs had saved before it."""
-    request = entry.request
-    if not entry.generators or not isinstance(request, (m.Reset, m.Call)):
-        return request
-    states = dict(reversed(entry.generators))
-    return _replace(request, generators=[states.get(env) for env in range(size)])
-
-
-def _quiet(request: Any) -> Any:
-    return _replace(request, quiet=True, **({} if type(request) is m.Call else {"into": None}))
-
-
-class WholeRunJournal(Journal):
-    """For replay_from="start". It owns a file with every entry, and keeps none in memory."""
-
-    def __init__(self, slots: range, file: IO[bytes]) -> None:
-        super().__init__(slots)
-        self._file, self._end, self._trouble = file, 0, ""
-        self._unreset = set(range(self.size))
-
-    def _keep(self, entry: Entry) -> None:
-        # After its first reset, an env's state follows from what it is asked.
-        generators = [pair for pair in entry.generators if pair[0] in self._unreset]
-        if self._unreset and type(entry.request) is m.Reset:
-            self._unreset.difference_update(entry.envs(self.size))
-        data = m.to_msgpack(_replace(entry, generators=generators))
-        data = _LENGTH.pack(len(data)) + data
-        self._end += len(data)
-        try:
-            while data:  # a disk that fills up takes a part, and refuses the rest
-                data = data[self._file.write(data) :]
-        except OSError as error:
-            self.overflowed = True
-            self._trouble = f"Its record could not be written to disk: {error.strerror}."
-
-    def entries(self) -> Iterator[Entry]:
-        at, end = 0, self._end
-        while at < end:
-            self._file.seek(at)
-            (size,) = _LENGTH.unpack(self._file.read(_LENGTH.size))
-            data, at = self._file.read(size), at + _LENGTH.size + size
-            self._file.seek(self._end)  # the reader may stop here, and the next write follow
-            yield _read_entry(data)
-
-    def script(self) -> Iterator[ScriptedRequest]:
-        for entry in self.entries():
-            compared = entry.envs(self.size) if entry.digests else []
-            yield ScriptedRequest(_quiet(_with_states(entry, self.size)), entry, compared)
-
-    def calls_alone(self) -> Iterator[ScriptedRequest]:
-        raise AssertionError("the options refuse truncation with a record from the start")
-
-    def gap(self, calls_alone: bool = False) -> str:
-        return self._trouble
 
 
 class _Kept(NamedTuple):
@@ -127,15 +21,19 @@ class _Kept(NamedTuple):
     size: int
 
 
-class EpisodeJournal(Journal):
+class Journal:
     """It owns every call and set, and the steps back to each env's last reset, within a limit.
 
     Without `steps` it keeps only what the calls need, and its script begins no episode.
     """
 
-    def __init__(self, slots: range, limit: int, steps: bool) -> None:
-        super().__init__(slots)
-        self._limit, self._steps = limit, steps
+    def __init__(self, slots: range, limit: float, steps: bool) -> None:
+        self.slots, self.size = slots, len(slots)
+        self.limit, self._steps = limit, steps
+        self.overflowed = False  # whether it has ever had to leave something out
+        self.has_resets = False
+        self.methods: set[str] = set()  # whose calls it has been given
+        self.fingerprints: dict[int, m.Fingerprint | None] = {}  # by env, after its last reset
         self._recent: deque[_Kept] = deque()  # since the oldest episode that is going on
         self._earlier: dict[int, _Kept] = {}  # by number: calls, and the envs' first resets
         self._sets: dict[tuple[Any, ...], int] = {}  # earlier ones that a later one would replace
@@ -147,9 +45,13 @@ class EpisodeJournal(Journal):
         self._lost_calls = False
         self._count = self._bytes = 0
 
-    def _keep(self, entry: Entry) -> None:
+    def add(self, entry: Entry) -> None:
         self._count += 1
         kind = type(entry.request)
+        if kind is not m.Step:
+            if entry.read and not self._steps:
+                return
+            self._note(entry)
         if kind is not m.Call and self._steps and not entry.digests:
             self._failed.update(entry.envs(self.size))
             return
@@ -165,16 +67,27 @@ class EpisodeJournal(Journal):
                 self._start[env] = self._count
                 self._forgotten.discard(env)
                 self._failed.discard(env)
+                self.fingerprints[env] = None
+            self.fingerprints.update((each.env, each) for each in entry.fingerprints)
             self._trim()
         elif not self._start:
             self._trim()
-        if self._bytes > self._limit:
+        if self._bytes > self.limit:
             self._shed()
 
+    def _note(self, entry: Entry) -> None:
+        request = entry.request
+        self.has_resets |= type(request) is m.Reset
+        is_method = isinstance(request, m.Call) and request.op not in m.SETS and not entry.read
+        if isinstance(request, m.Call) and is_method and len(self.methods) < 20:
+            self.methods.add(request.name)
+
     def _outlives_episodes(self, kept: _Kept) -> bool:
-        return type(kept.entry.request) is m.Call or (
-            type(kept.entry.request) is m.Reset and kept.number in self._first.values()
-        )
+        """Whatever a read has changed for longer than its episode shows in a fingerprint."""
+        kind = type(kept.entry.request)
+        if kind is m.Call:
+            return not kept.entry.read
+        return kind is m.Reset and kept.number in self._first.values()
 
     def _trim(self) -> None:
         oldest = min(self._start.values(), default=self._count + 1)
@@ -203,7 +116,7 @@ class EpisodeJournal(Journal):
             if self._outlives_episodes(kept) or self._starting(kept) or self._going_on(kept)
         )
         self._bytes = sum(kept.size for kept in self._all())
-        nearly_full = self._limit * 0.9  # or the next entry would have us sift them all again
+        nearly_full = self.limit * 0.9  # or the next entry would have us sift them all again
         if self._bytes > nearly_full:
             self.overflowed = True
             self._forgotten.update(self._start)
@@ -223,12 +136,15 @@ class EpisodeJournal(Journal):
         return [env for env, start in self._start.items() if start < kept.number and env in stepped]
 
     def entries(self) -> Iterator[Entry]:
+        """Adding these to a new journal makes an equal one, if this has no gap."""
         return (kept.entry for kept in self._all())
 
     def script(self) -> Iterator[ScriptedRequest]:
+        """What brings new envs to where these are."""
         return self._script(self._start)
 
     def calls_alone(self) -> Iterator[ScriptedRequest]:
+        """What gives new envs the calls and sets, and no episode."""
         return self._script({})
 
     def _script(self, starts: dict[int, int]) -> Iterator[ScriptedRequest]:
@@ -236,39 +152,47 @@ class EpisodeJournal(Journal):
         called = {
             env
             for number, entry, _ in self._all()
-            if isinstance(entry.request, m.Call)
+            if isinstance(entry.request, m.Call) and not entry.read
             for env in entry.request.envs
             if self._first.get(env, number) < number < starts.get(env, self._count + 1)
         }
         for kept in self._all():
             entry = kept.entry
+            if entry.read:
+                begun = self._going_on(kept) if starts else []
+                if places := [at for at, env in enumerate(entry.envs(self.size)) if env in begun]:
+                    yield ScriptedRequest(part(entry, places, self.size).request, entry, [])
+                continue
             if isinstance(entry.request, m.Call):
-                restored = _with_states(entry, self.size) if starts else entry.request
-                yield ScriptedRequest(_quiet(restored), entry, [])
+                restored = with_states(entry, self.size) if starts else entry.request
+                yield ScriptedRequest(restored, entry, [])
                 continue
             if envs := [env for env in called if self._first[env] == kept.number]:
                 request = self._reset(entry, envs)
                 unseeded = {} if starts else {"seeds": None, "generators": None}
-                yield ScriptedRequest(_quiet(_replace(request, **unseeded)), entry, [])
+                yield ScriptedRequest(_replace(request, **unseeded), entry, [])
             if starts and (envs := self._going_on(kept)):
-                yield ScriptedRequest(_quiet(only(entry.request, envs, self.size)), entry, envs)
+                yield ScriptedRequest(only(entry.request, envs, self.size), entry, envs)
             if starts and (envs := self._starting(kept)):
-                yield ScriptedRequest(_quiet(self._reset(entry, envs)), entry, envs)
+                yield ScriptedRequest(self._reset(entry, envs), entry, envs)
 
     def _reset(self, entry: Entry, envs: list[int]) -> m.Request:
         """The reset that began these envs' episodes, whether it was asked for or automatic."""
         seeds, options = (getattr(entry.request, name, None) for name in ("seeds", "options"))
         keywords = getattr(entry.request, "keywords", {})  # an automatic reset has none
         reset = only(m.Reset(seeds, options, keywords=keywords), envs, self.size)
-        return _with_states(_replace(entry, request=reset), self.size)
+        return with_states(_replace(entry, request=reset), self.size)
 
     def gap(self, calls_alone: bool = False) -> str:
+        """Why its script would not do what it should, or "" if it would."""
         if self._lost_calls:
             names = printable(", ".join(sorted(self.methods)) or "sets")
             return (
                 f"The trainer's calls ({names}) are too many for max_replay_bytes. Name those "
                 "that change nothing in read_only_calls."
             )
+        if not self._steps and not calls_alone:
+            return "Its episodes were not recorded apart from its whole history."
         if self._failed and not calls_alone:
             return "A step in which an env raised cannot be replayed."
         if self._forgotten and not calls_alone:

@@ -7,7 +7,7 @@ import msgspec
 from stepwire._wire import messages as m
 from stepwire._wire.columns import Reply
 from stepwire._wire.features import Feature
-from stepwire.server._recovery.record import Record
+from stepwire.server._recovery.restoring import Restorer
 from stepwire.server._state import Recovery, Seat
 
 
@@ -18,12 +18,15 @@ class Policy(ABC):
     # Whether it reads a seat's last observations, which clients then may not write into the batch.
     needs_observations = False
 
-    def __init__(self, journals: Record | None = None) -> None:
-        self.journals, self.records = journals, journals is not None
+    def __init__(self, restorer: Restorer | None = None) -> None:
+        self.restorer, self.records = restorer, restorer is not None
 
     def record(self, seat: Seat, reply: Reply) -> None:
-        assert self.journals
-        self.journals.add(seat, seat.task, reply)
+        assert self.restorer
+        self.restorer.record.add(seat, seat.task, reply)
+
+    def watches(self, seat: Seat, call: m.Call) -> bool:
+        return self.restorer is not None and self.restorer.record.watches(seat, call)
 
     def obstacle(self, seat: Seat) -> str:
         return ""
@@ -32,7 +35,12 @@ class Policy(ABC):
     def recover(self, seat: Seat) -> Recovery: ...
 
     def divert(self, seat: Seat) -> Recovery | None:
-        return None
+        return self._on_unused_envs(seat) if seat.client.is_stale else None
+
+    def _on_unused_envs(self, seat: Seat) -> Recovery:
+        assert self.restorer
+        yield from self.restorer.unused_envs(seat)
+        return (yield seat.task)
 
     def unsettled(self, seat: Seat) -> str:
         """Why the seat's envs are not yet what the trainer sees of them, if they are not."""

@@ -1,115 +1,156 @@
-"""The journals of a run, and the generator that plays one to a client."""
+"""The record of a run: what goes into its journals and its history, and what they are good for."""
 
 import logging
-from collections.abc import Callable, Collection, Generator, Iterable
-from typing import Any
+import math
+from collections.abc import Collection
+from typing import Literal
 
-from stepwire._errors import ClientLost, Diverged, RemoteError
-from stepwire._wire import digests
+import msgspec
+
 from stepwire._wire import messages as m
-from stepwire._wire.columns import Columns, Reply
-from stepwire._wire.env_errors import make_error
-from stepwire._wording import printable
-from stepwire.server._recovery.entries import entries_of, expected_records
-from stepwire.server._recovery.journal import Journal, ScriptedRequest
+from stepwire._wire.columns import Reply
+from stepwire._wording import name_slots, printable
+from stepwire.server._recovery.entries import Entry, entries_of
+from stepwire.server._recovery.history import History, Logbooks
+from stepwire.server._recovery.journal import Journal
 from stepwire.server._state import Seat
 
 log = logging.getLogger("stepwire")
 
-# Gymnasium's own, those that HER calls for every batch, and MaskablePPO's for every step.
-READ_ONLY_CALLS = frozenset(
-    {"render", "get_wrapper_attr", "has_wrapper_attr", "state_dict", "action_masks"}
-    | {"compute_reward", "compute_terminated", "compute_truncated"}
-)
-_MISSING_ATTRIBUTE = {"classes": ["builtins:AttributeError"]}
-_WAYS_OUT = (
-    "If the env keeps state across resets, give it state_dict and load_state_dict, or use "
-    "replay_from='start'. If it is not deterministic, use on_client_lost='truncate'."
-)
+ReplayFrom = Literal["auto", "episode", "start"]
+
+# By Gymnasium's own rules these change nothing. HER calls the last three for every batch.
+_PROMISED = {"state_dict", "compute_reward", "compute_terminated", "compute_truncated"}
+_READS = {"render", "get_wrapper_attr", "has_wrapper_attr"}
+# MaskablePPO asks this at every step. It is quicker to keep than to watch.
+_EVERY_STEP = "action_masks"
+_NO_HISTORY = "No history is kept with replay_from='episode'."
 
 
 class Record:
-    """It owns a journal for each seat, and decides what goes into them."""
+    """It owns a journal for each seat, the history and the logbooks, and decides what they keep."""
 
-    def __init__(self, new_journal: Callable[[Seat], Journal], read_only: Collection[str]) -> None:
-        self.new_journal, self._read_only = new_journal, READ_ONLY_CALLS.union(read_only)
+    def __init__(
+        self,
+        replay_from: ReplayFrom | None,
+        max_replay_bytes: int,
+        max_history_bytes: int,
+        read_only: Collection[str],
+    ) -> None:
+        """Without `replay_from`, it keeps only the calls."""
+        self.replay_from, self.max_replay_bytes = replay_from, max_replay_bytes
+        limits = {"auto": max_history_bytes, "start": math.inf}
+        self.history, self.logbooks = History(limits.get(replay_from or "", 0)), Logbooks()
+        self._promised = _PROMISED.union(read_only)
         self.journals: dict[Seat, Journal] = {}
-        self._warned = False
+        # Seats whose journal is of no use until they have repeated their whole history, and why.
+        self.outdated: dict[Seat, str] = {}
+        self.keeps_history = replay_from in limits
+        self._has_warned = False
+        if not self.keeps_history:
+            self.history.file.give_up(_NO_HISTORY)
+
+    def close(self) -> None:
+        self.history.file.close()
+        self.logbooks.file.close()
 
     def of(self, seat: Seat) -> Journal:
         if seat not in self.journals:
-            self.journals[seat] = self.new_journal(seat)
+            steps = self.replay_from in ("auto", "episode")
+            self.journals[seat] = Journal(seat.slots, self.max_replay_bytes, steps)
         return self.journals[seat]
 
+    def watches(self, seat: Seat, call: m.Call) -> bool:
+        """Whether its client is to say if the call has changed an env."""
+        return bool(self.replay_from) and self._is_read(seat, call) and call.name != _EVERY_STEP
+
+    def _is_read(self, seat: Seat, call: m.Call) -> bool:
+        if call.op not in m.METHOD_CALLS:
+            return call.op not in m.SETS
+        is_state = bool(seat.client.agents) and (call.op, call.name) == ("call", "state")
+        named = call.name in _READS or call.name in self._promised or call.name == _EVERY_STEP
+        return named or is_state
+
     def add(self, seat: Seat, request: m.Request, reply: Reply) -> None:
-        if type(request) is m.Call and self._changes_nothing(seat, request, reply):
-            return
-        journal = self.of(seat)
-        for entry in entries_of(request, reply, seat.step, seat.size):
+        entries = entries_of(request, reply, seat.step, seat.size)
+        if type(request) is m.Call:
+            entries = self._worth_keeping(seat, request, reply, entries)
+        journal = self.journals.get(seat) or self.of(seat)
+        for entry in entries:
+            if entry.generators:
+                self.add_to_logbooks(seat, entry)
             journal.add(entry)
-        if journal.overflowed and not self._warned:
-            self._warned = True
+            self.add_to_history(seat, entry)
+        if journal.overflowed and self.history.file.gap:
+            self._warn_of_a_journal(seat)
+
+    def _worth_keeping(
+        self, seat: Seat, call: m.Call, reply: Reply, entries: list[Entry]
+    ) -> list[Entry]:
+        if not (self._is_read(seat, call) or getattr(reply, "only_read", False)):
+            return entries
+        changed = getattr(reply, "changed", None)
+        if changed is None:
+            changed = call.op != "wrapped" and call.name not in self._promised
+        read = Entry(seat.step, msgspec.structs.replace(call, watched=False), read=True)
+        return [read] if changed and self.replay_from else []
+
+    def add_to_logbooks(self, seat: Seat, entry: Entry) -> None:
+        """It takes the pieces out of the entry. A logbook that a reset restores is one too."""
+        for env, whole in enumerate(getattr(entry.request, "logbooks", None) or ()):
+            self.logbooks.add(seat.slots, env, whole)
+        for each in entry.fingerprints:
+            self.logbooks.add(seat.slots, each.env, each.logbook)
+            each.logbook = b""
+
+    def add_to_history(self, seat: Seat, entry: Entry) -> None:
+        history = self.history
+        if not history.file.gap:
+            history.add(seat.slots, entry)
+            if history.file.gap and self.keeps_history:
+                self._warn_of_the_history()
+
+    def _warn_of_the_history(self) -> None:
+        outlook = "only if repeating its present episodes passes the check"
+        if self.replay_from == "start":
+            outlook = "no more"
+        log.warning(
+            "The envs' history has been given up. %s The run goes on, and a lost client can be "
+            "replaced %s.",
+            self.history.file.gap,
+            outlook,
+        )
+
+    def _warn_of_a_journal(self, seat: Seat) -> None:
+        if not self._has_warned:
+            self._has_warned = True
             log.warning(
-                "The record of client %s has outgrown max_replay_bytes, or its disk. The run goes "
-                "on, but losing that client now would stop it. %s",
+                "The record of client %s has outgrown max_replay_bytes. The run goes on, but "
+                "losing that client now would stop it. %s",
                 seat,
-                journal.gap(),
+                self.of(seat).gap(calls_alone=not self.replay_from),
             )
 
-    def _changes_nothing(self, seat: Seat, call: m.Call, reply: Reply) -> bool:
-        if seat.client.agents and (call.op, call.name) == ("call", "state"):  # PettingZoo's
-            return True
-        if call.op in m.METHOD_CALLS:
-            return call.name in self._read_only or getattr(reply, "only_read", False)
-        return call.op not in m.SETS
+    def start_again(self, seat: Seat) -> None:
+        """The seat has new envs, whose past is only what they are asked from now on."""
+        self.history.start_again(seat.slots)
+        self.logbooks.start_again(seat.slots)
 
+    def journal_gap(self, seat: Seat) -> str:
+        """Why the seat's present episodes cannot be repeated alone, or "" if they can."""
+        return self.outdated.get(seat) or self.of(seat).gap()
 
-def play(
-    seat: Seat, script: Iterable[ScriptedRequest], why: str
-) -> Generator[m.Request, Reply, int]:
-    """Have the seat's client repeat a script. Returns how many resets and steps were compared.
+    def unchecked(self, seat: Seat) -> str:
+        """Why repeating them could not be checked by fingerprints, or "" if it could."""
+        for env, fingerprint in self.of(seat).fingerprints.items():
+            if fingerprint is None:
+                return "No fingerprint of its envs' state was sent."
+            if fingerprint.unseen:
+                where, what = name_slots([seat.start + env]), printable(fingerprint.unseen, 300)
+                return f"A fingerprint cannot show the state of the env in {where}: {what}."
+        return ""
 
-    `why` says what the client is doing, as in "took a lost client's place".
-    """
-    compared = 0
-    for request, entry, envs in script:
-        reply = yield request
-        if isinstance(reply, m.Failure) and not entry.fails:
-            error = remote_error(seat, reply, f"to repeat {_name(request)} when it {why},")
-            raise ClientLost(f"{error}\n\n{_WAYS_OUT}", error.client, seat.slots, seat.step)
-        if entry.fails and not isinstance(reply, m.Failure):
-            raise _diverged(
-                seat, why, entry.step, f"{_name(request)} that had failed succeeded", None
-            )
-        if envs and isinstance(reply, Columns):
-            expected = expected_records(entry)[envs]
-            found = digests.read_records(reply.digests, m.length_of(request))[envs]
-            if type(request) is m.Reset:  # the entry may also hold the step before the reset
-                first = expected["observation"]
-                expected = found.copy()
-                expected["observation"] = first
-            if difference := digests.first_difference(expected, found):
-                slot = seat.start + envs[difference[0]]
-                raise _diverged(seat, why, entry.step, f"the {difference[1]} differs", slot)
-            compared += 1
-    return compared
-
-
-def _name(request: Any) -> str:
-    kind = type(request).__name__.lower()
-    return f"the call of '{printable(request.name)}'" if kind == "call" else f"a {kind}"
-
-
-def _diverged(seat: Seat, why: str, step: int, what: str, slot: int | None) -> Diverged:
-    text = f"{why}, but its replay diverged at step {step}: {what}. {_WAYS_OUT}"
-    return seat.error(Diverged, text, step, slot)
-
-
-def remote_error(seat: Seat, failure: m.Failure, when: str) -> RemoteError:
-    text = f"failed {when} at step {seat.step}: {printable(failure.message, 2000)}"
-    if failure.traceback:
-        text += f"\n\nOn the client:\n{printable(failure.traceback, 20_000, lines=True)}"
-    description = failure.error or (_MISSING_ATTRIBUTE if failure.missing_attribute else {})
-    slot = None if failure.env is None else seat.start + failure.env
-    plain, trusted = seat.error(RemoteError, text, seat.step, slot), seat.client.codec.trusted
-    return make_error(description, trusted, str(plain), plain.client, plain.slots, plain.step)
+    def whole_history_gap(self) -> str:
+        """As a sentence for an error, or "" if the history is whole."""
+        gap = self.history.file.gap
+        return gap and (gap if gap == _NO_HISTORY else f"The whole history is not at hand. {gap}")

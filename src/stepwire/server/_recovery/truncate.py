@@ -12,8 +12,9 @@ from stepwire._wire import messages as m
 from stepwire._wire.agents import ALIVE
 from stepwire._wire.columns import Columns, Reply, idle_columns
 from stepwire._wire.features import Feature
+from stepwire.server._recovery.playing import remote_error
 from stepwire.server._recovery.policy import Policy, for_replacement
-from stepwire.server._recovery.record import Record, play, remote_error
+from stepwire.server._recovery.restoring import REPLACING, Restorer
 from stepwire.server._state import Recovery, Seat
 
 
@@ -30,12 +31,12 @@ class Truncate(Policy):
     """It owns what is left of each seat's loss, and how its replacement is to be reset."""
 
     needs_observations = True
-    journals: Record
+    restorer: Restorer
 
-    def __init__(self, journals: Record, ended: Collection[int]) -> None:
+    def __init__(self, restorer: Restorer, ended: Collection[int]) -> None:
         """`ended` is always the slots whose episode is over, and which await a reset."""
-        super().__init__(journals)
-        self._ended = ended
+        super().__init__(restorer)
+        self._record, self._ended = restorer.record, ended
         self._losses: dict[Seat, _Loss] = {}
         self._keywords: dict[Seat, dict[str, Any] | None] = {}  # with which its envs are reset
         self._rewritten: Reply | None = None  # not what the envs gave, so not for the record
@@ -57,15 +58,7 @@ class Truncate(Policy):
         return m.Reset(keywords=self._keywords.get(seat))
 
     def obstacle(self, seat: Seat) -> str:
-        journal = self.journals.of(seat)
-        if (
-            journal.has_resets
-            and seat.last is None
-            and isinstance(seat.task, m.Reset)
-            and seat.task.ops
-        ):
-            return "Its envs were being restored from a checkpoint."
-        return journal.gap(calls_alone=True)
+        return self._record.of(seat).gap(calls_alone=True)
 
     def unsettled(self, seat: Seat) -> str:
         return (
@@ -73,14 +66,13 @@ class Truncate(Policy):
         )
 
     def recover(self, seat: Seat) -> Recovery:
-        why = "took a lost client's place"
-        yield from play(seat, self.journals.of(seat).calls_alone(), why)
+        yield from self.restorer.repeat_calls(seat, self._record.of(seat).calls_alone(), REPLACING)
         first = yield (reset := self._new_episodes(seat))
         if not isinstance(first, Columns):
             assert isinstance(first, m.Failure)
-            error = remote_error(seat, first, f"to reset when it {why},")
+            error = remote_error(seat, first, f"to reset when it {REPLACING.why},")
             raise ClientLost(str(error), error.client, seat.slots, seat.step)
-        self.journals.add(seat, reset, first)
+        self._record.add(seat, reset, first)
         if seat.last:
             envs = set(range(seat.size))
             owed = {env for env in envs if seat.start + env not in self._ended}
@@ -92,7 +84,7 @@ class Truncate(Policy):
     def divert(self, seat: Seat) -> Recovery | None:
         if seat in self._losses and isinstance(seat.task, m.Advance):
             return self._cut_lost_episodes(seat, seat.task, self._losses[seat])
-        return None
+        return super().divert(seat)
 
     def _cut_lost_episodes(self, seat: Seat, task: m.Advance, loss: _Loss) -> Recovery:
         """No new env takes a step that was meant for a lost one."""
@@ -105,7 +97,7 @@ class Truncate(Policy):
             others = bytes(m.SKIP if env in cut else op for env, op in enumerate(ops))
             request = msgspec.structs.replace(task, ops=others)
         reply = self._rewritten = yield request
-        self.journals.add(seat, request, reply)
+        self._record.add(seat, request, reply)
         if not isinstance(reply, Columns):
             return reply
         if type(request) is not type(task):

@@ -227,6 +227,7 @@ class RequestBuilder:
                 {str(key): pack(f"'{key}'", value, seat) for key, value in kwargs.items()},
                 layer=layer if Feature.LAYERS in seat.client.features else None,
             )
+            calls[seat].watched = self._core.policy.watches(seat, calls[seat])
         require_of(calls, Feature.CALL)
         self._core.check_not_in_flight(calls)
         return calls

@@ -16,7 +16,7 @@ from stepwire._wire.layout import Layout
 from stepwire._wording import name_slots
 from stepwire.server._batch import Batch, Episode
 from stepwire.server._notices import Notices
-from stepwire.server._recovery.record import remote_error
+from stepwire.server._recovery.playing import remote_error
 from stepwire.server._state import PendingStep, Seat
 from stepwire.server._stepping.assembly import assemble, join_outcomes
 from stepwire.server._stepping.buffers import BatchBuffers

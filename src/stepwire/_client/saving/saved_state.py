@@ -1,11 +1,15 @@
 """What an env keeps across a reset: its generator, and the state of each of its layers."""
 
+from collections import deque
 from typing import Any
 
 import numpy as np
 
+from stepwire import _compat
 from stepwire._client.apis.inspecting import class_names
 from stepwire._client.apis.layers import has_agents, wrappers_of
+from stepwire._client.saving.logbook import Logbook
+from stepwire._client.saving.named_files import NamedFiles
 
 # The attributes that outlive a reset, in layers that have no `state_dict`. Some matter only
 # beneath EpisodicLifeEnv, whose reset after a lost life does not reach them.
@@ -20,7 +24,14 @@ _ATTRIBUTES = {
     "gym.NormalizeObservation": ("obs_rms",),
     "gym.NormalizeReward": ("return_rms", "returns"),
     "gymnasium.TimeLimit": ("_elapsed_steps",),
-    "gymnasium.RecordEpisodeStatistics": ("episode_count", "episode_returns", "episode_lengths"),
+    "gymnasium.RecordEpisodeStatistics": (
+        "episode_count",
+        "episode_returns",
+        "episode_lengths",
+        "return_queue",
+        "length_queue",
+        "time_queue",
+    ),
     "stable_baselines3.EpisodicLifeEnv": ("lives", "was_real_done"),
     "stable_baselines3.MaxAndSkipEnv": ("_obs_buffer",),
     "stable_baselines3.StickyActionEnv": ("_sticky_action",),
@@ -30,18 +41,25 @@ _ATTRIBUTES = {
 # Of these, only their own attributes are saved.
 _OBJECTS = ("obs_rms", "return_rms", "zombie_spawn_interval")
 _ALE = "ale_py.AtariEnv"
+_REST = {"seed", "sequence", "global", "files"}
+
+
+def saves_itself(layer: Any) -> bool:
+    return all(hasattr(type(layer), each) for each in ("state_dict", "load_state_dict"))
 
 
 class SavedState:
     """Saves and restores one env. It knows which of its layers have anything to save."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, leads: bool = False) -> None:
+        """It `leads` if it is its client's first env."""
         self._core = getattr(env, "unwrapped", env)
+        self.logbook, self.files = Logbook(env, leads), NamedFiles(env)
         self._layers = []
         for layer in wrappers_of(env):
             names = class_names(layer)
             attributes = [each for name in names for each in _ATTRIBUTES.get(name, ())]
-            own = all(hasattr(type(layer), each) for each in ("state_dict", "load_state_dict"))
+            own = saves_itself(layer)
             if attributes or own or _ALE in names or has_agents(layer):
                 self._layers.append((layer, attributes, own, _ALE in names))
 
@@ -50,11 +68,21 @@ class SavedState:
         return generator.get_state() if isinstance(generator, np.random.RandomState) else generator
 
     def save(self) -> Any:
-        return [self.generator(), *(_save(*each) for each in self._layers)]
+        generator = self.generator()
+        sequence = getattr(getattr(generator, "bit_generator", None), "seed_seq", None)
+        rest = {
+            "seed": getattr(self._core, "__dict__", {}).get("_np_random_seed"),
+            "sequence": getattr(sequence, "state", None),  # from which `spawn` derives
+            "global": self.logbook.generators(),
+            "files": self.files.sizes(),
+        }
+        return [generator, *(_save(*each) for each in self._layers), rest]
 
     def restore(self, saved: Any) -> None:
         """It is what `save` gave, or a generator alone."""
         generator, *layers = saved if isinstance(saved, list) else [saved]
+        # The envs' checkpoint version 1 has only the layers.
+        rest = layers.pop() if layers and layers[-1].keys() == _REST else None
         if layers and len(layers) != len(self._layers):
             raise ValueError("this env has other wrappers than the one whose state was saved")
         states = [(layer, state) for (layer, *_), state in zip(self._layers, layers, strict=False)]
@@ -63,7 +91,21 @@ class SavedState:
                 layer.env.reset()
         for layer, state in states:
             _restore(layer, state)
-        # In place where possible, since an env may have handed its generator to its parts.
+        self._restore_generator(generator)
+        if rest:
+            self._restore_rest(rest)
+
+    def _restore_rest(self, rest: dict[str, Any]) -> None:
+        if rest["sequence"]:
+            sequence = np.random.SeedSequence(**rest["sequence"])
+            _compat.set_seed_sequence(self._core.np_random.bit_generator, sequence)
+        if rest["seed"] is not None:
+            self._core._np_random_seed = rest["seed"]
+        self.logbook.restore_generators(rest["global"])
+        self.files.compare(rest["files"])
+
+    def _restore_generator(self, generator: Any) -> None:
+        """In place where possible, since an env may have handed its generator to its parts."""
         ours: Any = getattr(self._core, "np_random", None)
         if generator is None:
             return
@@ -79,11 +121,7 @@ class SavedState:
 
 def _save(layer: Any, attributes: list[str], own: bool, is_ale: bool) -> dict[str, Any]:
     present = vars(layer)
-    state = {
-        name: vars(present[name]) if name in _OBJECTS else present[name]
-        for name in attributes
-        if name in present
-    }
+    state = {name: _plain(name, present[name]) for name in attributes if name in present}
     if has_agents(layer):  # PettingZoo has no rule for the name of a generator
         named = present.keys() - {"np_random"}
         state |= {n: present[n] for n in sorted(named) if type(present[n]) is np.random.Generator}
@@ -94,6 +132,10 @@ def _save(layer: Any, attributes: list[str], own: bool, is_ale: bool) -> dict[st
     return state
 
 
+def _plain(name: str, value: Any) -> Any:
+    return vars(value) if name in _OBJECTS else list(value) if type(value) is deque else value
+
+
 def _restore(layer: Any, state: dict[str, Any]) -> None:
     for name, value in state.items():
         if name == "state_dict":
@@ -102,6 +144,8 @@ def _restore(layer: Any, state: dict[str, Any]) -> None:
             layer.restore_state(type(layer.clone_state())(value))
         elif name in _OBJECTS:
             vars(getattr(layer, name)).update(value)
+        elif type(queue := vars(layer).get(name)) is deque:
+            setattr(layer, name, deque(value, queue.maxlen))
         elif _alike_generators(vars(layer).get(name), value):
             # In place, since the env may have handed it to its parts.
             getattr(layer, name).bit_generator.state = value.bit_generator.state
@@ -112,12 +156,3 @@ def _restore(layer: Any, state: dict[str, Any]) -> None:
 def _alike_generators(one: Any, other: Any) -> bool:
     both = isinstance(one, np.random.Generator) and isinstance(other, np.random.Generator)
     return both and type(one.bit_generator) is type(other.bit_generator)
-
-
-def would_empty_monitor_file(env: Any) -> bool:
-    """Whether making this env again would empty the file that its Monitor writes."""
-    return any(
-        "stable_baselines3.Monitor" in class_names(layer)
-        and getattr(getattr(layer.results_writer, "file_handler", None), "mode", "").startswith("w")
-        for layer in wrappers_of(env)
-    )

@@ -1,0 +1,35 @@
+"""A progress bar for work that may turn out to take long."""
+
+import contextlib
+import logging
+import sys
+import threading
+from collections.abc import Callable, Iterator
+
+_DELAY = 2.0  # seconds before it is first shown
+_IN_A_FILE = 30.0  # seconds between updates, where each stays as a line
+
+
+@contextlib.contextmanager
+def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """The block gets a function to tell how many steps are done. It is shown if warnings are."""
+    from tqdm import tqdm  # which most runs never need
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0  # or it would leave a thread behind
+
+    Bar.set_lock(threading.RLock())  # its own is one between processes
+    on_terminal = sys.stderr is not None and sys.stderr.isatty()
+    with Bar(
+        desc=title,
+        total=total,
+        unit=" steps",
+        delay=_DELAY,
+        mininterval=0.2 if on_terminal else _IN_A_FILE,
+        disable=not sys.stderr or not logging.getLogger("stepwire").isEnabledFor(logging.WARNING),
+    ) as bar:
+
+        def reached(done: int) -> None:
+            bar.update(done - bar.n)
+
+        yield reached
