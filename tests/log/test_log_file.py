@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepwire._errors import BridgeError
+from stepwire._log import reader
 from stepwire._log.reader import read_log
 from stepwire._log.writer import EpisodeLog
 
@@ -332,6 +333,28 @@ def test_a_log_in_another_layout_is_read_but_not_continued(path, data, cause):
     with pytest.raises(BridgeError, match=f"Cannot continue.*{cause}"):
         EpisodeLog(path)
     assert path.read_bytes() == data
+
+
+def test_it_does_not_matter_where_the_reader_s_blocks_end(path, monkeypatch):
+    noted = SAMPLE.replace("\n", ',"a\nnote"\n').replace('"a\nnote"', "note", 1)
+    samples = [text.encode() for text in (noted, *CONTINUABLE.values())]
+    for size in range(48, 80):
+        monkeypatch.setattr(reader, "_BLOCK", size)
+        for data in samples + [data for data, _ in READ_ONLY.values()]:
+            path.write_bytes(data)
+            assert sorted(read_log(path).episodes) == EPISODES
+        path.write_bytes((SAMPLE + "1500,0,3,1.5,100\r\n" * 5 + '1600,0,4,"1,5",100\n').encode())
+        with pytest.raises(BridgeError, match=r"mixes number formats: line 2 has .* line 10 has"):
+            read_log(path)
+
+
+@posix
+def test_a_log_is_read_from_a_pipe():
+    source, sink = os.pipe()
+    with open(source), open(sink, "w") as file:
+        file.write(SAMPLE)
+        file.close()
+        assert read_log(f"/dev/fd/{source}").episodes == EPISODES
 
 
 @pytest.mark.parametrize(("text", "cause"), UNREADABLE.values(), ids=UNREADABLE)

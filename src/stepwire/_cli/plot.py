@@ -87,8 +87,7 @@ def _read_curve(path: Path) -> _Curve | None:
     if log.torn:
         logger.warning("%s: left out the last line, which may be incomplete.", name)
     # Sorted, because a spreadsheet may have ordered the rows by another column.
-    table = np.array(sorted(log.episodes), np.float64).reshape(-1, 5)
-    step, _, _, returns, length = table.T
+    step, _, _, returns, length = log.table[np.lexsort(log.table.T[::-1])].T
     # Episodes that end on the same step share one x, whatever their order in the file.
     steps = np.cumsum(length)[np.searchsorted(step, step, side="right") - 1]
     usable = np.abs(returns) < _LARGEST

@@ -1,1 +1,1 @@
-"""The episode log as a file: one writer and one reader."""
+"""The episode log and order files: writing them, reading them, and taking them to a checkpoint."""

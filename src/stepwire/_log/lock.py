@@ -1,6 +1,7 @@
 """A lock on an open file that keeps out other writers, not readers, and dies with its process."""
 
 import io
+import logging
 import os
 import sys
 import weakref
@@ -32,12 +33,20 @@ else:
 _held: "weakref.WeakSet[io.FileIO]" = weakref.WeakSet()
 
 
-def acquire(file: io.FileIO) -> bool:
-    """False if someone else has the lock. Raises `OSError` if the file system has no locks."""
+def acquire(file: io.FileIO, what: str) -> bool:
+    """False if someone else has the lock."""
     try:
         _set(file, True)
     except (BlockingIOError, PermissionError):
         return False
+    except OSError as error:
+        # Some cluster file systems are mounted without locks. That should not stop a run.
+        logging.getLogger("stepwire").warning(
+            "Cannot lock the %s: %s. Make sure that no other run writes to it.",
+            what,
+            error.strerror,
+        )
+        return True
     _held.add(file)
     return True
 

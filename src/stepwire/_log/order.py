@@ -1,102 +1,108 @@
-"""Order files: which clients made up each first-ready batch.
-
-docs/trainers/first-ready.md has the format.
-"""
+"""Order files: which clients made up each first-ready batch."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from stepwire._errors import BridgeError
+from stepwire._log.order_reader import Clients, OrderPosition, OrderReader
+from stepwire._log.order_writer import OrderWriter
 from stepwire._wording import printable
-
-_MARK, _VERSION = "stepwire order", "1"
-_LONGEST_LINE = 8 << 20  # enough for a batch of a million clients
 
 PathOrNone = str | os.PathLike[str] | None
 
 
 class OrderFiles:
-    """It owns the file that a run records and the one that it follows. Either may be missing."""
+    """It owns a run's count of batches, the file that it records and the one that it follows."""
 
-    def __init__(self, record: PathOrNone, follow: PathOrNone, files: ExitStack) -> None:
-        self.records, self.follows = record is not None, follow is not None
-        self._line = 0  # of the followed file, the last that was read
-        self._torn = False
+    def __init__(
+        self, record: PathOrNone, follow: PathOrNone, may_resume: bool, files: ExitStack
+    ) -> None:
+        self._files, self._position = files, OrderPosition()
+        self._followed = None if follow is None else Path(follow).expanduser().absolute()
+        self._writer: OrderWriter | None = None
+        self.follows = follow is not None
         try:
-            if follow is not None:
-                self._name, path = printable(follow), Path(follow).expanduser()
-                self._source = files.enter_context(
-                    path.open(encoding="utf-8-sig", errors="replace")
-                )
-                self._lines = self._read_lines()
-                self._read_version()
+            if self._followed:
+                self._reader = files.enter_context(closing(OrderReader(self._followed)))
             if record is not None:
                 path = Path(record).expanduser()
-                path.parent.mkdir(parents=True, exist_ok=True)
-                self._file = files.enter_context(path.open("ab", buffering=0))
-                if self._file.tell():
-                    raise BridgeError(
-                        f"The order file {printable(record)} exists, and a run never overwrites "
-                        "one. Delete it, or give record_order another path."
-                    )
+                is_followed = self._followed and path.exists() and path.samefile(self._followed)
+                self._writer = OrderWriter(path, may_resume and not is_followed, files)
         except OSError as error:
             raise BridgeError(f"Cannot open an order file: {printable(error)}.") from None
 
-    def _read_lines(self) -> Iterator[list[str]]:
-        """A last line without a line end may have been cut short by a kill, so it is left out."""
-        while (line := self._source.readline(_LONGEST_LINE)).endswith("\n"):
-            self._line += 1
-            if words := line.split():
-                yield words
-        self._torn = bool(line.strip())
-
-    def _read_version(self) -> None:
-        *mark, version = next(self._lines, [""])
-        if mark != _MARK.split():
-            raise BridgeError(
-                f"{self._name} is not an order file: it does not begin with '{_MARK}' in UTF-8. "
-                "Give follow_order a file that record_order has written."
-            )
-        if version != _VERSION:
-            raise BridgeError(
-                f"The order file {self._name} has the version {printable(version, 20)}, and this "
-                f"stepwire reads version {_VERSION}. If a newer release wrote it, upgrade."
-            )
-
     def begin(self, sizes: Sequence[int]) -> None:
         """The run's clients have so many slots each."""
-        self._clients, ours = len(sizes), ["clients", *map(str, sizes)]
-        if self.follows and (theirs := next(self._lines, [])) != ours:
-            there, here = (printable(" ".join(words)) for words in (theirs, ours))
-            raise self.misfit(f"it has '{there}', and this run has '{here}'")
-        if self.records:
-            self.write([f"{_MARK} {_VERSION}\nclients", *sizes])
+        self._count, self._clients = len(sizes), Clients.of(sizes)
+        if self._writer:
+            self._writer.begin(self._clients)
 
-    def write(self, words: Sequence[object]) -> None:
-        """It reaches the operating system at once, so a killed trainer loses none."""
-        data = f"{' '.join(map(str, words))}\n".encode()
-        try:
-            while data:
-                data = data[self._file.write(data) :]
-        except OSError as error:
-            raise BridgeError(f"Cannot write to the order file: {error.strerror}.") from None
+    def add(self, numbers: Sequence[int]) -> None:
+        """Those clients have made up a batch."""
+        batch = " ".join(map(str, numbers))
+        if self._writer:
+            self._writer.write(batch)
+        self._position = self._position.plus(batch, self._clients)
 
     def read(self) -> list[int]:
         """The clients of the next batch."""
-        words = next(self._lines, None)
-        if words is None and self._torn:
-            raise self.misfit("the next line has no line end. If it is whole, add one")
-        if words is None:
+        reader = self._reader
+        for words in reader:
+            if words[0] == "after":
+                raise self.misfit("it begins at a checkpoint, which this run has not loaded")
+            if words[0] != "clients":
+                break
+        else:
+            if reader.torn:
+                raise self.misfit("the next line has no line end. If it is whole, add one")
+            words = []
+        if reader.clients != self._clients:
+            there, here = printable(reader.clients.text), printable(self._clients.text)
+            raise self.misfit(f"it has '{there}', and this run has '{here}'")
+        if not words:
             raise self.misfit("the file ends there, and the run asks for another batch")
         numbers = [int(word) for word in words if word.isdecimal() and len(word) < 10]
-        if len(set(numbers)) < len(words) or max(numbers) >= self._clients:
+        if len(set(numbers)) < len(words) or max(numbers) >= self._count:
             raise self.misfit(f"'{printable(' '.join(words), 60)}' is not a list of its clients")
         return numbers
 
     def misfit(self, why: str) -> BridgeError:
-        return BridgeError(
-            f"The run no longer fits the order file {self._name} at line {self._line}: {why}. "
-            "Use the clients, batch size and length of the run that recorded it."
-        )
+        return self._reader.misfit(why)
+
+    def position(self) -> OrderPosition:
+        """For a checkpoint. The file is synced, so that a power cut cannot leave it ahead."""
+        if self._writer:
+            self._writer.sync()
+        return self._position
+
+    def plan(self, position: OrderPosition | None) -> Callable[[], None]:
+        """Refuse a position that a file cannot reach, or return the call that takes both there."""
+        if position is None and self._writer:  # the first release's checkpoints have none
+            self._writer.check_is_ours()
+        goal = position or OrderPosition()
+        try:
+            reader = self._reader_at(self._followed, goal) if self._followed else None
+            move_record = self._writer.plan(goal) if self._writer else None
+        except OSError as error:
+            raise BridgeError(f"Cannot read an order file: {printable(error)}.") from None
+
+        def follow() -> None:
+            if move_record:
+                move_record()
+            if reader:
+                self._reader = reader
+            self._position = goal
+
+        return follow
+
+    def _reader_at(self, path: Path, position: OrderPosition) -> OrderReader:
+        reader = self._files.enter_context(closing(OrderReader(path)))
+        if not reader.reach(position):
+            raise BridgeError(
+                f"The order file {printable(path)} is not of the checkpoint's run: it does not "
+                f"begin with that run's {position.batches} batches. Give follow_order the file "
+                "that the run recorded or followed."
+            )
+        return reader

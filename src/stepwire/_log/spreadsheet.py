@@ -1,21 +1,27 @@
-"""Reads a log that a spreadsheet has saved: its encodings, titles, delimiters and numbers."""
+"""Reads a log that a spreadsheet has saved: its titles, delimiters and numbers."""
 
-import codecs
-import contextlib
 import csv
+import functools
+import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from stepwire._log.format import COLUMNS, HEADER, LoggedEpisode, Unreadable
+import numpy as np
+
+from stepwire._log.format import COLUMNS, HEADER, Table, Unreadable
 from stepwire._wording import printable
 
-_TITLE_LINES = 100
+NOT_A_LOG = (
+    f"it is not an episode log, which is a CSV file with the header {HEADER}. Check the path; "
+    "from a spreadsheet, save as CSV with one column for each name."
+)
 _COUNT_LIMIT = 2**53  # a count passes through a float
-DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
+_DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 # What a spreadsheet that takes "." for a thousands mark makes of -123.456789.
 _POINT_LOST = re.compile(r"-?\d{1,3}(\.\d{3}){2,}")
 
-_Row = tuple[int, list[str]]  # a line's number, and its cells in the order of COLUMNS
+Row = tuple[int, list[str]]  # a line's number, and its cells in the order of COLUMNS
 
 _SPELLINGS = {
     mark: re.compile(
@@ -25,10 +31,13 @@ _SPELLINGS = {
     )
     for mark, other in (".,", ",.")
 }
-# Typographic and full-width forms of the signs and marks.
-_LOOKALIKES = str.maketrans("\u2212\u2013\uff0d\uff0e\uff0c\u00a0\u202f\u2009\u2019", "---.,   '")
+# Typographic and full-width forms of the signs and marks, and the bytes that Windows has for some.
+_LOOKALIKES = str.maketrans(
+    "\u2212\u2013\uff0d\uff0e\uff0c\u00a0\u202f\u2009\u2019\udc96\udca0\udc92", "---.,   '- '"
+)
 
 
+@functools.lru_cache(4096)
 def _readings(cell: str) -> dict[str, float]:
     """The cell's value under each decimal mark that fits it: none, '.', ',' or both."""
     # A leading apostrophe and ="..." are how a spreadsheet marks a number kept as text.
@@ -49,27 +58,49 @@ def _readings(cell: str) -> dict[str, float]:
     return found
 
 
-def decode(data: bytes) -> tuple[str, bool]:
-    """The text, and whether it was UTF-16."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Headers and numbers are ASCII, so a title in some other 8-bit encoding does no harm.
-    # Of the rest, only Windows' no-break space and dash can be part of a number.
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
-    return text, wide
-
-
 def _names(cells: list[str]) -> list[str]:
-    return [cell.strip().strip("\ufeff\u200b#'\" ").lower() for cell in cells]
+    return [cell.strip().strip("\ufeff\u200b\udca0#'\" ").lower() for cell in cells]
 
 
-def find_header(lines: list[str]) -> tuple[int, str, list[str]]:
-    """The header's index, its delimiter and its column names."""
+class Layout(NamedTuple):
+    delimiter: str
+    names: list[str]
+
+    def foreign(self) -> str:
+        """How it differs from the writer's."""
+        if self.delimiter != ",":
+            return f"its columns are separated by {_DELIMITERS[self.delimiter]}"
+        return "" if tuple(self.names) == COLUMNS else "columns were added or moved"
+
+    def rows(self, text: str, first_line: int) -> Iterator[Row]:
+        delimiter, names = self
+        places = [names.index(column) for column in COLUMNS]
+        lines = io.StringIO(text, newline="")
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        for cells in reader:
+            number = first_line - 1 + reader.line_num
+            if not "".join(cells).strip(" \t\xa0\udca0`"):  # empty, or a pasted log's fence
+                continue
+            if not cells[0].isdecimal() and _names(cells) == names:
+                raise Unreadable(
+                    f"line {number} repeats the header. If logs were joined, give each its own "
+                    "file."
+                )
+            if len(cells) <= max(places) or "".join(cells[len(names) :]).strip():
+                raise Unreadable(
+                    f"line {number} has {len(cells)} cell(s) where the header has {len(names)}: "
+                    f"'{printable(delimiter.join(cells), 100)}'. Correct or delete that line."
+                )
+            yield number, [cells[place].strip() for place in places]
+
+
+def find_header(lines: list[str]) -> tuple[int, Layout]:
+    """The header's index, and what it says."""
     nearest: list[str] = []
-    for at, line in enumerate(lines[:_TITLE_LINES]):
-        for delimiter in DELIMITERS:
+    for at, line in enumerate(lines):
+        if not any(column in line.lower() for column in COLUMNS):
+            continue  # quickly, since an unrelated file can have very long lines
+        for delimiter in _DELIMITERS:
             names = _names(line.split(delimiter))
             found = [column for column in COLUMNS if column in names]
             if len(found) == len(COLUMNS):
@@ -78,67 +109,40 @@ def find_header(lines: list[str]) -> tuple[int, str, list[str]]:
                     if names.count(column) > 1:
                         raise Unreadable(f"it has two columns named {column}. Rename one.")
                 if set(COLUMNS) <= set(names):
-                    return at, delimiter, names
+                    return at, Layout(delimiter, names)
             nearest = max(nearest, found, key=len)
     if 2 < len(nearest) < len(COLUMNS):
         missing = " or ".join(column for column in COLUMNS if column not in nearest)
         raise Unreadable(f"it has no column named {missing}. The header must name {HEADER}.")
-    raise Unreadable(
-        f"it is not an episode log, which is a CSV file with the header {HEADER}. Check the path; "
-        "from a spreadsheet, save as CSV with one column for each name."
-    )
+    raise Unreadable(NOT_A_LOG)
 
 
-def _rows(lines: list[str], at: int, delimiter: str, names: list[str]) -> Iterator[_Row]:
-    places = [names.index(column) for column in COLUMNS]
-    reader = csv.reader(lines[at + 1 :], delimiter=delimiter, skipinitialspace=True)
-    for cells in reader:
-        number = at + 1 + reader.line_num
-        if not "".join(cells).strip(" \t\xa0`"):  # empty, or the fence around a pasted log
-            continue
-        if not cells[0].isdecimal() and _names(cells) == names:
-            raise Unreadable(
-                f"line {number} repeats the header. If logs were joined, give each its own file."
-            )
-        if len(cells) <= max(places) or "".join(cells[len(names) :]).strip():
-            raise Unreadable(
-                f"line {number} has {len(cells)} cell(s) where the header has {len(names)}: "
-                f"'{printable(delimiter.join(cells), 100)}'. Correct or delete that line."
-            )
-        yield number, [cells[place].strip() for place in places]
+def are_unmarked(rows: Iterable[Row]) -> bool:
+    """Whether Python reads every number as it stands, which is several times faster."""
+    try:
+        for _, (step, slot, episode, reward, length) in rows:
+            float(reward)
+            if not 0 <= (int(step) | int(slot) | int(episode) | int(length)) < _COUNT_LIMIT:
+                return False
+    except ValueError:
+        return False
+    return True
 
 
-def read_rows(
-    lines: list[str], at: int, delimiter: str, names: list[str]
-) -> tuple[list[LoggedEpisode], str]:
-    """The episodes, and the decimal mark that the file uses."""
-    if delimiter == ",":
-        # The writer's own spelling, which is several times faster to read.
-        with contextlib.suppress(ValueError):
-            episodes = [
-                LoggedEpisode(int(step), int(slot), int(episode), float(reward), int(length))
-                for _, (step, slot, episode, reward, length) in _rows(lines, at, delimiter, names)
-            ]
-            if all(0 <= (e.step | e.slot | e.episode | e.length) < _COUNT_LIMIT for e in episodes):
-                return episodes, "."
-    rows = list(_rows(lines, at, delimiter, names))
-    values = {cell: _readings(cell) for cell in {cell for _, cells in rows for cell in cells}}
-    mark = _decimal_mark(rows, values)
-    episodes = []
-    for _, cells in rows:
-        step, slot, episode, reward, length = (values[cell][mark] for cell in cells)
-        episodes.append(LoggedEpisode(int(step), int(slot), int(episode), reward, int(length)))
-    return episodes, mark
+def table(rows: list[Row], mark: str | None) -> Table:
+    """`mark` is the rows' `decimal_mark`, or None if they `are_unmarked`."""
+    values = [_readings(cell)[mark] if mark else float(cell) for _, row in rows for cell in row]
+    return np.array(values, np.float64).reshape(-1, len(COLUMNS))
 
 
-def _decimal_mark(rows: list[_Row], values: dict[str, dict[str, float]]) -> str:
+def decimal_mark(rows: Iterable[Row]) -> str:
     """The mark under which every cell is a number, and every count a whole one."""
     proof: dict[str, str] = {}
     doubt = point_lost = ""
     fractions = False
     for number, cells in rows:
         for column, cell in zip(COLUMNS, cells, strict=True):
-            fits = values[cell]
+            fits = _readings(cell)
             if column != "return":
                 fits = {m: v for m, v in fits.items() if v.is_integer() and 0 <= v < _COUNT_LIMIT}
             if len(fits) == 2 and fits["."] == fits[","]:

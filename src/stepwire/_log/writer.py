@@ -4,29 +4,24 @@ import contextlib
 import io
 import logging
 import os
-import re
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from stepwire._errors import BridgeError
 from stepwire._log import lock
-from stepwire._log.format import HEADER
-from stepwire._log.reader import read_log
+from stepwire._log.format import HEADER, ROW, parse_rows
+from stepwire._log.position import LogPosition, Route, Tally, find_route, highest_episodes
+from stepwire._log.reader import LogFile
+from stepwire._log.undone import Undone
 from stepwire._wording import printable
 
 logger = logging.getLogger("stepwire")
 
 _COPY_IN_MEMORY = 256 << 10
-
-
-class LogPosition(NamedTuple):
-    """How far a log had got when a checkpoint was saved."""
-
-    earlier_steps: int  # of the runs before the one that saved it
-    episodes: dict[int, int]  # by slot
+_TALLY_EVERY = 64 << 10  # bytes of rows; to add them one by one would slow the steps
 
 
 class EpisodeLog:
@@ -36,9 +31,11 @@ class EpisodeLog:
         self.path = Path(os.path.expanduser(path))
         self._name = printable(self.path)
         self._folder = self.path.absolute().parent
+        self._undone = Undone(self._folder / self.path.name, HEADER)
+        self._tally, self._untallied = Tally(), bytearray()
         self._last_step = 0  # of the runs before this one
         self._episodes: dict[int, int] = {}
-        self._newline = "\n"
+        self._newline = b"\n"
         self._unwritten = b""
         self._watching = True  # for changes that others make to the file
         # All that the file should hold, since an editor may write over it.
@@ -64,10 +61,12 @@ class EpisodeLog:
         lines = []
         for step, slot, reward, length in rows:
             episode = self._episodes[slot] = self._episodes.get(slot, 0) + 1
-            lines.append(
-                f"{self._last_step + step},{slot},{episode},{reward:.6f},{length}{self._newline}"
-            )
-        self._unwritten += "".join(lines).encode()
+            lines.append(ROW % (self._last_step + step, slot, episode, reward, length))
+        data = "".join(lines).encode()
+        self._untallied += data
+        if len(self._untallied) > _TALLY_EVERY:
+            self._update_tally()
+        self._unwritten += data.replace(b"\n", self._newline)
         try:
             self._rescue_if_changed()
             self._flush()
@@ -98,42 +97,52 @@ class EpisodeLog:
             self._release()
 
     def position(self) -> LogPosition:
-        return LogPosition(self._last_step, dict(self._episodes))
+        """For a checkpoint. The rows are synced, so that a power cut cannot leave it ahead."""
+        self.write([])
+        with contextlib.suppress(OSError):  # not every file system can
+            os.fsync(self._file.fileno())
+        self._update_tally()
+        return LogPosition(self._last_step, dict(self._episodes), self._tally, self._undone.size())
 
-    def rows_after(self, position: LogPosition) -> bytes:
-        """The end of the file, from the first row that was written after that position."""
-        rows = read_log(self._folder / self.path.name).episodes
-        later = [row.episode > position.episodes.get(row.slot, 0) for row in rows]
-        if later != sorted(later):
-            raise BridgeError(
-                f"The episode log {self._name} cannot follow the checkpoint back, since its later "
-                "rows are not at its end. Sort it by step, or give episode_log another path."
-            )
-        self._file.seek(0)
-        lines, count = self._file.readall().splitlines(keepends=True), sum(later)
-        numbered = [at for at, line in enumerate(lines) if re.search(rb"\d", line)]
-        return b"".join(lines[numbered[-count] :]) if count else b""
+    def _update_tally(self) -> None:
+        self._tally = self._tally.plus(parse_rows(self._untallied.decode()))
+        self._untallied.clear()
 
-    def go_back(self, position: LogPosition, later_rows: bytes) -> None:
-        """Move the later rows to a file beside the log, and go on from that position."""
-        if later_rows:
-            aside = self._folder / f"{self.path.name}.undone"
-            with aside.open("a+b") as file:
-                file.seek(0)
-                kept = file.read()
-                if not kept.endswith(later_rows):  # as it does if a run was killed just here
-                    file.write((b"" if kept else f"{HEADER}\n".encode()) + later_rows)
-                file.flush()
-                os.fsync(file.fileno())
-            self._drop_last(len(later_rows))
-            if self._watching:
-                self._copy.truncate(self._copy.seek(-len(later_rows), os.SEEK_END))
-            logger.warning(
-                "The episode log %s follows the checkpoint back. Its later rows are now in %s.",
-                self._name,
-                printable(aside),
-            )
+    def plan(self, position: LogPosition) -> Callable[[], None]:
+        """Refuse a position that the log cannot reach, or return the call that takes it there."""
+        self.write([])
+        self._update_tally()
+        route = Route(self._tally) if position.tally == self._tally else self._route_to(position)
+        return partial(self._follow, position, route, self.path)
+
+    def _route_to(self, position: LogPosition) -> Route:
+        return find_route(self._folder / self.path.name, self._undone, position)
+
+    def _follow(self, position: LogPosition, route: Route, planned_for: Path) -> None:
+        self._rescue_if_changed()  # restoring the envs may have taken long
+        if self.path != planned_for:
+            route = self._route_to(position)
+        try:
+            if route.cut is not None:
+                self._undone.add(route.leaving)
+                self._file.truncate(route.cut)
+                if self._watching:
+                    self._copy.truncate(self._copy.seek(route.cut))
+            for data in self._undone.read(route.returning):
+                self._unwritten = data.replace(b"\r", b"").replace(b"\n", self._newline)
+                self._flush()
+        except OSError as error:
+            self._unwritten = b""  # they are still in the other file
+            raise self._undone.failure(f"episode log {self._name}", error) from None
         self._last_step, self._episodes = position.earlier_steps, dict(position.episodes)
+        self._tally = route.tally
+        self._undone.report(f"episode log {self._name}", route.cut is not None, route.returning)
+        if route.lacks_rows:
+            logger.warning(
+                "The episode log %s lacks episodes from before the checkpoint, and goes on without "
+                "them.",
+                self._name,
+            )
 
     def is_at(self, path: str | os.PathLike[str]) -> bool:
         """Whether that is the file that is being written."""
@@ -154,17 +163,7 @@ class EpisodeLog:
         return io.FileIO(self.path, "a+")
 
     def _lock(self) -> None:
-        try:
-            ours = lock.acquire(self._file)
-        except OSError as error:
-            # Some cluster file systems are mounted without locks. That should not stop a run.
-            logger.warning(
-                "Cannot lock the episode log %s: %s. Make sure that no other run writes to it.",
-                self._name,
-                error.strerror,
-            )
-            return
-        if not ours:
+        if not lock.acquire(self._file, f"episode log {self._name}"):
             raise BridgeError(
                 f"Another run is writing the episode log {self._name}. "
                 "Close that run's env or server, or give this one its own episode_log. "
@@ -174,7 +173,7 @@ class EpisodeLog:
     def _continue(self) -> None:
         way_out = "The file is unchanged; to start a new log, give episode_log another path."
         try:
-            log = read_log(self.path)
+            log = LogFile(self.path)
         except BridgeError as error:
             raise BridgeError(f"{error} {way_out}") from None
         if log.foreign:
@@ -182,14 +181,17 @@ class EpisodeLog:
                 f"Cannot continue the episode log {self._name}: {log.foreign}, so new rows would "
                 f"not match. Save it as UTF-8 CSV with commas and its five columns. {way_out}"
             )
+        for block in log.blocks():
+            self._last_step = int(block.table[:, 0].max(initial=self._last_step))
+            for slot, episode in highest_episodes(block.table).items():
+                self._episodes[slot] = max(self._episodes.get(slot, 0), episode)
+            self._tally = self._tally.plus(block.table)
         if log.torn:
             self._set_aside(log.torn)
-        for row in log.episodes:
-            self._last_step = max(self._last_step, row.step)
-            self._episodes[row.slot] = max(self._episodes.get(row.slot, 0), row.episode)
         self._file.seek(0)
-        self._add_to_copy(self._file.readall())
-        self._newline = log.newline
+        while self._watching and (data := self._file.read(_COPY_IN_MEMORY)):
+            self._add_to_copy(data)
+        self._newline = log.newline.encode()
         self._unwritten = log.lacks.encode()
         self._flush()
 

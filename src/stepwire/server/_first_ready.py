@@ -71,8 +71,7 @@ class FirstReady:
             seats = self._earliest(min_slots)
             if len(seats) == len(core.in_flight):  # there was no race, so let none show
                 seats.sort(key=self._numbers.__getitem__)
-        if self._order.records:
-            self._order.write([self._numbers[seat] for seat in seats])
+        self._order.add([self._numbers[seat] for seat in seats])
         return self._receive(seats)
 
     def receive_ready(self) -> None:

@@ -1,16 +1,20 @@
 """Counts episodes, for every adapter and for the log."""
 
+import logging
 import time
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import msgspec
 import numpy as np
 
+from stepwire._log.position import LogPosition
 from stepwire._log.writer import EpisodeLog
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
 from stepwire.server._batch import Episode
+
+logger = logging.getLogger("stepwire")
 
 _RECENT = 100
 
@@ -142,6 +146,16 @@ class Episodes:
         self.agent_lengths.update(counts.agent_lengths)
         self.over.update(counts.final_lengths)
         self._final_lengths[list(counts.final_lengths)] = list(counts.final_lengths.values())
+
+    def plan_log(self, position: LogPosition | None) -> Callable[[], None]:
+        """Refuse a checkpoint that the log cannot follow, or return what follows `restore`."""
+        return self.log.plan(position) if self.log and position else self._warn_of_unlogged
+
+    def _warn_of_unlogged(self) -> None:
+        if self.log and self.finished:
+            logger.warning(
+                "The checkpoint's run kept no episode log, so this one goes on from its last row."
+            )
 
     def write(self) -> None:
         rows, self._rows = self._rows, []
