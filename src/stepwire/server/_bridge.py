@@ -82,7 +82,8 @@ class BridgeServer:
         atexit.register(self._close_at_exit)
         self._guard(take_over, chosen)
         self._holdings = Holdings(self._core, self._loop, self._episodes, self._close)
-        self._order = self._guard(OrderFiles, chosen.record_order, chosen.follow_order, self._files)
+        orders = chosen.record_order, chosen.follow_order, chosen.records_steps
+        self._order = self._guard(OrderFiles, *orders, self._files)
         if chosen.episode_log:
             self._episodes.log = self._guard(EpisodeLog, chosen.episode_log)
         self._guard(self._loop.open)
@@ -409,13 +410,14 @@ class BridgeServer:
             self._check_allowed("step")
             seats = _checkpoint.save_seats(self._core.seats, self._policy, record)
             counts, log = self._episodes.counts(), self._episodes.log
-            position = log.position() if log else None
+            position, order = log.position() if log else None, self._order.position()
             saved = _checkpoint.Saved(
                 **self._identity(),
                 replay_from=self._options.replay_from,
                 seats=seats,
                 episodes=counts,
                 log=position,
+                order=order,
             )
             return _checkpoint.to_plain(saved, record)
 
@@ -431,11 +433,10 @@ class BridgeServer:
             self._check_allowed("reset")
             _checkpoint.check_fits(saved, self._identity())
             loading = Loading(saved, self._core.seats, restorer, envs == "reset")
-            log = self._episodes.log
-            later_rows = log.rows_after(saved.log) if log and saved.log else None
+            moves = self._episodes.plan_log(saved.log), self._order.plan(saved.order)
             batch = self._guard(self._restore, saved, loading)
-            if log and saved.log and later_rows is not None:
-                self._guard(log.go_back, saved.log, later_rows)
+            for move_file in moves:
+                self._guard(move_file)
             return batch
 
     def _restorer(self) -> Restorer:

@@ -9,7 +9,8 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from stepwire._errors import BridgeError
-from stepwire._log.writer import LogPosition
+from stepwire._log.order_reader import OrderPosition
+from stepwire._log.position import LogPosition
 from stepwire._wire import messages as m
 from stepwire._wire.agents import Agents
 from stepwire._wire.layout import Layout
@@ -50,6 +51,7 @@ class Saved(msgspec.Struct):
     seats: list[SavedSeat]
     episodes: EpisodeCounts
     log: LogPosition | None
+    order: OrderPosition | None = None
     history: list[memoryview] = []  # the pieces of its file, if it was kept
     logbooks: list[memoryview] = []
 
