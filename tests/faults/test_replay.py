@@ -203,3 +203,14 @@ def test_a_replacement_that_comes_before_the_loss_is_noticed_waits_its_turn(
     assert "is free for it" in str(spare(connect_timeout=0).outcome())
     server.recv()
     assert spare().outcome() is None  # once the client has answered, it is one too many
+
+
+def test_a_replacement_waits_too_if_the_dead_client_has_not_been_asked_anything(replaying, client):
+    server = replaying(1, "tcp")
+    first = client("tests.helpers.faults:Walk", server.addresses[0])
+    server.reset(0)
+    first.kill(), first.wait()
+    Client(Walk, server.addresses[0])
+    until(lambda: server._loop._pending.last_refusal or each_client(server, "state") == ["lost"])
+    server.step(STILL)
+    assert each_client(server, "restarts") == [1]

@@ -198,7 +198,10 @@ class Clients:
             seat, f"it took longer than {seconds:g} s over a request (step_timeout)", "refused"
         )
 
-    def is_late(self, seat: Seat) -> bool:
+    def may_be_dead(self, seat: Seat) -> bool:
+        return self._is_late(seat) or self.connections[seat].has_ended()
+
+    def _is_late(self, seat: Seat) -> bool:
         asked_at = self.connections[seat].asked_at
         return seat.request is not None and monotonic() > asked_at + _SUSPECT_AFTER
 
@@ -225,7 +228,7 @@ class Clients:
 
     def _has_ended(self, seat: Seat) -> bool:
         # A child of its own may hold its link open, so a live link proves nothing.
-        suspect = self.is_late(seat) or seat.presence is Presence.AWAY
+        suspect = self._is_late(seat) or seat.presence is Presence.AWAY
         return suspect and self.connections[seat].has_ended()
 
     def _exited(self, first_slot: int, reason: str) -> None:

@@ -215,7 +215,7 @@ class Admission:
             return core.join(client, size, first_slot)
         except NoRoom as error:
             # A supervisor may start a replacement before the loss has been noticed.
-            error.soon |= any(map(self._clients.is_late, fitting))
+            error.soon |= any(map(self._clients.may_be_dead, fitting))
             raise
 
     def settle(self) -> None:
