@@ -18,8 +18,9 @@ PYTHON = shlex.quote(sys.executable)
 PLAIN = "same_step seed"
 EVERYTHING = (
     f"{PLAIN} reset_mask disabled next_step no_autoreset mask chunk call any_dtype lz4 digest "
-    "replay resume"
+    "replay fingerprint rebuild resume"
 )
+REPLAY = "digest mask reset_mask replay"
 PROBE = "--action-space", "box:2", "--state-keys", "t", "a"
 
 
@@ -130,7 +131,10 @@ def test_a_rule_that_was_not_reached_is_not_passed(check):
         ("assumes float32", "any_dtype", "any_dtype", "<f8"),
         ("a size prefix", "lz4", "lz4", "corrupt"),
         ("digests no final", "digest", "digest", "wrong final observation"),
-        ("restores no generator", "digest mask reset_mask replay", "replay", "at the reset"),
+        ("restores no generator", REPLAY, "replay", "at the reset"),
+        ("has one fingerprint", f"call {REPLAY} fingerprint", "fingerprint", "stayed the same"),
+        ("rebuilds nothing", "call rebuild", "rebuild", r"the old ones were \[0, 1\]"),
+        ("rebuilds all", "call rebuild", "rebuild", r"the old ones were \[\]"),
         ("runs a request twice", "resume", "resume", "another reply"),
         ("forgets its run on wait", "resume", "resume", "another `id`"),
         ("resumes without the run", "resume", "resume", "without the `run`"),

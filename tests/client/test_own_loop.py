@@ -1,6 +1,7 @@
 """`stepwire.Client` gives the run that the same envs give in-process."""
 
 import gc
+import re
 import shlex
 import socket
 import sys
@@ -113,7 +114,9 @@ def test_it_passes_every_rule_of_the_check(capsys, monkeypatch):
     line = f"{shlex.quote(sys.executable)} -m tests.helpers.own_loop CartPole-v1 2"
     status = main(["check", "--client", line, "--listen", address(LINKS[0])])
     report = capsys.readouterr().out
-    assert status == 0 and "not supported " not in report and "not checked " not in report, report
+    assert status == 0 and "not checked " not in report, report
+    # Its simulator's state is out of its sight, and out of its hands.
+    assert re.findall(r"^not supported +(\w+)", report, re.M) == ["fingerprint", "rebuild"]
 
 
 def test_an_episodes_end_is_a_second_request_and_arrays_may_be_reused(by_hand):

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepwire import BridgeError, BridgeServer, Diverged, RemoteError
-from tests.helpers.faults import MODES, PAIRS, Ageing, Client, Course, Crash, Mirror, Walk
+from tests.helpers.faults import MODES, PAIRS, Client, Course, Crash, Mirror, Walk
 from tests.helpers.support import LINKS, address, assert_same, log_rows
 
 
@@ -66,7 +66,9 @@ def test_any_mix_of_calls_kills_and_checkpoints_is_the_in_process_run():
 
     @settings(max_examples=25)
     @given(
-        st.sampled_from(MODES), st.sampled_from(["episode", "start"]), st.lists(events, min_size=15)
+        st.sampled_from(MODES),
+        st.sampled_from(["auto", "episode", "start"]),
+        st.lists(events, min_size=15),
     )
     def run(mode, replay_from, script):
         with contextlib.closing(Resuming(mode, replay_from=replay_from)) as mirror:
@@ -133,7 +135,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused_and_changes_nothing(running):
     state = saved_after_some_steps(running())
     for server, given_state, message in [
         (running(), {**state, "data": state["data"][:-9]}, "damaged"),
-        (running(), {**state, "version": 2}, "version 2.*upgrade"),
+        (running(), {**state, "version": 3}, "version 3.*upgrade"),
         (running(), {"weights": 1}, "not a checkpoint"),
         (running(partial(Walk, size=4)), state, r"another observation_space.*\(3,\).*\(4,\)"),
         (running(count=2), state, "another num_envs"),
@@ -152,11 +154,15 @@ def test_a_run_that_has_begun_takes_no_checkpoint(running):
 
 
 def test_envs_that_do_not_repeat_what_was_saved_stop_the_run(running):
-    state = saved_after_some_steps(running(Ageing))
-    with pytest.raises(Diverged, match="was to restore a checkpoint"):
-        running(Ageing).load_state_dict(state)
+    state = saved_after_some_steps(running(noisy := partial(Walk, hidden=True)))
+    with pytest.raises(Diverged, match=r'was to restore a checkpoint.*envs="reset"'):
+        running(noisy).load_state_dict(state)
 
 
-def test_a_record_with_a_gap_is_not_saved(running):
+def test_a_record_with_a_gap_is_saved_only_if_it_has_the_history(running):
+    endless = partial(Walk, ends=0)
+    state = saved_after_some_steps(saved := running(endless, max_replay_bytes=5000))
+    (loaded := running(endless)).load_state_dict(state)
+    assert_same(*(each.step(np.ones((1, 2))).observations for each in (loaded, saved)))
     with pytest.raises(BridgeError, match="too long for max_replay_bytes"):
-        saved_after_some_steps(running(partial(Walk, ends=0), max_replay_bytes=5000))
+        saved_after_some_steps(running(endless, max_replay_bytes=5000, replay_from="episode"))

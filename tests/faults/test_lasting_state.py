@@ -119,7 +119,8 @@ class Counting(Walk):
 def test_only_calls_that_may_change_an_env_fill_the_record(
     replaying, policy, op, name, options, kept
 ):
-    server = replaying(1, on_client_lost=policy, max_replay_bytes=20_000, **options)
+    options |= {"on_client_lost": policy, "max_replay_bytes": 20_000, "replay_from": "episode"}
+    server = replaying(1, **options)
     Client(partial(Counting, fuse=(fuse := [])), server.addresses[0])
     for turn in range(60):
         server.reset(turn)
@@ -159,10 +160,11 @@ def test_state_that_outlives_a_reset_is_restored(both, make):
     compare(*both(make), 60, (20, 21, 45))
 
 
-def test_a_hidden_counter_diverges_unless_the_replay_is_from_the_start(both):
+def test_a_hidden_counter_diverges_only_if_the_replay_is_held_to_the_episode(both):
     with pytest.raises(Diverged):
-        compare(*both(Ageing), 60, (20, 45))
-    compare(*both(Ageing, replay_from="start"), 60, (20, 21, 45), vary_the_gain)
+        compare(*both(Ageing, replay_from="episode"), 60, (20, 45))
+    for options in ({}, {"replay_from": "start"}):
+        compare(*both(Ageing, **options), 60, (20, 21, 45), vary_the_gain)
 
 
 def vary_the_gain(envs, turn):
@@ -181,7 +183,7 @@ def test_a_full_disk_under_a_record_from_the_start_is_named_and_only_a_loss_ends
             fuse = []
             Client(lambda: Walk(fuse=fuse), server.addresses[0])
             server.reset(0)
-            for _ in range(40):
+            for _ in range(600):
                 server.step([[0, 0]])
             fuse.append(Crash)
             try:
@@ -192,7 +194,7 @@ def test_a_full_disk_under_a_record_from_the_start_is_named_and_only_a_loss_ends
     trainer = spawn(sys.executable, "-c", program)
     output = trainer.stdout.read()
     assert trainer.wait() == 0, output
-    assert "lost at step 41" in output
+    assert "lost at step 601" in output
     assert output.count("could not be written to disk") == 2  # the warning, and the error
 
 
@@ -250,11 +252,12 @@ def test_a_client_that_is_killed_before_the_first_reset_is_replaced(replaying):
     assert_same(server.reset(3).observations[0], Walk().reset(seed=3)[0])
 
 
-@pytest.mark.parametrize("overwrites", [True, False])
-def test_a_monitor_whose_file_a_replacement_would_empty_is_warned_of(
-    replaying, caplog, tmp_path, overwrites
+@pytest.mark.parametrize("policy", ["replay", "truncate"])
+def test_a_monitor_whose_file_a_replacement_would_leave_empty_is_warned_of(
+    replaying, caplog, tmp_path, policy
 ):
-    server, path = replaying(1), str(tmp_path / "env")
-    Client(lambda: Monitor(Walk(), path, override_existing=overwrites), server.addresses[0])
+    server, path = replaying(1, on_client_lost=policy), str(tmp_path / "env")
+    Client(lambda: Monitor(Walk(), path), server.addresses[0])
     server.reset()
-    assert ("override_existing=False" in caplog.text) == overwrites
+    assert ("a replacement would empty" in caplog.text) == (policy == "truncate")
+    assert "override_existing" not in caplog.text

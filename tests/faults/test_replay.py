@@ -86,17 +86,19 @@ def test_without_a_replacement_the_trainer_shows_the_command_and_then_stops(repl
     assert f"--connect {server.addresses[0]} --first-slot 0" in caplog.text
 
 
-def test_hidden_randomness_stops_the_run_at_the_step_that_differs(replaying):
-    server = replaying(2, launcher=Local([Walk, partial(Walk, ends=0, hidden=True)], 1))
+@pytest.mark.parametrize(("replay_from", "step"), [("auto", 0), ("episode", 3)])
+def test_hidden_randomness_stops_the_run_at_the_step_that_differs(replaying, replay_from, step):
+    launcher = Local([Walk, partial(Walk, ends=0, hidden=True)], 1)
+    server = replaying(2, launcher=launcher, replay_from=replay_from)
     server.reset(0)
     for _ in range(3):
         server.step(np.zeros((2, 2)))
     server.reset(mask=np.array([False, True]))
     kill(*pids(server))
-    with pytest.raises(Diverged, match=r"slot 1.* diverged at step 3: the observation") as caught:
+    with pytest.raises(Diverged, match=f"slot 1.* at step {step}: the observation") as caught:
         server.step(np.zeros((2, 2)))
-    assert "state_dict" in str(caught.value) and "replay_from='start'" in str(caught.value)
-    assert (caught.value.slots, caught.value.step) == ((1,), 3)
+    assert "not deterministic" in str(caught.value) and "'truncate'" in str(caught.value)
+    assert (caught.value.slots, caught.value.step) == ((1,), step)
 
 
 def test_a_call_is_replayed_at_its_place_in_the_episode(replaying, caplog):
@@ -111,10 +113,10 @@ def test_a_call_is_replayed_at_its_place_in_the_episode(replaying, caplog):
 
 
 @pytest.mark.parametrize("ends_in_time", [False, True])
-def test_an_episode_past_max_replay_bytes_cannot_be_replayed_until_it_ends(
+def test_without_a_history_an_episode_past_max_replay_bytes_cannot_be_replayed_until_it_ends(
     replaying, caplog, ends_in_time
 ):
-    server = replaying(1, max_replay_bytes=10_000)
+    server = replaying(1, max_replay_bytes=10_000, replay_from="episode")
     Client(partial(Walk, ends=0, fuse=(fuse := [])), server.addresses[0])
     server.reset(0)
     for _ in range(30):
@@ -205,12 +207,15 @@ def test_a_replacement_that_comes_before_the_loss_is_noticed_waits_its_turn(
     assert spare().outcome() is None  # once the client has answered, it is one too many
 
 
-def test_a_replacement_waits_too_if_the_dead_client_has_not_been_asked_anything(replaying, client):
+def test_a_replacement_waits_too_if_the_dead_client_has_not_been_asked_anything(
+    replaying, client, caplog
+):
+    caplog.set_level("INFO", "stepwire")
     server = replaying(1, "tcp")
     first = client("tests.helpers.faults:Walk", server.addresses[0])
     server.reset(0)
     first.kill(), first.wait()
     Client(Walk, server.addresses[0])
-    until(lambda: server._loop._pending.last_refusal or each_client(server, "state") == ["lost"])
+    until(lambda: "is free for it" in caplog.text or each_client(server, "state") == ["lost"])
     server.step(STILL)
     assert each_client(server, "restarts") == [1]

@@ -80,9 +80,36 @@ def test_a_released_checkpoint_of_the_envs_goes_on_as_in_process(tmp_path, repla
     run_python(OLD, "-m", stored.__name__, "save_envs", tmp_path, replay_from)
     state = pickle.loads((tmp_path / "envs.pickle").read_bytes())
     in_process = gymnasium.vector.SyncVectorEnv([stored.POLE] * 4, autoreset_mode="SameStep")
-    with stored.vector_env(replay_from, clients=1) as envs:
-        assert_same(envs.load_state_dict(state)[0], stored.begin(in_process))
-        assert_same(stored.go_on(envs), stored.go_on(in_process))
+    expected = [stored.begin(in_process), stored.go_on(in_process)]
+    for loaded_with in (replay_from, "auto"):
+        with stored.vector_env(loaded_with, clients=1) as envs:
+            assert_same([envs.load_state_dict(state)[0], stored.go_on(envs)], expected)
+    # Saved again, it has today's format, and a history that begins with what restored it.
+    with stored.vector_env("auto", clients=2) as envs:
+        envs.load_state_dict(state)
+        state = envs.state_dict()
+    with stored.vector_env("start", clients=1) as envs:
+        assert_same([envs.load_state_dict(state)[0], stored.go_on(envs)], expected)
+
+
+def test_a_released_client_repeats_the_whole_history_on_envs_that_it_has_made_anew(spawn, caplog):
+    where, env, ones = address("shm"), "tests.helpers.faults:Ageing", np.ones((1, 2))
+
+    def start_client():
+        return spawn(OLD, "-m", "stepwire", "client", env, "--connect", where, "--stay")
+
+    def go_on(server):
+        return [server.step(ones).observations for _ in range(30)]
+
+    first = start_client()
+    with BridgeServer(1, listen=where, on_client_lost="replay") as server:
+        server.reset(0), go_on(server)
+        state, expected = server.state_dict(), go_on(server)
+    with BridgeServer(1, listen=where, on_client_lost="replay") as server:
+        server.load_state_dict(state)
+        first.kill(), start_client()
+        assert_same(go_on(server), expected)
+    assert caplog.text.count("whole history. It sends no fingerprints") == 2
 
 
 def test_a_released_sb3_checkpoint_ends_with_the_in_process_weights_and_log(closing, tmp_path):
@@ -143,7 +170,7 @@ def test_every_released_server_option_is_taken_with_its_default():
         "print({name: getattr(options, name) for name in sys.argv[1:]})"
     )
     old, new = (ast.literal_eval(run_python(each, "-c", script, *names)) for each in (OLD, NEW))
-    assert old == new
+    assert old | {"replay_from": "auto"} == new  # as the changelog says
     BridgeServer(**{**old, "port": 0}).close()
 
 

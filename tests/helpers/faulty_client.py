@@ -107,6 +107,7 @@ def advance(envs, request, granted):
         "finals": [] if FAULT == "no finals" else finals,
         "digests": records if "digest" in granted else b"",
         "generators": generators if "replay" in granted else None,
+        "fingerprints": [fingerprint(envs, i) for i, _ in generators if "fingerprint" in granted],
     }
     if FAULT == "integer rewards":
         reply["rewards"] = pack("q", [1] * len(rewards))
@@ -116,6 +117,17 @@ def advance(envs, request, granted):
 
     block = lz4.block.compress(reply["observations"][0], store_size=FAULT == "a size prefix")
     return {**reply, "observations": [{"lz4": len(block)}]}, block
+
+
+def fingerprint(envs, i):
+    state = "" if FAULT == "has one fingerprint" else repr(vars(envs[i]))
+    return {"env": i, "own": {"all": xxh3_64_intdigest(state.encode())}}
+
+
+def rebuild(envs, request):
+    for i in {"rebuilds nothing": [], "rebuilds all": range(N)}.get(FAULT, request["envs"]):
+        envs[i] = Walk(i)
+    return {"type": "returned", "values": []}, b""
 
 
 def read_frame(data):
@@ -139,7 +151,7 @@ SHAPES = [
 
 def write_frame(result, block, first, quiet):
     infos, finals = result["infos"], {f["env"]: f["observation"]["data"] for f in result["finals"]}
-    extras = {"generators": result["generators"]} if result["generators"] else {}
+    extras = {key: result[key] for key in ("generators", "fingerprints") if result[key]}
     if first and FAULT != "announces no shape":
         extras["shapes"] = SHAPES
     if block:
@@ -179,6 +191,8 @@ def answer(envs, request, granted):
         sys.exit("\x1b[2J\x1b]0;title\x07an unknown key")
     if FAULT == "freezes" and request["type"] == "step":
         time.sleep(3600)
+    if request["type"] == "rebuild":
+        return rebuild(envs, request)
     try:
         return call(envs, request) if "op" in request else advance(envs, request, granted)
     except (KeyError, ValueError) as error:
@@ -223,6 +237,7 @@ class Client:
             del spaces["action_space"]["dtype"]
         proof = prove(token, b"client" + nonces) if token else b""
         known = {"id": self.id, "run": self.run, "proof": proof, "features": FEATURES}
+        known["used"] = any(hasattr(env, "t") for env in self.envs)
         self.send({"type": "join", "num_envs": N, **known, **spaces})
         welcome = self.receive()
         checks = token and FAULT != "trusts any server"

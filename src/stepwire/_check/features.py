@@ -15,9 +15,9 @@ from stepwire._wire.features import Feature
 from stepwire._wording import printable
 from stepwire.server._batch import Batch
 
-_FEW = 4
+FEW = 4
 _AT_THE_END = m.IF_TERMINATED | m.IF_TRUNCATED
-_NO_SUCH = "stepwire_check"
+NO_SUCH = "stepwire_check"
 
 
 def columns(context: CheckContext) -> str:
@@ -37,10 +37,10 @@ def columns(context: CheckContext) -> str:
 
 
 def reset_mask(context: CheckContext) -> str:
-    rollout = context.run(context.rollout(), _FEW)
+    rollout = context.run(context.rollout(), FEW)
     rollout.reset((), seeds=rollout.seeds())
     rollout.reset(rollout.envs[-rollout.width :], seeds=rollout.seeds())
-    return context.compare(context.run(rollout, _FEW), "after a reset of only the last env")
+    return context.compare(context.run(rollout, FEW), "after a reset of only the last env")
 
 
 def _mode(context: CheckContext, mode: str) -> str:
@@ -95,13 +95,13 @@ def chunk(context: CheckContext) -> str:
     )
     steps = min(context.reference().taken)
     while (done := rollout.taken[0]) < steps:
-        rollout.chunk(min([_FEW, *(end - done for end in ends if end > done)]), _AT_THE_END)
+        rollout.chunk(min([FEW, *(end - done for end in ends if end > done)]), _AT_THE_END)
     context.compare(rollout, "in chunks")
     # The dialect checks which envs were reset.
     for rule in (0, m.IF_TERMINATED, m.IF_TRUNCATED):
         rollout.begin().chunk((ends[0] if ends else 0) + 2, rule)
     rollout.chunk(2, m.ALWAYS, rollout.seeds())
-    return context.compare(context.run(rollout, _FEW), "after a chunk that ended in a seeded reset")
+    return context.compare(context.run(rollout, FEW), "after a chunk that ended in a seeded reset")
 
 
 def summed_chunk(context: CheckContext) -> None:
@@ -114,7 +114,7 @@ def summed_chunk(context: CheckContext) -> None:
         rollout = Rollout(harness.seat(harness.new_connection()), first.mode).begin()
     finally:
         harness.settings.options.action_horizon = 1
-    for _ in range(context.steps // HORIZON + _FEW):
+    for _ in range(context.steps // HORIZON + FEW):
         rollout.chunk(HORIZON, _AT_THE_END)
 
 
@@ -131,9 +131,9 @@ def call(context: CheckContext) -> str:
             found = reply.message if isinstance(reply, m.Failure) else reply.values
             raise Fault(f"{what} gave {printable(found, 200)}, not {printable(right, 200)}")
 
-    if not isinstance(ask("has", f"_{_NO_SUCH}"), m.Failure):
+    if not isinstance(ask("has", f"_{NO_SUCH}"), m.Failure):
         raise Fault("it did not refuse a name that begins with an underscore")
-    has, missing = ask("has", _NO_SUCH), ask("get", _NO_SUCH)
+    has, missing = ask("has", NO_SUCH), ask("get", NO_SUCH)
     if not isinstance(missing, m.Failure):
         raise Fault("`get` returned values for an attribute that does not exist")
     # Envs that live behind something else may be out of reach, and then the client says so.
@@ -144,11 +144,11 @@ def call(context: CheckContext) -> str:
         expect(has, [False] * rollout.size, "`has` for an attribute that does not exist")
         if not missing.missing_attribute:
             raise Fault("`get` failed without `missing_attribute` for one that does not exist")
-        if isinstance(reply := ask("set", _NO_SUCH, *numbers), m.Failure):
+        if isinstance(reply := ask("set", NO_SUCH, *numbers), m.Failure):
             declined = f"but it declines to `set` a new attribute: {printable(reply.message, 200)}"
         else:
-            expect(ask("get", _NO_SUCH), numbers, "`get` after `set`")
-    return context.compare(context.run(rollout, _FEW), "after calls") or declined
+            expect(ask("get", NO_SUCH), numbers, "`get` after `set`")
+    return context.compare(context.run(rollout, FEW), "after calls") or declined
 
 
 def any_dtype(context: CheckContext) -> str:
@@ -177,7 +177,7 @@ def any_dtype(context: CheckContext) -> str:
 
 
 def lz4(context: CheckContext) -> str:
-    rollout = context.run(context.rollout(Feature.LZ4), _FEW)
+    rollout = context.run(context.rollout(Feature.LZ4), FEW)
     unused = "" if rollout.peer.dialect.has_compressed else "though it compressed nothing"
     return context.compare(rollout, "with compression") or unused
 
@@ -185,42 +185,10 @@ def lz4(context: CheckContext) -> str:
 def digest(context: CheckContext) -> None:
     rollout = context.run(context.rollout(Feature.DIGEST))  # which verifies every record
     if context.passed("mask"):
-        for turn in range(_FEW):
+        for turn in range(FEW):
             _masked_step(context, rollout, turn)
     if context.passed("chunk"):
-        rollout.begin().chunk(_FEW, m.ALWAYS)
-
-
-def replay(context: CheckContext) -> None:
-    for needed in ("digest", "mask", "reset_mask"):
-        if needed not in context.features:
-            raise Fault(f"it does not list {needed}")
-    if not context.passed("digest") or context.statuses["seeding"] == "failed":
-        raise NotChecked("digest and seeding must work first")
-    rollout = context.rollout(Feature.DIGEST, Feature.REPLAY)
-
-    def generators(reset: list[int]) -> list[Any]:
-        reported = dict(rollout.result.generators or ())
-        if sorted(reported) != reset:
-            raise Fault(f"it reset envs {reset}, and sent `generators` for {sorted(reported)}")
-        return [reported.get(env) for env in rollout.envs]
-
-    if rollout.mode == "same_step":
-        for _ in range(context.steps):
-            generators(sorted(rollout.step().finals))
-    rollout.reset()
-    states = generators(list(rollout.envs))
-    script: list[tuple[m.Advance, bytes]] = [(m.Reset(generators=states), rollout.result.digests)]
-    for _ in range(_FEW):
-        if not rollout.over:
-            rollout.step()
-            script.append((rollout.request, rollout.result.digests))
-    rollout.reset(seeds=rollout.seeds(1))
-    for number, (request, recorded) in enumerate(script):
-        request.seq, request.quiet = 0, True
-        if rollout.ask(request).digests != recorded:
-            where = f"step {number}" if number else "the reset"
-            raise Fault(f"with its generators restored, an episode differed at {where}")
+        rollout.begin().chunk(FEW, m.ALWAYS)
 
 
 def resume(context: CheckContext) -> str:
@@ -246,9 +214,9 @@ def resume(context: CheckContext) -> str:
     fields = "observations", "rewards", "terminated", "truncated"
     if any(_plain(getattr(before, name)) != _plain(getattr(after, name)) for name in fields):
         raise Fault("it gave another reply to a repeated request")
-    context.run(rollout, _FEW)
+    context.run(rollout, FEW)
     reconnect(wait=context.passed("retry"))  # and now with nothing lost
-    return context.compare(context.run(rollout, _FEW), "after two dropped links")
+    return context.compare(context.run(rollout, FEW), "after two dropped links")
 
 
 def _plain(field: Any) -> Any:

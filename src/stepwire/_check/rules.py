@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-from stepwire._check import agents, features, lifecycle, steps
+from stepwire._check import agents, features, lifecycle, recovery, steps
 from stepwire._check.context import CheckContext
 from stepwire._check.verdicts import (
     FAULTS,
@@ -31,7 +31,9 @@ _FEATURES: dict[str, Rule] = {
     Feature.ANY_DTYPE: features.any_dtype,
     Feature.LZ4: features.lz4,
     Feature.DIGEST: features.digest,
-    Feature.REPLAY: features.replay,
+    Feature.REPLAY: recovery.replay,
+    Feature.FINGERPRINT: recovery.fingerprint,
+    Feature.REBUILD: recovery.rebuild,
     Feature.RESUME: features.resume,
 }
 

@@ -86,6 +86,10 @@ NATIVE_FIXES = {
     "observation, then each sub-step's reward and flags.",
     "replay": "Report each env's generator from just before its reset, and restore those that a "
     "`reset` brings. Replay also needs digest, mask and reset_mask.",
+    "fingerprint": "Send a fingerprint for each env that you reset, from all that the env holds "
+    "just afterwards.",
+    "rebuild": "Close just the envs that a `rebuild` names, and make them as they were first made. "
+    "Say in the `join` whether yours are `used`.",
     "resume": "When the link drops, join again with the same `id` and the `run`, even after a "
     "wait. If the last request is repeated, send the same reply, and do not run it again.",
     "lost link": "When the link closes without a `stop`, exit with a status other than 0.",

@@ -82,7 +82,8 @@ class Loading:
         for old in olds:
             for each in old.fingerprints:
                 if (slot := old.slots[each.env]) in seat.slots:
-                    journal.fingerprints[slot - seat.start] = each
+                    env = slot - seat.start
+                    journal.fingerprints[env] = msgspec.structs.replace(each, env=env)
         if gap := journal.gap() or next(filter(None, (old.gap for old in olds)), ""):
             record.outdated[seat] = gap
         return journal

@@ -42,13 +42,13 @@ def _beneath(layer: Any) -> Any:
     return None
 
 
-def owner_of(env: Any, name: str) -> Any:
+def owner_of(env: Any, name: str, wrappers_only: bool = False) -> Any:
     """The outermost layer that has the attribute itself, else None.
 
     All wrappers but those of Gymnasium 1.0 and later show what they wrap as their own.
     """
     layers = wrappers_of(env)
-    for layer in layers:
+    for layer in layers[:-1] if wrappers_only else layers:
         keeps_apart = not OLD and isinstance(layer, (gymnasium.Wrapper, VectorWrapper))
         if hasattr(layer, name) if keeps_apart or layer is layers[-1] else name in dir(layer):
             return layer

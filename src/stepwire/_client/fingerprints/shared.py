@@ -7,11 +7,14 @@ wrappers. Of a module, only those globals count that such code names.
 import contextlib
 import importlib.machinery
 import itertools
+import marshal
 import os
 import sys
 import types
 from collections.abc import Iterator
 from typing import Any
+
+from xxhash import xxh3_64_intdigest
 
 from stepwire._client.fingerprints.kinds import STATELESS, Unseen
 from stepwire._client.fingerprints.parts import Parts
@@ -36,7 +39,8 @@ class SharedState:
         self._names: set[str] = set()  # that the code uses
         self._imported = 0  # how many modules there were when those names were last looked up
         self._compiled = ""  # a library that the code uses, and whose state cannot be seen
-        self._parts, self._generators = Parts(), Parts()
+        self._parts = Parts()
+        self._generators: dict[str, bytes] = {}  # their states before any env drew on them
         self._watched: set[str] = set()
 
     def meet(self, code: Any) -> None:
@@ -119,7 +123,7 @@ class SharedState:
         self._watched.intersection_update(earlier)
 
     def count_draws_from_here(self) -> None:
-        self._generators.note_as_made(_generator_states(), Walk((), self.meet))
+        self._generators = _generator_states()
 
     def changes(self, walk: Walk, excused: bool) -> tuple[dict[str, int], dict[str, int]]:
         """The digests of the values that have changed, and those of the generators."""
@@ -129,7 +133,8 @@ class SharedState:
                 break
         if self._compiled and not excused:
             raise Unseen(f"its code uses the compiled library {self._compiled}")
-        return changed, self._generators.changes(_generator_states(), walk)
+        drawn = _generator_states().items() - self._generators.items()
+        return changed, {f"the global generator of {n}": xxh3_64_intdigest(s) for n, s in drawn}
 
 
 def _add(by_label: dict[str, Any], name: str, value: Any) -> None:
@@ -139,9 +144,9 @@ def _add(by_label: dict[str, Any], name: str, value: Any) -> None:
             return
 
 
-def _generator_states() -> dict[str, Any]:
-    states = global_generators.states().items()
-    return {f"the global generator of {name}": state for name, state in states}
+def _generator_states() -> dict[str, bytes]:
+    # The arrays in them have one dtype and shape, which is all that this format leaves out.
+    return {name: marshal.dumps(state, 2) for name, state in global_generators.states().items()}
 
 
 def _names_in(code: types.CodeType) -> set[str]:

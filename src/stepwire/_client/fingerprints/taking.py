@@ -29,6 +29,7 @@ class _Layer(NamedTuple):
     label: str
     left_out: frozenset[str]
     excused: bool  # its `state_dict` answers for what cannot be seen
+    is_compiled: bool
     parts: Parts
 
     def values(self) -> dict[str, Any]:
@@ -57,7 +58,9 @@ class Fingerprinter:
             if same := sum(type(each.layer).__name__ == label for each in self._layers):
                 label += f" {same + 1}"
             names = frozenset(n for kind in class_names(layer) for n in _LEFT_OUT.get(kind, ()))
-            self._layers.append(each := _Layer(layer, label, names, saves_itself(layer), Parts()))
+            is_compiled = compiled_base(type(layer)) is not None
+            each = _Layer(layer, label, names, saves_itself(layer), is_compiled, Parts())
+            self._layers.append(each)
             each.parts.note_as_made(each.values(), walk)
         shared.note_as_made(Walk((), shared.meet))
 
@@ -86,7 +89,7 @@ class Fingerprinter:
     def _own_changes(self, clocks: Sequence[float]) -> dict[str, int]:
         walk, changed = Walk(self._wrappers, self._shared.meet), dict[str, int]()
         for each in self._layers:
-            if not each.excused and compiled_base(type(each.layer)):
+            if each.is_compiled and not each.excused:
                 raise Unseen(f"{each.label} is written in a compiled language")
             try:
                 changes = each.parts.changes(each.values(), walk, clocks, each.excused)

@@ -41,7 +41,7 @@ _ATTRIBUTES = {
 # Of these, only their own attributes are saved.
 _OBJECTS = ("obs_rms", "return_rms", "zombie_spawn_interval")
 _ALE = "ale_py.AtariEnv"
-_REST = {"seed", "sequence", "global", "files"}
+_REST = {"seed", "sequences", "global", "files"}
 
 
 def saves_itself(layer: Any) -> bool:
@@ -68,15 +68,24 @@ class SavedState:
         return generator.get_state() if isinstance(generator, np.random.RandomState) else generator
 
     def save(self) -> Any:
-        generator = self.generator()
-        sequence = getattr(getattr(generator, "bit_generator", None), "seed_seq", None)
+        generator, seeded = self.generator(), self._bit_generators().items()
         rest = {
             "seed": getattr(self._core, "__dict__", {}).get("_np_random_seed"),
-            "sequence": getattr(sequence, "state", None),  # from which `spawn` derives
+            # `spawn` derives from these.
+            "sequences": {name: getattr(bits.seed_seq, "state", None) for name, bits in seeded},
             "global": self.logbook.generators(),
             "files": self.files.sizes(),
         }
         return [generator, *(_save(*each) for each in self._layers), rest]
+
+    def _bit_generators(self) -> dict[str, Any]:
+        """Of the generators that are saved."""
+        found = {"np_random": getattr(self._core, "np_random", None)}
+        for place, (layer, *_) in enumerate(self._layers):
+            found |= {f"{place} {name}": each for name, each in _named_generators(layer).items()}
+        return {
+            n: each.bit_generator for n, each in found.items() if hasattr(each, "bit_generator")
+        }
 
     def restore(self, saved: Any) -> None:
         """It is what `save` gave, or a generator alone."""
@@ -96,9 +105,9 @@ class SavedState:
             self._restore_rest(rest)
 
     def _restore_rest(self, rest: dict[str, Any]) -> None:
-        if rest["sequence"]:
-            sequence = np.random.SeedSequence(**rest["sequence"])
-            _compat.set_seed_sequence(self._core.np_random.bit_generator, sequence)
+        for name, bits in self._bit_generators().items():
+            if sequence := rest["sequences"].get(name):
+                _compat.set_seed_sequence(bits, np.random.SeedSequence(**sequence))
         if rest["seed"] is not None:
             self._core._np_random_seed = rest["seed"]
         self.logbook.restore_generators(rest["global"])
@@ -122,14 +131,19 @@ class SavedState:
 def _save(layer: Any, attributes: list[str], own: bool, is_ale: bool) -> dict[str, Any]:
     present = vars(layer)
     state = {name: _plain(name, present[name]) for name in attributes if name in present}
-    if has_agents(layer):  # PettingZoo has no rule for the name of a generator
-        named = present.keys() - {"np_random"}
-        state |= {n: present[n] for n in sorted(named) if type(present[n]) is np.random.Generator}
+    state |= _named_generators(layer)
     if is_ale:
         state["emulator"] = layer.clone_state(include_rng=True).serialize()
     if own:
         state["state_dict"] = layer.state_dict()
     return state
+
+
+def _named_generators(layer: Any) -> dict[str, Any]:
+    """PettingZoo has no rule for the name of a generator."""
+    present = vars(layer) if has_agents(layer) else {}
+    names = sorted(present.keys() - {"np_random"})
+    return {name: present[name] for name in names if type(present[name]) is np.random.Generator}
 
 
 def _plain(name: str, value: Any) -> Any:

@@ -49,6 +49,8 @@ def apply(
         if op == "has":
             return hasattr(env, name)
         owner = env
+    elif op in ("get", *METHOD_CALLS):  # as in-process, the innermost's property runs only once
+        owner = owner_of(env, name, wrappers_only=True)
     else:
         owner = None if op == "set_outer" else owner_of(env, name)
     if op in SETS:

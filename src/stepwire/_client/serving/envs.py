@@ -363,8 +363,8 @@ class EnvList(Envs):
 
     @contextlib.contextmanager
     def watching(self, request: m.Call) -> Iterator[None]:
-        """Note whether the call in the block changes any env, if the server has asked."""
-        if not (request.watched and self._fingerprinted):
+        """Note whether the block's call changes any env, if the server asks or that is plain."""
+        if not self._fingerprinted or request.op in m.SETS:
             yield
             return
         slots = len(self.agents or (None,))
@@ -373,6 +373,9 @@ class EnvList(Envs):
             for first in {index - index % slots for index in request.envs}
             if not calls.runs_no_code(self.whole_env(first), request)
         ]
+        if at_risk and not request.watched:
+            yield
+            return
         before = [each.take() for each in at_risk]
         try:
             yield
