@@ -3,18 +3,19 @@ BENCH := .venv-bench
 PUFFERLIB := pufferlib-3.0.0
 RUN_BENCH := PYTHONPATH=$(BENCH)/$(PUFFERLIB) $(BENCH)/bin/python -m benchmarks
 
-.PHONY: bench bench-start bench-breakdown bench-real bench-scale bench-compression test-bench
+.PHONY: bench bench-start bench-breakdown bench-real bench-scale bench-compression bench-history test-bench
 bench: $(BENCH)/.installed
 	$(RUN_BENCH).steps $(ARGS)
 	$(MAKE) bench-start bench-pool bench-agents ARGS=
 
-bench-start bench-breakdown bench-real bench-scale bench-compression: bench-%: $(BENCH)/.installed
+bench-start bench-breakdown bench-real bench-scale bench-compression bench-history: bench-%: $(BENCH)/.installed
 	$(RUN_BENCH).$* $(ARGS)
 
 # Shows that every contender still runs. It judges no time.
 test-bench: $(BENCH)/.installed
 	$(RUN_BENCH).steps --rounds 1 --turn 0.01 --envs 84x84x4 CartPole --only '\([012]\)' --chart $(BENCH)/chart.png
 	$(RUN_BENCH).start --rounds 1 --envs 2 --only Vector
+	$(RUN_BENCH).history --steps 6400
 SUITES += test-bench
 
 # PufferLib's build downloads a game engine, but its vector env needs only its Python files and gym.

@@ -6,7 +6,7 @@ See docs/envs/many-agents.md.
 import copy
 from collections.abc import Collection, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from stepwire._errors import BridgeError, RemoteError
 from stepwire._wire.actions import batch_rows
@@ -62,7 +62,9 @@ class BridgeParallelEnv(ParallelEnv):  # type: ignore[misc]
             raise TypeError("reset() takes at most two positional arguments, seed and options")
         given = dict(**dict(zip(PER_ENV, in_order, strict=False)), **by_name)
         self.agents = []
-        batch = self.server.reset(given.get("seed"), as_given(given))
+        return self._first_of_episode(self.server.reset(given.get("seed"), as_given(given)))
+
+    def _first_of_episode(self, batch: Batch) -> tuple[ByAgent, ByAgent]:
         present, (_, others) = self._present(batch), unpadded(self.server)
         self.agents = self._in_order("agents", present, others)
         return self._observations(batch, present, others), self._infos(batch, present, others)
@@ -159,11 +161,18 @@ class BridgeParallelEnv(ParallelEnv):  # type: ignore[misc]
         """The env where it is, as plain data. It needs `checkpoints=True`."""
         return self.server.state_dict() | {"agents": [self._slots[a] for a in self.agents]}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> tuple[ByAgent, ByAgent]:
-        """In place of the first `reset`. Returns the observations where the env was saved."""
+    def load_state_dict(
+        self, state: Mapping[str, Any], envs: Literal["replay", "reset"] = "replay"
+    ) -> tuple[ByAgent, ByAgent]:
+        """In place of the first `reset`. Returns the observations where the env was saved.
+
+        With `envs="reset"`, they are those of a new episode.
+        """
         if not isinstance(state, Mapping) or "agents" not in state:
             raise BridgeError("This is not a checkpoint that a BridgeParallelEnv has made.")
-        batch = self.server.load_state_dict(state)
+        batch = self.server.load_state_dict(state, envs)
+        if envs == "reset":
+            return self._first_of_episode(batch)
         self.agents = [self.possible_agents[slot] for slot in state["agents"]]
         agents = [self.possible_agents[slot] for slot in sorted(state["agents"])]
         _, others = unpadded(self.server)
