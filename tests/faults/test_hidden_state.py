@@ -2,7 +2,7 @@
 
 import csv
 import random
-from functools import partial
+from functools import partial, reduce
 
 import gymnasium
 import numpy as np
@@ -285,3 +285,38 @@ def test_past_the_historys_limit_only_a_quick_way_that_passes_the_check_is_left(
     kind, named = (Diverged, "total") if place == "an_attribute" else (ClientLost, "pointer")
     with pytest.raises(kind, match=rf"Hider\.{named} .*max_history_bytes"):
         server.step(ACTIONS[0, :1])
+
+
+class Unreadable(type):
+    def __getattribute__(cls, name):
+        if name == "__bases__":
+            raise ValueError("no")
+        return super().__getattribute__(name)
+
+
+class Odd(Ageing):
+    def __init__(self, held):
+        super().__init__()
+        self.held = held()
+
+
+def ring():
+    items = [{}]
+    items[0]["all"] = items
+    return items
+
+
+@pytest.mark.parametrize(
+    ("held", "said"),
+    [
+        (lambda: Unreadable("Secretive", (), {})(), "holds something that cannot be read"),
+        (lambda: np.zeros(65 << 20, np.uint8), "holds more than 64 MiB"),
+        (lambda: [[number] for number in range(60_000)], "holds more than 50,000 objects"),
+        (lambda: reduce(lambda inner, _: [inner], range(5000), []), "nested too deeply"),
+        (ring, "Odd.age differs"),
+    ],
+)
+def test_whatever_an_env_holds_its_run_goes_on(held, said, caplog):
+    makers = [partial(Odd, held)]
+    assert_same(through_a_checkpoint(makers), in_process(makers, 120))
+    assert said in caplog.text

@@ -3,6 +3,7 @@
 Run by `make test-launch`.
 """
 
+import itertools
 import json
 import os
 import re
@@ -62,6 +63,28 @@ def in_process():
     return train(DummyVecEnv([lambda: gymnasium.make("Pendulum-v1")] * 4))
 
 
+def load_hidden_state(launcher):
+    """The quick way fails, so the launcher must exchange a client that is alive and well."""
+
+    def make():
+        env = gymnasium.wrappers.TransformReward(gymnasium.make("Pendulum-v1"), lambda r: r + add())
+        add = itertools.count().__next__
+        return env
+
+    def go_on(server):
+        return [server.step([[0.0]]).rewards.tolist() for _ in range(210)]
+
+    with BridgeServer(1, launcher=Local(make), checkpoints=True) as server:
+        server.reset(0), go_on(server)
+        state, expected = server.state_dict(), go_on(server)
+    with BridgeServer(1, launcher=launcher(make), checkpoints=True) as server:
+        server.wait()
+        first = server.status()["clients"][0]["name"]
+        server.load_state_dict(state)
+        assert server.status()["clients"][0]["name"] != first
+        assert go_on(server) == expected
+
+
 def test_local_gives_the_weights_of_a_run_in_process(in_process):
     assert train(BridgeVecEnv(4, launcher=Local("Pendulum-v1", 2))) == in_process
 
@@ -115,6 +138,11 @@ def test_a_lost_sandbox_is_replaced_under_replay(sandboxes, in_process):
     env = BridgeVecEnv(4, launcher=launcher, on_client_lost="replay")
     assert train(env, lambda: sandboxes.running()[0].end("runtime_error")) == in_process
     assert len(sandboxes.sandboxes) == 3
+
+
+def test_a_new_sandbox_repeats_the_whole_history(sandboxes):
+    load_hidden_state(lambda env: OpenSandbox(env, image="no-pip"))
+    assert len(sandboxes.sandboxes) == 2
 
 
 NOTES = """
@@ -496,6 +524,10 @@ def test_a_trainer_that_is_stopped_leaves_no_actor(cluster, spawn, tmp_path, num
     trainer.send_signal(number)
     trainer.wait(PATIENCE)
     until(lambda: gone(processes), PATIENCE)
+
+
+def test_a_new_actor_repeats_the_whole_history(cluster):
+    load_hidden_state(lambda env: Ray(env, resources={"CPU": 0.5}))
 
 
 def test_a_node_is_killed_under_replay(cluster, in_process, caplog):

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.vector import SyncVectorEnv
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from stepwire.gym import BridgeVectorEnv
@@ -68,7 +68,7 @@ events = st.one_of(
 def test_any_hiding_place_and_mix_of_kills_and_checkpoints_is_the_in_process_run(place):
     done = []
 
-    @settings(max_examples=3)
+    @settings(max_examples=3, phases=[Phase.generate])  # shrinking would take minutes
     @given(
         st.sampled_from(hiding.OF_THE_ENV),
         st.sampled_from([50, 0, 20]),

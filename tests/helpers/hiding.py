@@ -47,7 +47,7 @@ class Hider(gymnasium.Env):
 
     observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
     action_space = spaces.Box(-1, 1, (2,), np.float32)
-    total = 0
+    total = total_of_all = 0
     gain = 1.0
 
     def __init__(self, place, shows_at=0):
@@ -156,8 +156,8 @@ class Hider(gymnasium.Env):
         return self.np_random.spawn(1)[0].bit_generator.seed_seq.spawn_key[0]
 
     def count_in_its_class(self):
-        Hider.total += 1
-        return Hider.total
+        Hider.total_of_all += 1
+        return Hider.total_of_all
 
     def count_in_a_global(self):
         global TOTAL
@@ -198,7 +198,7 @@ RESTORED = ["nothing", "its_seed_sequence"]  # by the quick way
 
 def forget():
     """Give this process the state of a new one, for an in-process run."""
-    sys.modules[__name__].TOTAL = Hider.total = 0
+    sys.modules[__name__].TOTAL = Hider.total_of_all = 0
     TALLY.clear()
     vars(tally).clear()
     tally_in_a_default.__defaults__[0].clear()

@@ -141,6 +141,18 @@ def test_killed_and_hung_programs_are_replaced_once_all_their_processes_have_gon
     assert caplog.text.count("| started on 7") == 2 and "step_timeout" in caplog.text
 
 
+def test_a_program_whose_envs_fail_the_quick_way_is_exchanged_for_a_new_one(closing):
+    words = [sys.executable, "-m", "stepwire", "client", "tests.helpers.faults:Ageing"]
+    saved, loaded = (
+        closing(BridgeServer(1, launcher=Command(words, cwd=ROOT), checkpoints=True)) for _ in "ab"
+    )
+    saved.reset(0), saved.step([[0, 0]]), saved.reset(), loaded.wait()
+    first = pids(loaded)
+    loaded.load_state_dict(saved.state_dict())
+    assert_same(*(each.step([[0, 0]]).observations for each in (loaded, saved)))
+    assert pids(loaded) != first and loaded.status()["clients"][0]["restarts"] == 0
+
+
 def test_a_hung_program_is_lost_with_its_output():
     launcher = shell(f"echo $$ > pid; echo stuck in the solver; exec {SIM}")
     with BridgeServer(2, launcher=launcher) as server:

@@ -50,8 +50,7 @@ class Loading:
                 f"The envs of client {seat} have served an earlier run, and it cannot make them "
                 "again. Start that client anew before you load a checkpoint."
             )
-        has_sets = any(not entry.read for entry in self._record.of(seat).entries())
-        return has_sets or (used is None and not self._restorer.is_launched)
+        return seat in self._record.touched or (used is None and not self._restorer.is_launched)
 
     def install(self) -> None:
         """Make the checkpoint's record the run's."""

@@ -5,6 +5,7 @@ wrappers. Of a module, only those globals count that such code names.
 """
 
 import contextlib
+import dis
 import importlib.machinery
 import itertools
 import marshal
@@ -36,7 +37,8 @@ class SharedState:
         self._met: dict[int, Any] = {}  # code, by its id
         self._classes: dict[str, Any] = {}
         self._modules: dict[str, dict[str, Any]] = {}  # the globals of each
-        self._names: set[str] = set()  # that the code uses
+        self._used: dict[int, set[str]] = {}  # by the id of those, the names that count
+        self._names: set[str] = set()  # all that the code uses, as attributes too
         self._imported = 0  # how many modules there were when those names were last looked up
         self._compiled = ""  # a library that the code uses, and whose state cannot be seen
         self._parts = Parts()
@@ -47,19 +49,24 @@ class SharedState:
         """Watch a class, function or module that an env holds or uses, if it counts."""
         if id(code) in self._met:
             return
-        self._met[id(code)] = code
         if issubclass(type(code), type):
-            if self._counts(code.__module__):
+            if self._counts(getattr(code, "__module__", "builtins")):
                 _add(self._classes, code.__name__, code)
             for base in code.__bases__:
                 self.meet(base)
         elif type(code) is types.FunctionType:
             if self._counts(code.__globals__.get("__name__")):
                 _add(self._modules, str(code.__globals__.get("__name__")), code.__globals__)
-                self._names.update(_names_in(code.__code__))
+                used = self._used.setdefault(id(code.__globals__), set())
+                for each in _with_inner(code.__code__):
+                    self._names.update(each.co_names)
+                    used.update(
+                        i.argval for i in dis.get_instructions(each) if "GLOBAL" in i.opname
+                    )
                 self._imported = 0
         else:
             self._meet_module(object.__getattribute__(code, "__dict__"))
+        self._met[id(code)] = code
 
     def _meet_module(self, names: dict[str, Any]) -> None:
         name = str(names.get("__name__"))
@@ -68,6 +75,7 @@ class SharedState:
                 self._compiled = name
         elif self._counts(name):
             _add(self._modules, name, names)
+            self._used[id(names)] = self._names  # any attribute may be one of this module's
 
     def _counts(self, module: Any) -> bool:
         package = str(module).partition(".")[0]
@@ -94,7 +102,7 @@ class SharedState:
             if not _is_bookkeeping(name, value)
         }
         for label, names in self._modules.items():
-            used = (name for name in self._names & names.keys() if name[:2] != "__")
+            used = (name for name in self._used[id(names)] & names.keys() if name[:2] != "__")
             values |= {f"{label}.{name}": names[name] for name in used}
         return values
 
@@ -149,9 +157,11 @@ def _generator_states() -> dict[str, bytes]:
     return {name: marshal.dumps(state, 2) for name, state in global_generators.states().items()}
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    inner = (_names_in(each) for each in code.co_consts if type(each) is types.CodeType)
-    return set(code.co_names).union(*inner)
+def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for each in code.co_consts:
+        if type(each) is types.CodeType:
+            yield from _with_inner(each)
 
 
 def _is_bookkeeping(name: str, value: Any) -> bool:

@@ -82,7 +82,7 @@ class Fingerprinter:
             own, shared = self._own_changes(clocks), self._shared_changes()
         except Unseen as error:
             return m.Fingerprint(self._index, unseen=m.as_unicode(str(error)))
-        except RuntimeError:  # as when a container changes its size while it is read
+        except RuntimeError:  # an attribute has been added while they were being read
             return m.Fingerprint(self._index, unseen="another thread keeps changing it")
         return m.Fingerprint(self._index, own, shared)
 

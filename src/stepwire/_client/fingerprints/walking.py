@@ -57,6 +57,10 @@ class Walk:
             digest = _hash(self._plain(value))
         except RecursionError:
             raise TooLarge("objects that are nested too deeply") from None
+        except Unseen:
+            raise
+        except Exception as error:  # a metaclass may raise anything, and a thread change a dict
+            raise Unseen(f"something that cannot be read ({type(error).__name__})") from None
         if self._is_plain and self.objects - before > _WORTH_REMEMBERING:
             memory[name] = Remembered(_hash(value), digest)
         return digest

@@ -80,7 +80,7 @@ class SavedState:
 
     def _bit_generators(self) -> dict[str, Any]:
         """Of the generators that are saved."""
-        found = {"np_random": getattr(self._core, "np_random", None)}
+        found: dict[str, Any] = {"np_random": getattr(self._core, "np_random", None)}
         for place, (layer, *_) in enumerate(self._layers):
             found |= {f"{place} {name}": each for name, each in _named_generators(layer).items()}
         return {

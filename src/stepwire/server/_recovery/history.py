@@ -1,6 +1,5 @@
 """What a run keeps on disk: all that its envs have been asked, and their logbooks."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
@@ -108,8 +107,8 @@ class History(_Blocks):
 class Logbooks(_Blocks):
     """For each env, the pieces that its client has sent with its fingerprints."""
 
-    def __init__(self) -> None:
-        super().__init__(math.inf, _OpenPieces)
+    def __init__(self, limit: float) -> None:
+        super().__init__(limit, _OpenPieces)
 
     def add(self, slots: range, env: int, piece: bytes | None) -> None:
         if piece and not self.file.gap:

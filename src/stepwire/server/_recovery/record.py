@@ -40,11 +40,15 @@ class Record:
         """Without `replay_from`, it keeps only the calls."""
         self.replay_from, self.max_replay_bytes = replay_from, max_replay_bytes
         limits = {"auto": max_history_bytes, "start": math.inf}
-        self.history, self.logbooks = History(limits.get(replay_from or "", 0)), Logbooks()
+        self.history, self.logbooks = (
+            History(limits.get(replay_from or "", 0)),
+            Logbooks(max_history_bytes),
+        )
         self._promised = _PROMISED.union(read_only)
         self.journals: dict[Seat, Journal] = {}
         # Seats whose journal is of no use until they have repeated their whole history, and why.
         self.outdated: dict[Seat, str] = {}
+        self.touched: set[Seat] = set()  # by a call that is more than a look at an attribute
         self.keeps_history = replay_from in limits
         self._has_warned = False
         if not self.keeps_history:
@@ -87,9 +91,11 @@ class Record:
     def _worth_keeping(
         self, seat: Seat, call: m.Call, reply: Reply, entries: list[Entry]
     ) -> list[Entry]:
+        changed = getattr(reply, "changed", None)
+        if changed or call.op in m.SETS or (changed is None and call.op == "call"):
+            self.touched.add(seat)
         if not (self._is_read(seat, call) or getattr(reply, "only_read", False)):
             return entries
-        changed = getattr(reply, "changed", None)
         if changed is None:
             changed = call.op != "wrapped" and call.name not in self._promised
         read = Entry(seat.step, msgspec.structs.replace(call, watched=False), read=True)

@@ -94,7 +94,9 @@ class OpenStretch:
         for each in getattr(request, "actions", ()):
             if type(each) is m.Column:
                 parts.append(each.data)
-            key = key and type(each) is m.Column and (*key, each.dtype)
+                key = key and (key, each.dtype)
+            else:
+                key = None
         number = self._usual.get(key)
         if number is None:
             number = self._number_of_form(entry, parts)
