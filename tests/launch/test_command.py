@@ -144,7 +144,7 @@ def test_killed_and_hung_programs_are_replaced_once_all_their_processes_have_gon
 def test_a_program_whose_envs_fail_the_quick_way_is_exchanged_for_a_new_one(closing):
     words = [sys.executable, "-m", "stepwire", "client", "tests.helpers.faults:Ageing"]
     saved, loaded = (
-        closing(BridgeServer(1, launcher=Command(words, cwd=ROOT), checkpoints=True)) for _ in "ab"
+        closing(BridgeServer(1, launcher=Command(words), checkpoints=True)) for _ in "ab"
     )
     saved.reset(0), saved.step([[0, 0]]), saved.reset(), loaded.wait()
     first = pids(loaded)
