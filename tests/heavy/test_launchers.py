@@ -81,8 +81,8 @@ def load_hidden_state(launcher):
         server.wait()
         first = server.status()["clients"][0]["name"]
         server.load_state_dict(state)
-        assert server.status()["clients"][0]["name"] != first
         assert go_on(server) == expected
+        return first, server.status()["clients"][0]["name"]
 
 
 def test_local_gives_the_weights_of_a_run_in_process(in_process):
@@ -527,7 +527,8 @@ def test_a_trainer_that_is_stopped_leaves_no_actor(cluster, spawn, tmp_path, num
 
 
 def test_a_new_actor_repeats_the_whole_history(cluster):
-    load_hidden_state(lambda env: Ray(env, resources={"CPU": 0.5}))
+    first, second = load_hidden_state(lambda env: Ray(env, resources={"CPU": 0.5}))
+    assert first != second
 
 
 def test_a_node_is_killed_under_replay(cluster, in_process, caplog):

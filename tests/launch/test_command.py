@@ -141,7 +141,8 @@ def test_killed_and_hung_programs_are_replaced_once_all_their_processes_have_gon
     assert caplog.text.count("| started on 7") == 2 and "step_timeout" in caplog.text
 
 
-def test_a_program_whose_envs_fail_the_quick_way_is_exchanged_for_a_new_one(closing):
+def test_a_program_whose_envs_fail_the_quick_way_is_exchanged_for_a_new_one(closing, monkeypatch):
+    monkeypatch.chdir(ROOT)
     words = [sys.executable, "-m", "stepwire", "client", "tests.helpers.faults:Ageing"]
     saved, loaded = (
         closing(BridgeServer(1, launcher=Command(words), checkpoints=True)) for _ in "ab"
