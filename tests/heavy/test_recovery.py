@@ -1,6 +1,7 @@
 """With default options, clients in processes of their own, and real libraries' envs."""
 
 import contextlib
+import copy
 import pickle
 from functools import partial
 
@@ -21,45 +22,56 @@ pytestmark = pytest.mark.timeout(900)
 
 
 class Disturbed(contextlib.AbstractContextManager):
-    """A run through the bridge that can be killed and resumed, beside the in-process one."""
+    """A run through the bridge that can be killed and resumed. At its end, it is done in-process.
 
-    def __init__(self, makers, theirs=None, mode="NextStep", clients=1):
-        self._makers, self._mode = makers, mode
-        self.theirs = SyncVectorEnv(theirs or makers, autoreset_mode=mode)
-        self.theirs.action_space.seed(0)
-        self.ours = self._bridge(clients)
-        assert_same(self.ours.reset(seed=0)[0], self.theirs.reset(seed=0)[0])
+    Not before that, since `Local` gives its clients whatever this process's modules hold.
+    """
+
+    def __init__(self, makers, theirs=None, mode="NextStep"):
+        self._makers, self._theirs, self._mode = makers, theirs or makers, mode
+        self._ours, self._done = self._bridge(1), []
+        self._actions = copy.deepcopy(self._ours.action_space)
+        self._actions.seed(0)
+        self.do(lambda envs: envs.reset(seed=0)[0])
 
     def _bridge(self, clients):
-        launcher = Local(self._makers, clients)
-        return BridgeVectorEnv(
-            launcher=launcher, on_client_lost="replay", autoreset_mode=self._mode
-        )
+        options = {"on_client_lost": "replay", "autoreset_mode": self._mode}
+        return BridgeVectorEnv(launcher=Local(self._makers, clients), **options)
+
+    def do(self, action):
+        self._done.append((action, result := action(self._ours)))
+        return result
 
     def step(self, count):
         for _ in range(count):
-            actions = self.theirs.action_space.sample()
-            assert_same(self.ours.step(actions)[:4], self.theirs.step(actions)[:4])
+            self.do(partial(lambda actions, envs: envs.step(actions)[:4], self._actions.sample()))
+
+    def set(self, gain):
+        self.do(lambda envs: envs.set_attr("gain", gain))
 
     def kill(self, client=0):
-        kill(pids(self.ours.server)[client])
+        kill(pids(self._ours.server)[client])
         self.step(1)
 
     def resume(self, clients=1):
-        state = pickle.dumps(self.ours.state_dict())
-        self.ours.close()
-        self.ours = self._bridge(clients)
-        self.ours.load_state_dict(pickle.loads(state))
+        state = pickle.dumps(self._ours.state_dict())
+        self._ours.close()
+        self._ours = self._bridge(clients)
+        self._ours.load_state_dict(pickle.loads(state))
 
-    def __exit__(self, *_):
-        self.ours.close()
-        self.theirs.close()
+    def __exit__(self, failure, *_):
+        self._ours.close()
+        if not failure:
+            theirs = SyncVectorEnv(self._theirs, autoreset_mode=self._mode)
+            for action, result in self._done:
+                assert_same(result, action(theirs))
+            theirs.close()
 
 
 events = st.one_of(
     st.tuples(st.just("step"), st.integers(1, 25)),
     st.tuples(st.just("kill"), st.integers(-1, 0)),
-    st.tuples(st.just("checkpoint"), st.integers(1, 2)),
+    st.tuples(st.just("resume"), st.integers(1, 2)),
     st.tuples(st.just("set"), st.integers(2, 4)),
 )
 
@@ -74,22 +86,19 @@ def test_any_hiding_place_and_mix_of_kills_and_checkpoints_is_the_in_process_run
         st.sampled_from([50, 0, 20]),
         st.sampled_from(["NextStep", "SameStep"]),
         st.lists(events, min_size=2, max_size=5),
-        st.permutations([("kill", 0), ("checkpoint", 2), ("step", 9)]),
+        st.permutations([("kill", 0), ("resume", 2), ("step", 9)]),
     )
     def run(other_place, shows_at, mode, some, others):
         hiding.forget()
         makers = [partial(hiding.Hider, each, shows_at) for each in (place, other_place)]
         with Disturbed(makers, mode=mode) as run:
             for event, number in [("step", 12), *some, *others]:
-                if event == "set":
-                    run.ours.set_attr("gain", number), run.theirs.set_attr("gain", number)
-                else:
-                    {"step": run.step, "kill": run.kill, "checkpoint": run.resume}[event](number)
+                getattr(run, event)(number)
                 done.append(event)
             run.step(300)
 
     run()
-    assert min(done.count("kill"), done.count("checkpoint")) >= 3
+    assert min(done.count("kill"), done.count("resume")) >= 3
 
 
 def test_bipedal_walker_which_keeps_its_world_across_resets(caplog):
@@ -137,6 +146,5 @@ def test_minaris_collector_keeps_every_episode(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     with Disturbed([collecting]) as run:
         run.step(44), run.kill(), run.step(15)
-        (ours,), (theirs,) = run.ours.call("finish", "ours-v0"), run.theirs.call("finish", "b-v0")
-    assert_same(ours, theirs)
-    assert len(ours) == 10 and np.ptp(ours) > 0
+        (episodes,) = run.do(lambda envs: envs.call("finish", f"{type(envs).__name__}-v0"))
+    assert len(episodes) == 10 and np.ptp(episodes) > 0
