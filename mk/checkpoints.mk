@@ -3,4 +3,4 @@ SUITES += test-checkpoints
 
 .PHONY: test-checkpoints
 test-checkpoints: $(VENV)/.dev
-	$(BIN)/pytest -q tests/heavy/test_checkpoints.py
+	$(BIN)/pytest -q tests/heavy/test_checkpoints.py tests/heavy/test_resumed_projects.py

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from stable_baselines3 import A2C, PPO
-from stable_baselines3.common.callbacks import BaseCallback, EveryNTimesteps
+from stable_baselines3.common.callbacks import EveryNTimesteps
 from stable_baselines3.common.vec_env import DummyVecEnv, VecCheckNan, VecFrameStack, VecNormalize
 
 from stepwire import BridgeError
@@ -64,7 +64,7 @@ def test_refused_files_change_nothing_and_the_good_one_gives_the_in_process_run(
         bad.write_bytes(good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :])
         refused("damaged")
     with monkeypatch.context() as newer:
-        newer.setattr(_archive, "VERSION", 2)
+        newer.setattr(_archive, "VERSION", 3)
         _archive.write(bad, b"", None)
     refused("newer release")
     refused("another algorithm: PPO", A2C, path)
@@ -93,14 +93,6 @@ def test_a_checkpoint_for_other_spaces_changes_nothing(files, closing):
     assert np.array_equal(env.reset(), [other.make().reset(seed=seed)[0] for seed in seeds])
 
 
-class AtRolloutStart(BaseCallback):
-    def _on_rollout_start(self):
-        raise AssertionError("no rollout should start")
-
-    def _on_step(self):
-        return True
-
-
 def test_a_run_that_cannot_be_saved_stops_before_its_first_step(files, closing):
     path, _ = files
     env, earlier = closing(RUN.bridge(clients=1)), path.read_bytes()
@@ -109,7 +101,6 @@ def test_a_run_that_cannot_be_saved_stops_before_its_first_step(files, closing):
     for given, callback, words in [
         (DummyVecEnv([RUN.make] * 4), checkpoint, "needs a BridgeVecEnv"),
         (closing(RUN.bridge(clients=1, checkpoints=False)), checkpoint, "checkpoints=True"),
-        (env, [AtRolloutStart(), checkpoint], "Put Checkpoint before AtRolloutStart"),
         (env, EveryNTimesteps(1, checkpoint), "Inside another callback"),
         (env, Checkpoint(path / "run.zip", every=1), "Cannot write"),
         (locked, checkpoint, "give the wrapper the methods"),

@@ -197,7 +197,7 @@ def test_a_save_waits_until_a_lost_clients_episodes_have_ended(tmp_path, closing
 
 @pytest.mark.timeout(600)
 def test_the_example_in_the_docs_ends_the_same_when_it_is_run_again(spawn, tmp_path):
-    (tmp_path / "train.py").write_text(example("running/checkpoints.md"))
+    (tmp_path / "train.py").write_text(example("running/sb3-checkpoints.md"))
     ends = []
     for _ in range(2):
         trainer = spawn(sys.executable, "train.py", cwd=tmp_path)

@@ -7,7 +7,8 @@ except ModuleNotFoundError as error:
         f"{error}. stepwire.sb3 needs stepwire's extra 'sb3'. Run: pip install stable-baselines3"
     ) from None
 
-from stepwire.sb3._checkpoint import Checkpoint, resume
+from stepwire.sb3._checkpoint import Checkpoint
+from stepwire.sb3._resume import resume
 from stepwire.sb3._vec_env import BridgeVecEnv, PlugRLVecEnv
 
 __all__ = ["BridgeVecEnv", "Checkpoint", "PlugRLVecEnv", "resume"]

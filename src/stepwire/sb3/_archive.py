@@ -2,6 +2,9 @@
 
 `manifest.json` has the format's version, `model.zip` is what `model.save` writes, and `run.pickle`
 is everything else. The zip's comment, which ends the file, is a digest of all the bytes before it.
+
+The pickles name the classes and functions of `_files`, `_objects` and `_pickles` that read them
+back, so those names are part of the format.
 """
 
 import io
@@ -19,7 +22,7 @@ from stepwire._errors import BridgeError
 from stepwire._wording import printable
 from stepwire.server._adapters import check_version
 
-FORMAT, VERSION = "stepwire sb3", 1
+FORMAT, VERSION = "stepwire sb3", 2
 _DIGEST_SIZE = 16
 _BLOCK = 1 << 20
 
@@ -54,8 +57,8 @@ def _fill(file: IO[bytes], model: bytes, run: object) -> None:
                 cloudpickle.dump(run, member, protocol=5)  # which does not copy a replay buffer
             except (TypeError, pickle.PicklingError) as error:
                 raise BridgeError(
-                    f"The run cannot be saved: {printable(error)}. If a VecEnv wrapper holds that, "
-                    "give the wrapper the methods state_dict() and load_state_dict(state)."
+                    f"The run cannot be saved: {printable(error)}. Keep that out of the replay "
+                    "buffer and the logger."
                 ) from error
     digest = _digest(file)
     file.seek(-_DIGEST_SIZE, os.SEEK_END)

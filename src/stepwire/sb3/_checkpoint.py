@@ -1,29 +1,35 @@
-"""`Checkpoint` saves a training run at the start of a rollout, and `resume` goes on from there.
+"""`Checkpoint` saves a training run at the start of a rollout, before any callback acts on it.
 
 At that moment the model, its optimiser, its last observations and the envs all agree.
 """
 
 import contextlib
-import copy
+import functools
 import io
 import os
-import warnings
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-from stable_baselines3 import HerReplayBuffer
+import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.callbacks import (
+    BaseCallback,
+    CallbackList,
+    ConvertCallback,
+    ProgressBarCallback,
+)
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from stepwire._errors import BridgeError
-from stepwire._wording import printable
-from stepwire.sb3 import _archive, _randomness, _wrappers
+from stepwire.sb3 import _archive, _logger, _model, _pickles, _randomness, _start_up, _wrappers
+from stepwire.sb3._objects import Objects
 from stepwire.server._adapters import Unsettled
 
-Model = TypeVar("Model", bound=BaseAlgorithm)
+_STEP_RESULTS = int, float, np.generic, np.ndarray, torch.Tensor, list, tuple, dict
 
 
 class Checkpoint(BaseCallback):
@@ -34,165 +40,152 @@ class Checkpoint(BaseCallback):
         if not (isinstance(every, (int, float, np.number)) and every > 0):
             raise ValueError(f"every must be a positive number of timesteps, not {every!r}")
         self.path, self.every = Path(os.path.expanduser(path)), every
-        self._due: float = 0
+        _let_projects_lead()
 
     def _on_training_start(self) -> None:
-        self._due = 0
-        callbacks = list(_flattened(self.locals["callback"]))
-        if self not in callbacks:
+        given = _flattened(self.locals["callback"], into_subclasses=True)
+        if not any(isinstance(each, Project) and self in each.due for each in given):
             raise BridgeError(
                 "Inside another callback, Checkpoint is not told when a rollout starts. Give it "
                 "to learn() itself, alone or in a list."
             )
-        for earlier in callbacks[: callbacks.index(self)]:
-            if _acts_at_rollout_start(earlier) and not isinstance(earlier, Checkpoint):
-                raise BridgeError(
-                    f"Put Checkpoint before {type(earlier).__name__} in the list of callbacks. "
-                    "What that does at the start of a rollout would be saved, and done a second "
-                    "time after resume()."
-                )
-
-    def _on_rollout_start(self) -> None:
-        if self.model.num_timesteps >= self._due:
-            with contextlib.suppress(Unsettled):  # so it is still due at the next rollout
-                _save(self.model, self.path)
-                self._due = self.model.num_timesteps + self.every
 
     def _on_step(self) -> bool:
         return True
 
 
-def _flattened(callback: BaseCallback) -> Iterator[BaseCallback]:
-    if isinstance(callback, CallbackList):
+@functools.cache
+def _let_projects_lead() -> None:
+    """From now on, a `learn` that is given a `Checkpoint` has a `Project` around its callbacks.
+
+    That must see them before any has run, and SB3 has no hook so early.
+    """
+    init_callback = BaseAlgorithm._init_callback
+
+    @functools.wraps(init_callback)
+    def with_project(model: BaseAlgorithm, callback: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(callback, Project) and (project := Project(callback)).due:
+            callback = project
+        return init_callback(model, callback, *args, **kwargs)
+
+    BaseAlgorithm._init_callback = with_project  # type: ignore[assignment]
+
+
+def _flattened(callback: BaseCallback, into_subclasses: bool = False) -> Iterator[BaseCallback]:
+    """The callback, and all that are in its lists."""
+    yield callback
+    if isinstance(callback, CallbackList) and (into_subclasses or type(callback) is CallbackList):
         for each in callback.callbacks:
-            yield from _flattened(each)
-    else:
-        yield callback
+            yield from _flattened(each, into_subclasses)
 
 
-def _acts_at_rollout_start(callback: BaseCallback) -> bool:
-    hooks = "on_rollout_start", "_on_rollout_start"
-    return any(getattr(type(callback), hook) is not getattr(BaseCallback, hook) for hook in hooks)
+class Project(CallbackList):
+    """The callbacks of one `learn`. It starts them, and saves when a `Checkpoint` is due."""
 
+    def __init__(self, given: Any) -> None:
+        if isinstance(given, list):
+            given = CallbackList(given)
+        super().__init__([given if isinstance(given, BaseCallback) else ConvertCallback(given)])
+        inside = _flattened(self.callbacks[0], into_subclasses=True)
+        self.due: dict[Checkpoint, float] = {
+            each: 0 for each in inside if isinstance(each, Checkpoint)
+        }
+        self.rollouts, self.is_exact = 0, True
+        self.answers: _start_up.Answers = {}
+        self.last_step: dict[str, Any] = {}
 
-def _save(model: BaseAlgorithm, path: Path) -> None:
-    bridge, wrappers = _wrappers.unwrap(model.env)
-    run = {
-        "algorithm": type(model).__name__,
-        "device": str(model.device),
-        "envs": bridge.state_dict(),
-        "reset_infos": bridge.reset_infos,
-        "wrappers": [_wrappers.save(wrapper) for wrapper in wrappers],
-        "chance": _randomness.save(model),
-        # save() leaves out the buffer, and load() clears the others, such as an LSTM's last states.
-        "attributes": {
-            name: value
-            for name, value in vars(model).items()
-            if name == "replay_buffer" or name.startswith("_last_")
-        },
-    }
-    saved_model = io.BytesIO()
-    model.save(saved_model)
-    _archive.write(path, saved_model.getvalue(), run)
-
-
-def resume(algorithm: type[Model], path: str | os.PathLike[str], env: VecEnv) -> Model:
-    """The model that `Checkpoint` saved, with `env`, a new bridge, brought to where it was then.
-
-    Go on with `model.learn(total - model.num_timesteps, reset_num_timesteps=False)`. The file
-    holds pickles, so load only one that you trust.
-    """
-    bridge, _ = _wrappers.unwrap(env)
-    saved_model, run = _archive.read(Path(os.path.expanduser(path)))
-    if run["algorithm"] != algorithm.__name__:
-        raise BridgeError(
-            f"The checkpoint is of another algorithm: {printable(run['algorithm'])}, not "
-            f"{algorithm.__name__}. Give resume() that class."
-        )
-    env = _wrappers.complete(env, run["wrappers"])
-    generators, seeds = _randomness.global_state(), list(bridge._seeds)
-    try:
-        model = _load(algorithm, saved_model, env, run["device"])
-        bridge.load_state_dict(run["envs"])
-    except BaseException:  # load() has seeded the generators and the envs' next reset
-        _randomness.restore_global(generators)
-        bridge._seeds = seeds
-        raise
-    bridge.reset_infos = run["reset_infos"]
-    for wrapper, saved in zip(_wrappers.unwrap(env)[1], run["wrappers"], strict=True):
-        _wrappers.restore(wrapper, saved)
-    vars(model).update(run["attributes"])
-    if isinstance(buffer := run["attributes"].get("replay_buffer"), HerReplayBuffer):
-        buffer.set_env(env)
-    _continue_at_next_learn(model, run["chance"])
-    return model
-
-
-def _load(algorithm: type[Model], saved: io.BytesIO, env: VecEnv, device: str) -> Model:
-    try:
-        with warnings.catch_warnings():
-            # SB3 would go on with the default in place of, say, a schedule that it cannot unpickle.
-            warnings.filterwarnings("error", "Could not deserialize")
-            model = algorithm.load(saved, env, device=device, force_reset=False)
-    except (ValueError, ImportError, UserWarning) as error:
-        raise BridgeError(
-            f"The checkpoint's model does not fit this run: {printable(error)}. Use the envs, "
-            "wrappers and packages that the saved run had."
-        ) from error
-    if str(model.device) != device:
-        raise BridgeError(
-            f"The checkpoint is of a run on {device}, and on {model.device} it would go on as "
-            "another. Resume it on a machine with that device."
-        )
-    return model
-
-
-def _continue_at_next_learn(model: BaseAlgorithm, chance: dict[str, Any]) -> None:
-    """Undo what `learn` does for a fresh start, whichever callbacks it is given.
-
-    SB3 has no hook for that, so two of the model's methods are shadowed until its first rollout.
-    """
-    setup_learn, excluded = model._setup_learn, model._excluded_save_params
-
-    def setup_resumed(
-        total_timesteps: int,
-        callback: Any = None,
-        reset_num_timesteps: bool = True,
-        *args: Any,
-        **kwargs: Any,
-    ) -> tuple[int, BaseCallback]:
-        if reset_num_timesteps:
+    def _init_callback(self) -> None:
+        """The callbacks are set up a moment later, when they start."""
+        if self.due and not isinstance(self.model, (OnPolicyAlgorithm, OffPolicyAlgorithm)):
             raise BridgeError(
-                "This would reset the envs and the schedules of a resumed run. Call "
-                "model.learn(total - model.num_timesteps, reset_num_timesteps=False)."
+                f"Checkpoint cannot save a run of {type(self.model).__name__}, which is in the "
+                "middle of an update when a rollout starts. Use SB3's CheckpointCallback."
             )
-        noise = copy.deepcopy(model.action_noise)  # which is about to be reset
-        total, given = setup_learn(total_timesteps, callback, False, *args, **kwargs)
-        model.action_noise = noise
-        return total, _Resumed(given, at_first_rollout)
+        self.bridge = _wrappers.unwrap(self.model.env)[0]
+        # With the bridge, since a later `learn` may be given the same callbacks or the same envs.
+        self.objects: Objects = vars(self.bridge).setdefault("_callbacks_objects", Objects())
 
-    def at_first_rollout() -> None:
-        # No sooner, since gSDE draws its noise just before, as it had when the run was saved.
-        _randomness.restore(model, chance)
-        for name in shadows:
-            delattr(model, name)
+    def _on_training_start(self) -> None:
+        leaves = []
+        for each in _flattened(self.callbacks[0]):
+            if type(each) is CallbackList:
+                each.model, each.locals, each.globals = self.model, self.locals, self.globals
+            else:
+                leaves.append(each)
+        self.stateful = [e for e in leaves if not isinstance(e, (Checkpoint, ProgressBarCallback))]
+        self.find_parts()
+        self.objects.list_given(self.stateful)
+        self.start_all(leaves)
 
-    shadows: dict[str, Any] = {
-        "_setup_learn": setup_resumed,
-        "_excluded_save_params": lambda: [*excluded(), *shadows],
-    }
-    vars(model).update(shadows)
+    def start_all(self, callbacks: Sequence[BaseCallback]) -> None:
+        with self.objects.envs.starting(), _start_up.noting(self.bridge, self.answers):
+            self.start(callbacks)
 
+    def start(self, callbacks: Sequence[BaseCallback]) -> None:
+        with self.objects.listing_what_starts(callbacks):
+            together = CallbackList(list(callbacks))
+            together.init_callback(self.model)
+            together.on_training_start(self.locals, self.globals)
+            self.find_parts()
 
-class _Resumed(CallbackList):
-    """The callback that `learn` was given, with one action before it at the first rollout."""
+    def find_parts(self) -> _model.Parts:
+        parts = _model.Parts(self.model)
+        self.objects.name_of, self.objects.stops = parts.name_of, parts.by_id
+        return parts
 
-    def __init__(self, given: BaseCallback, action: Callable[[], None]) -> None:
-        super().__init__([given])
-        self.model = given.model  # init_callback would set up the given one a second time
-        self._actions = [action]
+    def describe(self, callback: BaseCallback) -> tuple[str, str]:
+        """Its kind and its settings, by which a resumed run tells it from the others."""
+        given = self.objects.listed[id(callback)].given or {}
+        plain = {key: each for key, each in given.items() if isinstance(each, (int, float, str))}
+        function = callback.callback if type(callback) is ConvertCallback else None
+        return getattr(function, "__qualname__", type(callback).__name__), repr(plain)
+
+    def update_child_locals(self, locals_: dict[str, Any]) -> None:
+        self.last_step = locals_
+        super().update_child_locals(locals_)
 
     def _on_rollout_start(self) -> None:
-        if self._actions:
-            self._actions.pop()()
+        for checkpoint, due in self.due.items():
+            if self.model.num_timesteps >= due:
+                with contextlib.suppress(Unsettled):  # so it is still due at the next rollout
+                    self._save(checkpoint.path)
+                    self.due[checkpoint] = self.model.num_timesteps + checkpoint.every
         super()._on_rollout_start()
+
+    def _on_rollout_end(self) -> None:
+        self.rollouts += 1
+        super()._on_rollout_end()
+
+    def _save(self, path: Path) -> None:
+        model, parts = self.model, self.find_parts()
+        run = {
+            "algorithm": type(model).__name__,
+            "device": str(model.device),
+            "envs": self.bridge.state_dict(),
+            "wrappers": [_wrappers.describe(each) for each in _wrappers.unwrap(model.env)[1]],
+            "chance": _randomness.save(model),
+            "replay_buffer": getattr(model, "replay_buffer", None),
+        }
+        run["model"], in_model = _model.save(model, parts)
+        run["project"] = {
+            "callbacks": {id(each): self.describe(each) for each in self.stateful},
+            "objects": self.objects.save(self.stateful, in_model),
+            "answers": self.answers,
+            "last_step": self._last_step(parts),
+            "logger": _logger.save(model, self.locals.get("tb_log_name")),
+            "rollouts": self.rollouts,
+            "nanoseconds": time.time_ns() - model.start_time,
+            "is_exact": self.is_exact,
+        }
+        saved_model = io.BytesIO()
+        model.save(saved_model)
+        _archive.write(path, saved_model.getvalue(), run)
+
+    def _last_step(self, parts: _model.Parts) -> dict[str, bytes]:
+        """What a callback finds in its `locals` when the next rollout starts, such as `infos`."""
+        found = {}
+        for name, value in self.last_step.items():
+            if isinstance(value, _STEP_RESULTS):
+                with contextlib.suppress(Exception):  # a callback that needs it gets a KeyError
+                    found[name] = _pickles.dumps(value, parts.name_of)
+        return found

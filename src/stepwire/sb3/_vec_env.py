@@ -7,7 +7,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import gymnasium
 import numpy as np
@@ -125,9 +125,14 @@ class BridgeVecEnv(VecEnv):
         """Every env where it is, as plain data. It needs `checkpoints=True`."""
         return self.server.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> VecEnvObs:
-        """In place of the first `reset`. Returns the observations where the envs were saved."""
-        batch = self.server.load_state_dict(state)
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, envs: Literal["replay", "reset"] = "replay"
+    ) -> VecEnvObs:
+        """In place of the first `reset`. Returns the observations where the envs were saved.
+
+        With `envs="reset"` they begin new episodes, and it returns the first observations of those.
+        """
+        batch = self.server.load_state_dict(state, envs=envs)
         self._reset_seeds()
         self._reset_options()
         return _ordered(batch.observations)

@@ -2,18 +2,20 @@
 
 from typing import Any
 
+from stable_baselines3.common.monitor import ResultsWriter
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize, VecTransposeImage
 
 from stepwire._errors import BridgeError
 from stepwire._wording import printable
+from stepwire.sb3 import _files
 from stepwire.sb3._vec_env import BridgeVecEnv
 
 SavedWrapper = dict[str, Any]
 
 # SB3 adds a VecTransposeImage by itself.
 _CAN_BE_REBUILT = {kind.__name__: kind for kind in (VecNormalize, VecTransposeImage)}
-# These belong to the process and not to the run. The last two are VecMonitor's clock and file.
-_NOT_SAVED = {"class_attributes", "render_mode", "metadata", "t_start", "results_writer"}
+# These belong to the process and not to the run. The last is VecMonitor's open file.
+_NOT_SAVED = {"class_attributes", "render_mode", "metadata", "results_writer"}
 
 
 def unwrap(env: object) -> tuple[BridgeVecEnv, list[VecEnvWrapper]]:
@@ -30,6 +32,12 @@ def unwrap(env: object) -> tuple[BridgeVecEnv, list[VecEnvWrapper]]:
     return env, wrappers
 
 
+def describe(wrapper: VecEnvWrapper) -> SavedWrapper:
+    """What `complete` needs."""
+    spaces = wrapper.observation_space, wrapper.action_space
+    return {"name": type(wrapper).__name__, "spaces": spaces}
+
+
 def save(wrapper: Any) -> SavedWrapper:
     # Asked of the class, since a wrapper hands unknown names on to the bridge.
     if has_methods := hasattr(type(wrapper), "state_dict"):
@@ -40,12 +48,9 @@ def save(wrapper: Any) -> SavedWrapper:
             for name, value in vars(wrapper).items()
             if name not in _NOT_SAVED and not isinstance(value, VecEnv)
         }
-    return {
-        "name": type(wrapper).__name__,
-        "spaces": (wrapper.observation_space, wrapper.action_space),
-        "has_methods": has_methods,
-        "state": state,
-    }
+    writer = vars(wrapper).get("results_writer")
+    file = _files.save_file(writer.file_handler) if isinstance(writer, ResultsWriter) else None
+    return {"has_methods": has_methods, "state": state, "file": file}
 
 
 def restore(wrapper: Any, saved: SavedWrapper) -> None:
@@ -53,6 +58,8 @@ def restore(wrapper: Any, saved: SavedWrapper) -> None:
         wrapper.load_state_dict(saved["state"])
     else:
         vars(wrapper).update(saved["state"])
+    if saved.get("file") and (writer := vars(wrapper).get("results_writer")):
+        _files.restore_file(writer.file_handler, saved["file"])
 
 
 def complete(env: VecEnv, saved: list[SavedWrapper]) -> VecEnv:
@@ -75,6 +82,5 @@ def complete(env: VecEnv, saved: list[SavedWrapper]) -> VecEnv:
         # Without its constructor, whose arguments are among the saved attributes.
         rebuilt = object.__new__(_CAN_BE_REBUILT[old["name"]])
         VecEnvWrapper.__init__(rebuilt, env, *old["spaces"])
-        restore(rebuilt, old)
         env = rebuilt
     return env

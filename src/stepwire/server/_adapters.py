@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import monotonic
 from typing import Any, TypeAlias
 
+import msgspec
+
 from stepwire import _compat
 from stepwire._errors import AddressInUse, BridgeError
 from stepwire._launcher import Launcher
+from stepwire._log.position import LogPosition
 from stepwire._wire.agents import Agents
 from stepwire._wire.features import Feature
 from stepwire.launch import Local
@@ -18,6 +21,7 @@ from stepwire.server._event_loop import WaitTimeout
 from stepwire.server._interrupts import interruptible_call, interruptible_step
 from stepwire.server._options import AdapterOptions, EnvCount, Options, ServerOptions
 from stepwire.server._stepping.arguments import check_mask, check_slots, pack_seeds
+from stepwire.server._stepping.episodes import EpisodeCounts
 from stepwire.server._stepping.features import require_of
 from stepwire.server._stepping.verify import Outcomes
 from stepwire.server._takeover import holders
@@ -52,6 +56,8 @@ __all__ = [
     "pack_seeds",
     "raw_infos",
     "require_chunks",
+    "restore_log",
+    "save_log",
     "send_call",
     "send_reset",
     "terminate",
@@ -267,6 +273,22 @@ def varied_spaces(server: BridgeServer) -> set[str]:
 
 def is_verifying(server: BridgeServer) -> bool:
     return server._options.verify
+
+
+def save_log(server: BridgeServer) -> bytes | None:
+    """For a run that is restored by repeating its steps, and not from a checkpoint."""
+    counts, log = server._episodes.counts, server._episodes.log
+    with server._lock:
+        return msgspec.msgpack.encode((counts(), log.position())) if log else None
+
+
+def restore_log(server: BridgeServer, saved: bytes | None) -> None:
+    if saved and server._episodes.log:
+        counts, position = msgspec.msgpack.decode(saved, type=tuple[EpisodeCounts, LogPosition])
+        with server._lock:
+            move_file = server._episodes.plan_log(position)
+            server._episodes.restore(counts)
+            move_file()
 
 
 def check_handed(
