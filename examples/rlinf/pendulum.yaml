@@ -20,7 +20,7 @@ env:
   eval:
     env_type: ${env.train.env_type}
     launch: ${launch}
-    is_eval: true
+    success_keys: []  # Pendulum has no notion of success
     seed: 777
     use_fixed_reset_state_ids: true
     total_num_envs: 16

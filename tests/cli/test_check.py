@@ -18,7 +18,7 @@ PYTHON = shlex.quote(sys.executable)
 PLAIN = "same_step seed"
 EVERYTHING = (
     f"{PLAIN} reset_mask disabled next_step no_autoreset mask chunk call any_dtype lz4 digest "
-    "replay fingerprint rebuild resume"
+    "sub_steps replay fingerprint rebuild resume"
 )
 REPLAY = "digest mask reset_mask replay"
 PROBE = "--action-space", "box:2", "--state-keys", "t", "a"
@@ -127,6 +127,10 @@ def test_a_rule_that_was_not_reached_is_not_passed(check):
         ("cannot step past the end", "disabled no_autoreset", "no_autoreset", "is over"),
         ("ignores byte 0 in a step", "mask digest", "mask", "not to step"),
         ("reads chunks time first", "chunk digest", "chunk", "in its reward at step 2"),
+        ("lists sub-steps time first", "chunk sub_steps", "sub_steps", "in its observation"),
+        ("digests no sub-step", "chunk digest sub_steps", "sub_steps", "earlier sub-step"),
+        ("tells no success", "chunk sub_steps", "sub_steps", "not what its `infos` say"),
+        ("tells success only with every_step", "chunk sub_steps", "sub_steps", "not the same"),
         ("serves private names", "call", "call", "underscore"),
         ("assumes float32", "any_dtype", "any_dtype", "<f8"),
         ("a size prefix", "lz4", "lz4", "corrupt"),

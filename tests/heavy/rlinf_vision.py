@@ -1,4 +1,4 @@
-"""Drives RLinf's env and rollout workers on `Blocks`, and saves what its actor would be sent.
+"""Drives RLinf's env and rollout workers on `Blocks` and `FlyBy`, and saves what they give.
 
 A script stands in for the model: RLinf 0.3.0's models that read text are large pretrained ones, and
 its CNN gives one action at a time. `examples/rlinf` must be on PYTHONPATH.
@@ -51,6 +51,22 @@ runner: {logger: {log_path: .}}
 algorithm: {adv_type: grpo, loss_type: actor}
 actor: {model: {model_type: cnn_policy, num_action_chunks: 8, add_value_head: false}}
 """
+# As its LIBERO evaluations have it: few envs, automatic resets, and many trials for each.
+TRIALS = """
+launch: {env: "tests.helpers.trials:FlyBy", clients: 2}
+env:
+  eval:
+    total_num_envs: 4
+    is_eval: false
+    auto_reset: true
+    ignore_terminations: true
+    use_fixed_reset_state_ids: true
+    max_episode_steps: 16
+    max_steps_per_rollout_epoch: 80
+    episode_log: null
+runner: {only_eval: true}
+rollout: {model: "${actor.model}"}
+"""
 
 
 class ScriptedRollout(MultiStepRolloutWorker):
@@ -70,6 +86,51 @@ class ScriptedRollout(MultiStepRolloutWorker):
         return actions, {"forward_inputs": inputs, "prev_logprobs": blank, "prev_values": blank}
 
 
+class ForwardRollout(MultiStepRolloutWorker):
+    """Always moves on, and keeps the states that it has been shown."""
+
+    shown = ()
+
+    def predict(self, env_obs, mode="train"):
+        self.shown += tuple(env_obs["states"].tolist())
+        return torch.ones(len(env_obs["states"]), self.cfg.actor.model.num_action_chunks, 1), {}
+
+    def take_shown(self):
+        shown, self.shown = self.shown, ()
+        return shown
+
+
+def launch(cfg, cluster, rollout_worker):
+    placement = HybridComponentPlacement(cfg, cluster)
+    rollout, env = (
+        worker.create_group(cfg).launch(
+            cluster, name=cfg[role].group_name, placement_strategy=placement.get_strategy(role)
+        )
+        for role, worker in (("rollout", rollout_worker), ("env", EnvWorker))
+    )
+    env.init_worker().wait()
+    return rollout, env
+
+
+def evaluate(rollout, env, to_rollout, to_env):
+    evaluating = env.evaluate(to_env, to_rollout)
+    rollout.evaluate(to_rollout, to_env).wait()
+    return evaluating.wait()[0]
+
+
+def run_trials(base, cluster, length, *channels):
+    """For each of two evaluations, what the policy was shown and the worker's figures."""
+    cfg = OmegaConf.merge(base, OmegaConf.create(TRIALS))
+    cfg.actor.model.num_action_chunks = length
+    cfg.env.group_name, cfg.rollout.group_name = f"Env{length}", f"Rollout{length}"
+    rollout, env = launch(cfg, cluster, ForwardRollout)
+    found = []
+    for _ in range(2):
+        figures = evaluate(rollout, env, *channels)
+        found.append((rollout.take_shown().wait()[0], figures))
+    return found
+
+
 def main():
     """Writes `rollout.pt`, the episode logs and the videos to the current folder."""
     base = OmegaConf.load(ROOT / "examples" / "rlinf" / "pendulum.yaml")
@@ -82,19 +143,12 @@ def main():
 
     cluster = Cluster(cluster_cfg=cfg.cluster)
     cfg = validate_cfg(cfg)
-    placement = HybridComponentPlacement(cfg, cluster)
-    rollout, env = (
-        worker.create_group(cfg).launch(
-            cluster, name=cfg[role].group_name, placement_strategy=placement.get_strategy(role)
-        )
-        for role, worker in (("rollout", ScriptedRollout), ("env", EnvWorker))
-    )
+    rollout, env = launch(cfg, cluster, ScriptedRollout)
     to_env, to_rollout, to_actor = map(Channel.create, ("Env", "Rollout", "Actor"))
-    env.init_worker().wait()
 
     interacting = env.interact(to_env, to_rollout, None, to_actor)
     rollout.generate(to_rollout, to_env).wait()
     saved = {"trajectory": to_actor.get(), "train": interacting.wait()[0]}
-    evaluating = env.evaluate(to_env, to_rollout)
-    rollout.evaluate(to_rollout, to_env).wait()
-    torch.save({**saved, "eval": evaluating.wait()[0]}, "rollout.pt")
+    saved["eval"] = evaluate(rollout, env, to_rollout, to_env)
+    saved["trials"] = {n: run_trials(base, cluster, n, to_rollout, to_env) for n in (1, 8)}
+    torch.save(saved, "rollout.pt")

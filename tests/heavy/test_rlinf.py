@@ -1,12 +1,14 @@
 """The released RLinf, and Ray. Run with `make test-rlinf`, which gives it a network of its own."""
 
 import os
+import pickle
 import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 import rlinf
@@ -21,6 +23,7 @@ from stepwire.rlinf._config import Config
 from tests.helpers.envs import Counter, Sampler
 from tests.helpers.support import ROOT, log_rows, until
 from tests.helpers.threads import Threads
+from tests.helpers.trials import LIMIT, FlyBy, in_process
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -236,6 +239,43 @@ def test_a_config_knows_its_role_and_its_model():
     assert train["state_keys"] == ["a", "0", "text"]
 
 
+def test_env_eval_is_an_evaluation_whatever_is_eval_says():
+    cfg = tree(is_eval=False, episode_log="episodes.csv", action_space="12d")
+    train, evaluation = (Config(role, 1, 0, 1).server_options() for role in (cfg.train, cfg.eval))
+    assert train["listen"] + evaluation["listen"] == ["ws://127.0.0.1:8800", "ws://127.0.0.1:8900"]
+    assert str(evaluation["episode_log"]) == "episodes-eval.csv"
+
+
+def test_online_dagger_gets_every_sub_step_of_training(closing):
+    cfg = tree({"num_action_chunks": 10}, launch="Pendulum-v1")
+    cfg._get_root().algorithm = {"dagger": {"online_lerobot": {"enabled": True}}}
+    for role, frames in ((cfg.train, 10), (cfg.eval, 1)):
+        env, twin = closing(RLinfEnv(role)), gymnasium.make("Pendulum-v1")
+        env.reset(), twin.reset(seed=0)
+        actions = np.ones((1, 10, 1), np.float32)
+        seen = [each["states"][0] for each in env.chunk_step(actions)[0] if each]
+        assert np.array_equal(seen, [twin.step(action)[0] for action in actions[0]][-frames:])
+
+
+def test_rlinfs_data_collection_stores_every_step(closing, tmp_path):
+    from rlinf.envs.wrappers import CollectEpisode
+
+    cfg = {"launcher": Threads(FlyBy), "max_episode_steps": LIMIT, "is_eval": True}
+    env = closing(RLinfEnv({**cfg, "data_collection": {"enabled": True}}, 2))
+    collector = CollectEpisode(env, str(tmp_path), num_envs=2)
+    collector.reset()
+    for _ in range(2 * LIMIT // 8):
+        collector.chunk_step(np.ones((2, 8, 1), np.float32))
+    collector.close()
+    stored = [pickle.loads(path.read_bytes()) for path in tmp_path.glob("*.pkl")]
+    assert {episode["success"] for episode in stored} == {False, True} and len(stored) == 4
+    for episode in stored:
+        (_, *rest), won = in_process(2 * episode["episode_id"] + episode["env_idx"])
+        states = [seen["states"].tolist() for seen in episode["observations"]]
+        assert states == [[place, *rest] for place in range(LIMIT + 1)]
+        assert episode["success"] == won
+
+
 def test_an_ignored_key_is_named_even_if_it_does_not_resolve(caplog):
     cfg = tree(task_suite_name="${nowhere}", init_params={}, task_id_filter=[], reward_mode="raw")
     Config(cfg.train, 1, 0, 1)
@@ -248,12 +288,11 @@ def test_an_ignored_key_is_named_even_if_it_does_not_resolve(caplog):
     [
         ({"action_dim": 2}, "the model's action_dim is 2, but the clients take 1"),
         ({"obs_dim": 5}, r"obs_dim is 5, but state_keys gives 3.*'obs' float32 \(3,\)"),
-        ({"num_action_chunks": 2}, "data_collection needs every sub-step's observation"),
     ],
 )
 def test_a_model_that_does_not_fit_is_refused(model, said):
-    cfg = tree(model, launch="Pendulum-v1", data_collection={"enabled": True})
-    with pytest.raises((BridgeError, ValueError), match=said):
+    cfg = tree(model, launch="Pendulum-v1")
+    with pytest.raises(BridgeError, match=said):
         RLinfEnv(cfg.train)
 
 

@@ -1,6 +1,7 @@
 """A vision policy's path through RLinf's env worker, against the same envs in-process.
 
-Two cameras, a task's text, chunks of 8, groups, no autoreset and video. `make test-rlinf` runs it.
+Two cameras, a task's text, chunks of 8, groups, no autoreset and video. Then an evaluation of
+sparse successes. `make test-rlinf` runs it.
 """
 
 import os
@@ -15,9 +16,11 @@ from rlinf.data.embodied_io_struct import convert_trajectories_to_batch
 from rlinf.envs.utils import tile_images
 from rlinf.utils.utils import preprocess_embodied_batch
 
+from stepwire.rlinf._config import Config
 from stepwire.rlinf._seeds import Seeds
 from tests.helpers.blocks import CHUNK, Blocks, scripted_chunk
 from tests.helpers.support import ROOT, assert_same, log_rows
+from tests.helpers.trials import in_process
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -57,7 +60,7 @@ def batch(saved):
 @pytest.fixture(scope="module")
 def episodes():
     """In-process, for each epoch and slot: what was seen around each chunk, and each step's pay."""
-    seeds, episodes = Seeds(0, SLOTS, 0, GROUP, fixed=False), []
+    seeds, episodes = Seeds(Config({"group_size": GROUP}, SLOTS, 0, 1), True), []
     for _ in range(EPOCHS):
         for slot, seed in enumerate(seeds.for_reset()):
             env = Blocks()
@@ -114,13 +117,22 @@ def test_an_evaluation_counts_each_episode_that_ended_once(folder, saved):
     assert saved["eval"]["success_once"].tolist() == [True] * 3
 
 
-def test_a_video_has_a_frame_for_the_reset_and_for_each_chunk(folder, episodes):
+def test_a_video_has_a_frame_for_the_reset_and_for_each_sub_step(folder, episodes):
     fronts = [seen[0]["front"] for seen, _ in episodes]
     scenes = [tile_images(fronts[epoch * SLOTS :][:SLOTS], nrows=2) for epoch in range(EPOCHS)]
     for epoch in range(EPOCHS):
         frames = imageio.imread(folder / "video" / "train" / "seed_0" / f"{epoch}.mp4")
-        assert len(frames) == 1 + CHUNKS
+        assert len(frames) == 1 + CHUNKS * CHUNK
         # The encoding is lossy, so the frames are only far nearer to their own epoch's scenes.
         errors = [np.square(frames.astype(float) - scene).mean() for scene in scenes]
         assert 2 * errors[epoch] < errors[1 - epoch]
-    assert len(imageio.imread(folder / "video" / "eval" / "seed_777" / "0.mp4")) == 1 + 3
+    assert len(imageio.imread(folder / "video" / "eval" / "seed_777" / "0.mp4")) == 1 + 3 * CHUNK
+
+
+@pytest.mark.parametrize("length", [1, 8])
+def test_an_evaluation_of_20_trials_on_4_envs_has_the_in_process_figures(saved, length):
+    starts, wins = zip(*map(in_process, range(777, 777 + 20)), strict=True)
+    assert len(set(starts)) == 20 and 5 < sum(wins) < 15
+    for shown, figures in saved["trials"][length]:  # two evaluations
+        assert [tuple(row) for row in shown if row[0] == 0] == list(starts)
+        assert figures["success_once"].tolist() == list(wins)

@@ -67,7 +67,7 @@ def advance(envs, request, granted):
     seeds = request.get("seeds", [None] * N)
     seeds = [seeds[0]] * N if FAULT == "one seed for all" else seeds
     outcomes, finals, generators, records = [], [], [], b""
-    infos = [None] * N
+    infos, earlier = [None] * N, []
     for i, env in enumerate(envs):
         steps, action_digest, final, resets = [(0, False, False)] * length, 0, None, ops[i] == 2
         if ops[i] == 1:
@@ -78,6 +78,8 @@ def advance(envs, request, granted):
                 action, before = column["data"][index * width :][:width], env.observe()
                 action_digest = xxh3_64_intdigest(action, action_digest)
                 steps[at] = env.step(*struct.unpack("<f" if width == 4 else "<d", action))
+                if at < length - 1 and request.keys() & {"success_keys", "every_step"}:
+                    earlier.append((i, at, env.observe(), {"t": env.t, "x": env.x}))
             autoreset = request.get("autoreset") or FAULT == "always autoresets"
             rule = request["reset_if"][i] if kind == "chunk" else 3 * autoreset
             if rule & (4 | any(s[1] for s in steps) | 2 * any(s[2] for s in steps)):
@@ -93,6 +95,8 @@ def advance(envs, request, granted):
             array = {"$": "array", "dtype": "<f4", "shape": [2], "data": final}
             finals.append({"env": i, "observation": array})
         final_digest = xxh3_64_intdigest(final) if final and FAULT != "digests no final" else 0
+        if (own := [row for row in earlier if row[0] == i]) and FAULT != "digests no sub-step":
+            final_digest ^= digest_of_earlier(own, request)
         records += pack("Q", [action_digest, xxh3_64_intdigest(env.observe()), final_digest])
         records += b"".join(struct.pack("<d??", *step) for step in steps)
         outcomes += steps
@@ -109,6 +113,7 @@ def advance(envs, request, granted):
         "generators": generators if "replay" in granted else None,
         "fingerprints": [fingerprint(envs, i) for i, _ in generators if "fingerprint" in granted],
     }
+    reply["earlier"] = tell_of_earlier(earlier, request) if earlier else None
     if FAULT == "integer rewards":
         reply["rewards"] = pack("q", [1] * len(rewards))
     if "lz4" not in granted:
@@ -117,6 +122,28 @@ def advance(envs, request, granted):
 
     block = lz4.block.compress(reply["observations"][0], store_size=FAULT == "a size prefix")
     return {**reply, "observations": [{"lz4": len(block)}]}, block
+
+
+def successes(rows, request):
+    said = [[info[key] for key in request["success_keys"] if key in info] for *_, info in rows]
+    return bytes(bool(values) + any(values) for values in said)
+
+
+def digest_of_earlier(rows, request):
+    seed = 0
+    for _, _, observation, _ in rows if request.get("every_step") else ():
+        seed = xxh3_64_intdigest(observation, seed)
+    return xxh3_64_intdigest(successes(rows, request), seed)
+
+
+def tell_of_earlier(rows, request):
+    if FAULT == "lists sub-steps time first":
+        rows.sort(key=lambda row: row[1])
+    told = {} if FAULT == "tells no success" else {"successes": successes(rows, request)}
+    if not request.get("every_step"):
+        return None if FAULT == "tells success only with every_step" else told
+    _, _, observations, infos = zip(*rows, strict=True)
+    return {**told, "observations": [b"".join(observations)], "infos": infos}
 
 
 def fingerprint(envs, i):
@@ -151,7 +178,7 @@ SHAPES = [
 
 def write_frame(result, block, first, quiet):
     infos, finals = result["infos"], {f["env"]: f["observation"]["data"] for f in result["finals"]}
-    extras = {key: result[key] for key in ("generators", "fingerprints") if result[key]}
+    extras = {key: result[key] for key in ("generators", "fingerprints", "earlier") if result[key]}
     if first and FAULT != "announces no shape":
         extras["shapes"] = SHAPES
     if block:

@@ -408,6 +408,18 @@ def test_what_plugrl_clients_cannot_serve_is_refused_at_the_start(plugrl, cfg, s
         plugrl({"state_keys": ["t"], **cfg}, 2)
 
 
+def test_plugrl_chunks_cannot_be_recorded(plugrl):
+    cfg = {"state_keys": "t", "action_horizon": 2, "video_cfg": {"save_video": True}}
+    with pytest.raises(Unsupported, match=r"save_video needs every sub-step.*set skip_interm"):
+        plugrl(cfg, 1)
+    cfg["skip_intermediate_obs_in_chunk"] = True
+    with pytest.raises(Unsupported, match=r"data_collection\.enabled needs every sub-step"):
+        plugrl({**cfg, "data_collection": {"enabled": True}}, 1)
+    env = plugrl(cfg, 1)
+    env.reset()
+    assert env.chunk_step(np.zeros((1, 2, 2)))[0][0] is None
+
+
 def test_a_limit_inside_a_plugrl_chunk_is_refused(plugrl):
     with pytest.raises(RuntimeError, match=r"max_episode_steps \(2\) falls inside a chunk of 4"):
         plugrl({"state_keys": "t", "max_episode_steps": 2, "action_horizon": 4}, 1)

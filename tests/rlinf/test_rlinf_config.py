@@ -76,13 +76,13 @@ def test_a_misspelt_key_is_pointed_out(caplog):
         ("reward_mode", "only_success", "raw"),
         ("reward_mode", "default", None),
         ("reward_scale", 0, 1.0),
-        ("use_ordered_reset_state_ids", True, False),
         ("specific_reset_id", 0, None),
         ("task_id_filter", [0], []),
         ("init_params", {"camera_heights": 256}, {}),
         ("task_suite_name", "libero_10", None),
         ("reset_gripper_open", True, False),
-        ("skip_intermediate_obs_in_chunk", False, True),
+        ("action_space", "12d", spaces.Box(-1, 1, (1,))),
+        ("action_space", ["rel_pose_6d", "gripper"], None),
     ],
 )
 def test_a_key_that_asks_for_what_is_not_done_gets_one_warning(make, caplog, key, asking, harmless):
@@ -182,12 +182,14 @@ def test_without_auto_reset_each_epoch_starts_from_new_states(make):
     assert torch.equal(env.reset(seed=0)[0]["states"], first)
 
 
-def test_fixed_reset_state_ids_repeat(make):
-    env = make(use_fixed_reset_state_ids=True, seed=4)
+def test_step_is_a_chunk_of_one_without_that_axis(make):
+    env = make()
     env.reset()
-    for _ in range(2):
-        env.chunk_step(zeros(env, 3))
-        assert seeds(env) == [4, 5]
+    for seen in (1, 2, 0):
+        observations, rewards, terminations, truncations, infos = env.step(torch.zeros(2, 1))
+        assert observations["states"].tolist() == [[seen]] * 2 and rewards.tolist() == [1, 1]
+        assert terminations.tolist() == [not seen] * 2 and truncations.tolist() == [False] * 2
+    assert infos["final_info"]["episode"]["episode_len"].tolist() == [3, 3]
 
 
 def test_every_part_of_an_observation(make):

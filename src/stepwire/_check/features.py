@@ -1,6 +1,8 @@
 """A rule for each optional feature. Each leans on another only if that one has passed."""
 
 import copy
+from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from stepwire._check.steps import count_episodes
 from stepwire._check.verdicts import Fault, NotChecked, NotSupported
 from stepwire._wire import messages as m
 from stepwire._wire.features import Feature
+from stepwire._wire.sub_steps import success_in
 from stepwire._wording import printable
 from stepwire.server._batch import Batch
 
@@ -84,8 +87,19 @@ def chunk(context: CheckContext) -> str:
     rollout = context.rollout()
     if not all(leaf.fixed for leaf in rollout.peer.actions.leaves):
         raise NotChecked("its actions cannot be sent in chunks")
-    # A chunk that ends where an episode does gives just what single steps gave.
-    ends = sorted(
+    ends = _episode_ends(context)
+    for length in _chunk_lengths(context):
+        rollout.chunk(length, _AT_THE_END)
+    context.compare(rollout, "in chunks")
+    # The dialect checks which envs were reset.
+    for rule in (0, m.IF_TERMINATED, m.IF_TRUNCATED):
+        rollout.begin().chunk((ends[0] if ends else 0) + 2, rule)
+    rollout.chunk(2, m.ALWAYS, rollout.seeds())
+    return context.compare(context.run(rollout, FEW), "after a chunk that ended in a seeded reset")
+
+
+def _episode_ends(context: CheckContext) -> list[int]:
+    return sorted(
         {
             number
             for events in context.reference().events
@@ -93,15 +107,40 @@ def chunk(context: CheckContext) -> str:
             if event.ends
         }
     )
-    steps = min(context.reference().taken)
-    while (done := rollout.taken[0]) < steps:
-        rollout.chunk(min([FEW, *(end - done for end in ends if end > done)]), _AT_THE_END)
-    context.compare(rollout, "in chunks")
-    # The dialect checks which envs were reset.
-    for rule in (0, m.IF_TERMINATED, m.IF_TRUNCATED):
-        rollout.begin().chunk((ends[0] if ends else 0) + 2, rule)
-    rollout.chunk(2, m.ALWAYS, rollout.seeds())
-    return context.compare(context.run(rollout, FEW), "after a chunk that ended in a seeded reset")
+
+
+def _chunk_lengths(context: CheckContext) -> Iterator[int]:
+    """A chunk that ends where an episode does gives just what single steps gave."""
+    ends, done = _episode_ends(context), 0
+    while done < min(context.reference().taken):
+        yield (length := min([FEW, *(end - done for end in ends if end > done)]))
+        done += length
+
+
+def sub_steps(context: CheckContext) -> str:
+    if not context.passed("chunk"):
+        raise NotChecked("chunks must work first")
+    told, note = _successes(context, every_step=True)
+    # An info may hold a time or a count, which no two runs share.
+    repeatable = context.passed("seeding") and _successes(context, every_step=True)[0] == told
+    if _successes(context, every_step=False)[0] != told and repeatable:
+        raise Fault("its `successes` are not the same without `every_step`")
+    return note
+
+
+def _successes(context: CheckContext, every_step: bool) -> tuple[list[Any], str]:
+    """Of a run in chunks, with a note for the verdict. Any key of its infos will do for success."""
+    infos = context.first_step.infos.values() if context.first_step else ()
+    keys = tuple(sorted({"success"}.union(k for info in infos for k in info if type(k) is str)))
+    rollout, told = context.rollout(*[Feature.DIGEST] * context.passed("digest")), []
+    for length in _chunk_lengths(context):
+        fields = {"success_keys": keys, "every_step": every_step} if length > 1 else {}
+        if found := rollout.chunk(length, _AT_THE_END, None, **fields).sub_steps:
+            told.append(found.successes.tolist())
+            for (at, each), env in product(enumerate(found.infos), rollout.envs):
+                if found.successes[env, at] != success_in(each.get(env, {}), keys):
+                    raise Fault(f"env {env}'s `successes` are not what its `infos` say")
+    return told, context.compare(rollout, "with its sub-steps")
 
 
 def summed_chunk(context: CheckContext) -> None:

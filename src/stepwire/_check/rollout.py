@@ -13,7 +13,7 @@ import numpy as np
 from stepwire._check.peer import Peer
 from stepwire._check.verdicts import Fault
 from stepwire._errors import Diverged
-from stepwire._wire import digests, values
+from stepwire._wire import digests, sub_steps, values
 from stepwire._wire import messages as m
 from stepwire._wire.actions import pack_actions
 from stepwire._wire.columns import Columns
@@ -22,6 +22,7 @@ from stepwire._wording import printable
 from stepwire.server._batch import Batch
 from stepwire.server._state import PendingStep, Seat
 from stepwire.server._stepping.assembly import assemble
+from stepwire.server._stepping.sub_steps import gather
 from stepwire.server._stepping.verify import Verifier
 
 # Past a signed 32-bit int, as half of the seeds that SB3 draws are.
@@ -30,7 +31,7 @@ _DISTINCT_ACTIONS = 4099
 
 
 class Event(NamedTuple):
-    """A step, or with no reward a reset. Inside a chunk there is no observation."""
+    """A step, or with no reward a reset. Inside a chunk there may be no observation."""
 
     observation: int | None  # a digest
     reward: str | None = None  # as text, so that NaN equals itself
@@ -97,9 +98,9 @@ class Rollout:
         actions = self._pack([column[0] for column in self._actions(1)])
         self.peer.send(m.Step(actions, self.mode == "same_step"))
 
-    def chunk(self, length: int, rule: int, seeds: list[Any] | None = None) -> Batch:
+    def chunk(self, length: int, rule: int, seeds: list[Any] | None = None, **fields: Any) -> Batch:
         columns = [np.stack(column, axis=1) for column in self._actions(length)]
-        request = m.Chunk(self._pack(columns), length, bytes([rule]) * self.size, seeds)
+        request = m.Chunk(self._pack(columns), length, bytes([rule]) * self.size, seeds, **fields)
         return self._advance(request, [m.STEP] * self.size, columns)
 
     def go_on(self, masks: bool, envs: Collection[int] | None = None) -> Batch | None:
@@ -145,6 +146,10 @@ class Rollout:
         result = self.ask(request)
         replies = {Seat(self.peer.client, self.size, None): result}
         batch = assemble(layout, replies, shape, None)
+        if isinstance(request, m.Chunk) and sub_steps.are_asked_for(request):
+            asked = PendingStep(shape, {})
+            asked.success_keys, asked.every_step = request.success_keys, request.every_step
+            batch.sub_steps = gather(layout, asked, replies, batch)
         self.infos.append(m.to_msgpack(values.PLAIN.pack([batch.infos, batch.finals])))
         shown = digests.digest_rows(layout, layout.split(batch.observations), [0] * self.size)
         finals = {env: digests.digest(layout, final[0]) for env, final in batch.finals.items()}
@@ -171,6 +176,10 @@ class Rollout:
         steps = [
             Event(None, repr(reward), *flags) for reward, *flags in zip(*outcomes, strict=True)
         ]
+        layout = self.peer.observations
+        for at, shown in enumerate(batch.sub_steps.observations if batch.sub_steps else ()):
+            seen = digests.digest(layout, layout.row(shown, env))
+            steps[at] = steps[at]._replace(observation=seen)
         self.events[env] += [*steps[:-1], steps[-1]._replace(observation=last)]
         self.taken[env] += len(steps)
         if any(step.ends for step in steps):

@@ -31,6 +31,7 @@ _FEATURES: dict[str, Rule] = {
     Feature.ANY_DTYPE: features.any_dtype,
     Feature.LZ4: features.lz4,
     Feature.DIGEST: features.digest,
+    Feature.SUB_STEPS: features.sub_steps,
     Feature.REPLAY: recovery.replay,
     Feature.FINGERPRINT: recovery.fingerprint,
     Feature.REBUILD: recovery.rebuild,

@@ -78,6 +78,8 @@ NATIVE_FIXES = {
     "with reward 0, no flags and no info.",
     "chunk": "Read actions as [n, length, *shape], run every sub-step, send rewards and flags as "
     "[n, length], and only then reset by `reset_if` and `seeds`.",
+    "sub_steps": "Send `earlier` with a row for each sub-step but the last, the first env's first. "
+    "Copy each observation before the env steps again.",
     "call": "Return a value for each entry of `envs`. Answer with a `failure` for a name that "
     "begins with _, and add `missing_attribute` for one that does not exist.",
     "any_dtype": "Read each action column in the `dtype` that comes with it, or do not list this.",

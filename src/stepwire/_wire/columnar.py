@@ -87,6 +87,8 @@ class ColumnarDialect(NativeDialect):
         if columns.finals or terminated != zeros or truncated != zeros or kind is m.Chunk:
             m.check_flags(terminated + truncated)
             self._check_finals(columns, request)
+            if kind is m.Chunk:
+                self._read_earlier(extras.earlier if extras else None, columns, request)
         return columns
 
     def _fixed_part(self, request: m.Request | None) -> struct.Struct:

@@ -59,6 +59,7 @@ class Columns(msgspec.Struct):
     errors: Sequence[tuple[int, str]] = ()  # envs that were cut for raising, with the traceback
     agent_ends: Sequence[m.AgentEnd] = ()
     others: Sequence[tuple[int, Any]] = ()  # what an env's dicts held for no agent that was there
+    earlier: Any = None  # a checked m.Earlier, whose observations and infos are unpacked
 
     def outcomes(self, size: int) -> list[Array]:
         """Copies of the rewards and both flags, as [env, sub-step]."""

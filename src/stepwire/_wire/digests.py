@@ -15,6 +15,7 @@ from stepwire._wire.messages import STEP, to_msgpack
 
 HASHES = struct.Struct("<QQQ")
 SUB_STEP = struct.Struct("<d??")
+HASHED = ("action", "observation", "final observation")
 OUTCOMES = ("reward", "terminated", "truncated")
 _SMALL = 4096  # bytes, below which a copy is quicker than a view
 
@@ -38,7 +39,7 @@ _CODEC = _DigestCodec(values.ANY_DEPTH)
 @lru_cache(maxsize=16)
 def record_type(length: int) -> np.dtype[Any]:
     """One env's record of a request with `length` sub-steps: HASHES, then a SUB_STEP for each."""
-    hashes = [("action", "<u8"), ("observation", "<u8"), ("final observation", "<u8")]
+    hashes = [(name, "<u8") for name in HASHED]
     sub_step = [("reward", "<f8"), ("terminated", "?"), ("truncated", "?")]
     return np.dtype([*hashes, ("steps", sub_step, (length,))])
 
@@ -118,7 +119,7 @@ def first_difference(expected: Array, found: Array) -> tuple[int, str] | None:
     if expected.tobytes() == found.tobytes():
         return None
     for row in range(len(expected)):
-        for name in ("action", "observation", "final observation"):
+        for name in HASHED:
             if expected[name][row] != found[name][row]:
                 return row, name
         for name in OUTCOMES:

@@ -15,6 +15,7 @@ class Feature(str, Enum):
     MASK = "mask"
     RESET_MASK = "reset_mask"
     CHUNK = "chunk"
+    SUB_STEPS = "sub_steps"
     CALL = "call"
     LAYERS = "layers"
     ANY_DTYPE = "any_dtype"

@@ -33,6 +33,7 @@ class Extras(msgspec.Struct, omit_defaults=True):
     observations: list[bytes | int | m.Compressed | list[Any] | None] | None = None
     infos: list[Any] | None = None
     finals: list[m.Final] | None = None
+    earlier: m.Earlier | None = None
     generators: list[tuple[int, Any]] | None = None
     fingerprints: list[m.Fingerprint] | None = None
     errors: list[tuple[int, str]] | None = None
@@ -67,7 +68,7 @@ class RequestFrames:
         """Any request that has no frame is written as msgpack."""
         if type(request) is m.Step:
             length, autoreset, tail = 0, request.autoreset, b""
-        elif type(request) is m.Chunk:
+        elif type(request) is m.Chunk and not (request.success_keys or request.every_step):
             length, autoreset = request.length, False
             tail = request.reset_if + (m.to_msgpack(request.seeds) if request.seeds else b"")
         else:

@@ -132,6 +132,8 @@ class Chunk(Advance):
     length: int
     reset_if: bytes
     seeds: list[Any] | None = None
+    success_keys: tuple[str, ...] = ()  # of the infos, to be read at each sub-step
+    every_step: bool = False  # each sub-step's observation and info is wanted
 
 
 class Call(Request):
@@ -179,6 +181,15 @@ class Compressed(msgspec.Struct):
     lz4: int
 
 
+class Earlier(msgspec.Struct, omit_defaults=True):
+    """Of a chunk's sub-steps before the last: a row for each, the first env's first."""
+
+    successes: bytes = b""
+    observations: list[bytes | int | Compressed | list[Any] | None] = []
+    buffers: list[bytes] = []  # in place of raw ones
+    infos: list[Any] = []
+
+
 class Outcome(Message, kw_only=True):
     """Rewards and flags: a row per env, a column per sub-step."""
 
@@ -193,6 +204,7 @@ class Result(Outcome, kw_only=True):
     observations: list[bytes | int | Compressed | list[Any] | None] = []
     infos: list[Any] | None = None
     finals: list[Final] | None = None
+    earlier: Earlier | None = None
     digests: bytes = b""
     generators: list[tuple[int, Any]] | None = None
     fingerprints: list[Fingerprint] | None = None

@@ -5,7 +5,7 @@ from operator import or_
 from typing import Any
 
 from stepwire._errors import ProtocolError, Topic
-from stepwire._wire import digests, space_sizes, turns
+from stepwire._wire import digests, space_sizes, sub_steps, turns
 from stepwire._wire import messages as m
 from stepwire._wire.agents import ORDER
 from stepwire._wire.arrays import Buffer, decode, size_topic
@@ -121,6 +121,8 @@ class NativeDialect(Dialect):
             columns.digests = result.digests
         columns.seconds = result.seconds
         self._read_values(result, columns)
+        if type(request) is m.Chunk:
+            self._read_earlier(result.earlier, columns, request)
         self._check_finals(columns, request)
         return columns
 
@@ -161,6 +163,14 @@ class NativeDialect(Dialect):
         columns.cut, columns.errors = [env for env, _ in sent.errors or ()], sent.errors or ()
         if Feature.AGENTS in self.features:
             self._read_agents(sent, columns)
+
+    def _read_earlier(self, sent: m.Earlier | None, columns: Columns, request: m.Chunk) -> None:
+        if request.quiet or not (request.every_step or (sent and request.success_keys)):
+            return
+        if sent is None:
+            raise ProtocolError("its chunk has `every_step`, and its reply lacks `earlier`")
+        columns.earlier = sub_steps.read(sent, request, self.size, self.layout, self.codec)
+        columns.earlier.infos = list(map(self._info, columns.earlier.infos))
 
     def _checked_ends(self, ends: list[m.AgentEnd] | None) -> list[m.AgentEnd]:
         if not ends or Feature.AGENTS not in self.features:

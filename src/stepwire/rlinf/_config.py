@@ -25,12 +25,15 @@ from stepwire.server._adapters import Options
 
 log = logging.getLogger("stepwire")
 
+VIDEO = "video_cfg.save_video"
 _EVAL_PORT = 8900
 _SWITCHES = {
     "auto_reset": True,
     "ignore_terminations": False,
     "use_fixed_reset_state_ids": False,
+    "use_ordered_reset_state_ids": False,
     "use_rel_reward": False,
+    "skip_intermediate_obs_in_chunk": False,
     "is_eval": None,
 }
 _DEFAULTS: dict[str, Any] = {
@@ -39,6 +42,9 @@ _DEFAULTS: dict[str, Any] = {
     "max_episode_steps": None,
     "group_size": 1,
     "seed": 0,
+    "rollout_epoch": 1,
+    # ManiSkill's and Meta-World's, Gymnasium-Robotics', and PlugRL's name for the same thing.
+    "success_keys": ["success", "is_success", "is_step_success"],
     "action_dim": None,
     "action_low": None,
     "action_high": None,
@@ -61,14 +67,14 @@ class Config:
     def __init__(self, cfg: Any, num_envs: int, offset: int, instances: int) -> None:
         check_number("num_envs", num_envs, 1, whole=True)
         check_number("seed_offset", offset, 0, whole=True)
-        self._num_envs, self._offset, self._instances = num_envs, offset, instances
+        self.num_envs, self.offset, self.instances = num_envs, offset, instances
         self._given = given = _read(cfg)
         own = {**_DEFAULTS, **given}
         for key in _SWITCHES:
             if own[key] not in (None, False, True):
                 raise ValueError(f"{key} must be true or false, not {own[key]!r}")
-        for key, least in (("max_episode_steps", 1), ("group_size", 1), ("action_dim", 1)):
-            check_number(key, own[key], least, whole=True, optional=True)
+        for key in ("max_episode_steps", "group_size", "action_dim", "rollout_epoch"):
+            check_number(key, own[key], 1, whole=True, optional=True)
         check_number("seed", own["seed"], 0, whole=True)
         coefficient = own["reward_coef"]
         if not isinstance(coefficient, Real) or not math.isfinite(coefficient):
@@ -82,34 +88,41 @@ class Config:
         self.auto_reset = bool(own["auto_reset"])
         self.ignore_terminations = bool(own["ignore_terminations"])
         self.fixed_seeds = bool(own["use_fixed_reset_state_ids"])
+        self.ordered_seeds = bool(own["use_ordered_reset_state_ids"])
         self.reward_coef, self.relative_rewards = float(coefficient), bool(own["use_rel_reward"])
         self.launches = "launch" in given or "launcher" in given
         self.max_episode_steps: int | None = own["max_episode_steps"]
         self.group_size: int = own["group_size"]
         self.seed: int = own["seed"]
+        self.epochs: int = own["rollout_epoch"]
+        self.success_keys = _names("success_keys", own["success_keys"])
         self.task = str(own["task_description"])
         self.bounds = own["action_low"], own["action_high"]
         self.keys = {key: _names(key, given[key]) for key in PARTS.values() if key in given}
 
         # RLinf tells an env neither its role nor the model, but an OmegaConf node knows its tree.
         in_tree = hasattr(cfg, "_get_root")
-        self.is_eval = bool(given.get("is_eval", in_tree and cfg._key() == "eval"))
-        model = _model(cfg._get_root()) if in_tree else {}
+        root, under_eval = (cfg._get_root(), cfg._key() == "eval") if in_tree else ({}, False)
+        # Many of RLinf's configs make both roles from one file, which says is_eval: false.
+        self.is_eval = under_eval or bool(own["is_eval"])
+        model = _model(root)
         self.action_dim: int | None = own["action_dim"] or model.get("action_dim")
         self.action_dim_key = "action_dim" if own["action_dim"] else "the model's action_dim"
         self.horizon: int = given.get("action_horizon", model.get("num_action_chunks") or 1)
         self.obs_dim = model.get("obs_dim") if model.get("model_type") == "mlp_policy" else None
         check_number("action_horizon", self.horizon, 1, whole=True)
-        if self.horizon > 1 and in_tree and (cfg.get("data_collection") or {}).get("enabled"):
-            raise ValueError(
-                "data_collection needs every sub-step's observation, and a chunk brings back only "
-                "the last. Turn it off, or use chunks of one action."
-            )
+        readers = {
+            "data_collection.enabled": cfg,
+            "algorithm.dagger.online_lerobot.enabled": None if under_eval else root,
+            VIDEO: None if own["skip_intermediate_obs_in_chunk"] else cfg,
+        }
+        # The first key that has RLinf read every sub-step's observation, if any does.
+        self.recorder = next((key for key, node in readers.items() if _select(node, key)), "")
 
     def server_options(self) -> dict[str, Any]:
         given = self._given
         options = {name: given[name] for name in Options.names() if name in given}
-        options.update(self._plugrl_keys(), num_envs=self._num_envs, action_horizon=self.horizon)
+        options.update(self._plugrl_keys(), num_envs=self.num_envs, action_horizon=self.horizon)
         if self.action_dim:
             box = _AssumedBox(-np.inf, np.inf, (self.action_dim,), np.float32)
             options.setdefault("action_space", box)
@@ -120,7 +133,7 @@ class Config:
 
         # The server's own reading, defaults and variables included, moved to this instance.
         common = Options.parse(options)
-        number = f"-{self._offset}" if self._instances > 1 or self._offset else ""
+        number = f"-{self.offset}" if self.instances > 1 or self.offset else ""
         options.update(host=None, port=None)
         options["listen"] = [str(self._moved(address, number)) for address in common.addresses]
         if common.episode_log:
@@ -150,7 +163,7 @@ class Config:
     def _moved(self, address: Address, number: str) -> Address:
         if address.scheme == "shm":
             return replace(address, host=address.host + number)
-        return replace(address, port=address.port and address.port + self._offset)
+        return replace(address, port=address.port and address.port + self.offset)
 
     def _plugrl_keys(self) -> dict[str, Any]:
         """What the server should take from PlugRL clients, each part under its own name."""
@@ -178,7 +191,16 @@ def _read(cfg: Any) -> dict[str, Any]:
                 log.warning("The env's config has the key %r. Did you mean %r?", key, meant)
         elif (value := entries[key]) is not None or key == "timeout":  # there, null is for ever
             given[key] = _plain(value)
+    if not isinstance(given.get("action_space"), spaces.Space):
+        given.pop("action_space", None)
     return given
+
+
+def _select(node: Any, path: str) -> Any:
+    """The value at a dotted path, or None."""
+    for key in path.split("."):
+        node = node.get(key) if isinstance(node, Mapping) else getattr(node, key, None)
+    return node
 
 
 def _plain(value: Any) -> Any:
@@ -199,8 +221,8 @@ def _names(key: str, value: Any) -> list[str]:
 
 def _model(root: Any) -> Any:
     """The part of the config that RLinf's env worker takes for the model's."""
-    only_eval = (root.get("runner") or {}).get("only_eval")
-    return (root.get("rollout" if only_eval else "actor") or {}).get("model") or {}
+    only_eval = _select(root, "runner.only_eval")
+    return _select(root, "rollout.model" if only_eval else "actor.model") or {}
 
 
 def _launcher(launch: Any) -> Local:

@@ -1,21 +1,22 @@
 """`RLinfEnv`: one rank's and stage's envs, with the conventions of RLinf's own."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
-from stepwire._errors import BridgeError
+from stepwire._errors import BridgeError, Unsupported
 from stepwire._wire.arrays import Array
-from stepwire.rlinf._actions import Actions
-from stepwire.rlinf._config import Config
+from stepwire.rlinf._actions import Actions, as_array
+from stepwire.rlinf._config import VIDEO, Config
 from stepwire.rlinf._ending import close_with_script
 from stepwire.rlinf._observations import Observations, unround
 from stepwire.rlinf._rewards import Rewards
 from stepwire.rlinf._seeds import Seeds
+from stepwire.rlinf._successes import Successes
 from stepwire.server import Batch, BridgeServer
 from stepwire.server._adapters import (
     Options,
@@ -25,9 +26,6 @@ from stepwire.server._adapters import (
     is_verifying,
     require_chunks,
 )
-
-# ManiSkill's and Meta-World's, Gymnasium-Robotics', and PlugRL's name for the same thing.
-_SUCCESS = ("success", "is_success", "is_step_success")
 
 Infos = dict[str, Any]
 ChunkResult = tuple[list[Any], torch.Tensor, torch.Tensor, torch.Tensor, list[Infos]]
@@ -59,8 +57,7 @@ class RLinfEnv:
             cfg, self.num_envs, seed_offset, total_num_processes
         )
         self.seed = config.seed + seed_offset  # RLinf names its video folders by it
-        self._offset = seed_offset
-        self._succeeded: Array | None = None  # until a client reports success either way
+        self._successes = Successes(config)
         self._rewards = Rewards(config.reward_coef, config.relative_rewards, self.num_envs)
         self._owns_server, self._fitted = server is None, False
         self._closed = threading.Event()
@@ -100,20 +97,23 @@ class RLinfEnv:
         self._observations = Observations(
             server.observation_space, config.keys, config.task, config.obs_dim
         )
-        fixed = config.fixed_seeds and server.supports("seed")
-        self._seeds = Seeds(config.seed, self.num_envs, self._offset, config.group_size, fixed)
+        takes_seeds = server.supports("seed")
+        self._seeds = Seeds(config, takes_seeds and server.supports("chunk"))
         if config.group_size > 1:
             server.require("seed", f"group_size is {config.group_size}")
         for needed, why in (
             (not config.auto_reset, "auto_reset is false"),
             (config.ignore_terminations, "ignore_terminations is true"),
             (config.group_size > 1, f"group_size is {config.group_size}"),
-            (fixed, "use_fixed_reset_state_ids is true"),
+            (config.fixed_seeds and takes_seeds, "use_fixed_reset_state_ids is true"),
+            (config.ordered_seeds and takes_seeds, "use_ordered_reset_state_ids is true"),
         ):
             if needed:
                 server.require("chunk", why)
         if config.horizon > 1:
-            require_chunks(server, f"action_horizon is {config.horizon}")
+            require_chunks(server, f"action_horizon is {config.horizon}", bool(config.success_keys))
+            if config.recorder and not server.supports("chunk"):
+                raise _cannot_record(config)
             if (config.max_episode_steps or 0) % config.horizon and not server.supports("chunk"):
                 raise BridgeError(
                     f"max_episode_steps ({config.max_episode_steps}) falls inside a chunk of "
@@ -137,8 +137,7 @@ class RLinfEnv:
         batch = self.server.reset(self._seeds.for_reset(), options)
         begun = self.server.episode_lengths == 0  # a PlugRL client's episodes go on
         self._rewards.restart(begun)
-        if self._succeeded is not None:
-            self._succeeded &= ~begun
+        self._successes.restart(begun)
         observations = self._observations.convert(batch.observations)
         self._verify(batch, observations, None, None)
         self.is_start = False
@@ -148,17 +147,20 @@ class RLinfEnv:
     def chunk_step(self, chunk_actions: Any) -> ChunkResult:
         """Run `[envs, chunk, action_dim]` actions in one round trip.
 
-        Only the last sub-step has an observation and infos; the others have None and {}.
+        Unless the config records them, the sub-steps before the last have None and {} in the lists.
         """
         self._wait_for_clients()
         server, config = self.server, self._config
         returns_before, lengths_before = server.episode_returns, server.episode_lengths
+        converted_before, over = self._rewards.returns(returns_before), self._mask(server.ended)
         batch = server.step_chunk(
             self._actions.convert(chunk_actions),
             autoreset=config.auto_reset,
             max_episode_steps=config.max_episode_steps,
             ignore_terminations=config.ignore_terminations,
             seeds=self._seeds.for_autoreset() if config.auto_reset else None,
+            success_keys=config.success_keys,
+            every_step=bool(config.recorder),
         )
         self._seeds.used(batch.finals)
 
@@ -168,18 +170,34 @@ class RLinfEnv:
         lost = [slot for slot, info in last.items() if info.get("client_lost") is True]
         converted = self._rewards.convert(batch.rewards, lengths - lengths_before, lost)
         rewards = torch.from_numpy(converted.astype(np.float32))
-        infos = self._infos(batch, last, returns, lengths)
-        terminations = self._flags(batch.terminated & (not config.ignore_terminations))
-        truncations = self._flags(batch.truncated)
+        terminated = batch.terminated & (not config.ignore_terminations)
+        ends = terminated | batch.truncated
+        in_episode = (ends.cumsum(axis=1) == ends) & ~over[:, None]
+        self._successes.count(batch, in_episode)
+
+        earlier = rewards.shape[1] - 1
+        all_observations: list[Any] = [None] * earlier
+        all_infos: list[Infos] = [{} for _ in range(earlier)]
+        if batch.sub_steps and config.recorder:
+            all_observations = list(map(self._observations.convert, batch.sub_steps.observations))
+            paid = converted_before + np.where(in_episode, converted, 0).cumsum(axis=1).T
+            taken = lengths_before + in_episode.cumsum(axis=1).T
+            all_infos = list(map(self._report, batch.sub_steps.infos, paid, taken, range(earlier)))
+        infos = self._infos(batch, self._report(last, self._rewards.returns(returns), lengths))
         self._verify(batch, observations, infos.get("final_observation"), rewards)
-        skipped = range(rewards.shape[1] - 1)
-        return (
-            [*(None for _ in skipped), observations],
-            rewards,
-            terminations,
-            truncations,
-            [*({} for _ in skipped), infos],
+        flags = self._flags(terminated), self._flags(batch.truncated)
+        return [*all_observations, observations], rewards, *flags, [*all_infos, infos]
+
+    @interruptible_step
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Infos]:
+        """Run `[envs, action_dim]` actions, as a chunk of one."""
+        actions = as_array(actions)
+        # A flat list is divided among the envs. A wrong batch size is for chunk_step to refuse.
+        rows = len(actions) if actions.ndim > 1 else self.num_envs
+        (observations,), rewards, terminations, truncations, (infos,) = self.chunk_step(
+            actions.reshape(rows, 1, -1)
         )
+        return observations, rewards[:, 0], terminations[:, 0], truncations[:, 0], infos
 
     def _flags(self, flags: Array) -> torch.Tensor:
         """Each sub-step's own where RLinf cuts episodes by them, else all in the last column."""
@@ -203,46 +221,31 @@ class RLinfEnv:
             returns[slot], lengths[slot] = (episode.reward, episode.length) if episode else stood
         return returns, lengths
 
-    def _infos(
-        self, batch: Batch, last: Mapping[int, Any], returns: Array, lengths: Array
-    ) -> Infos:
-        """`last`, `returns` and `lengths` are from before any reset."""
-        success = self._note_success(last)
-        report = self._report(last, returns, lengths, success)
+    def _infos(self, batch: Batch, report: Infos) -> Infos:
+        """Those of the last sub-step, whose `report` is from before any reset."""
         if not batch.finals:
             return report
-
-        ended = np.zeros(self.num_envs, bool)
-        ended[list(batch.finals)] = True
+        ended = self._mask(batch.finals)
         self._rewards.restart(ended)
-        returns, lengths = self.server.episode_returns, self.server.episode_lengths
-        if self._succeeded is not None:
-            self._succeeded &= ~ended
+        self._successes.restart(ended)
+        returns = self._rewards.returns(self.server.episode_returns)
         finals = {slot: final[0] for slot, final in batch.finals.items()}
         return {
-            **self._report(batch.infos, returns, lengths, success & ~ended),
+            **self._report(batch.infos, returns, self.server.episode_lengths),
             "final_observation": self._observations.convert(batch.observations, finals),
             "final_info": report,
             "_final_observation": torch.tensor(ended),
             "_final_info": torch.tensor(ended),
         }
 
-    def _note_success(self, infos: Mapping[int, Mapping[Any, Any]]) -> Array:
-        success = np.zeros(self.num_envs, bool)
-        for slot, info in infos.items():
-            for value in (info[key] for key in _SUCCESS if key in info):
-                if isinstance(value, (int, float, np.number, np.bool_, np.ndarray)):
-                    success[slot] |= np.size(value) == 1 and bool(value)
-                    if self._succeeded is None:
-                        self._succeeded = np.zeros(self.num_envs, bool)
-        if self._succeeded is not None:
-            self._succeeded |= success
-        return success
+    def _mask(self, slots: Iterable[int]) -> Array:
+        mask = np.zeros(self.num_envs, bool)
+        mask[list(slots)] = True
+        return mask
 
     def _report(
-        self, infos: Mapping[int, Any], returns: Array, lengths: Array, success: Array
+        self, infos: Mapping[int, Any], returns: Array, lengths: Array, at: int = -1
     ) -> Infos:
-        returns = self._rewards.returns(returns)
         episode = {
             "return": torch.tensor(returns, dtype=torch.float32),
             "episode_len": torch.tensor(lengths),
@@ -250,10 +253,10 @@ class RLinfEnv:
         }
         # The clients' own keys stay apart, since RLinf acts on some that it finds in the infos.
         report: Infos = {"episode": episode, "client_infos": self._listed(infos)}
-        if self._succeeded is not None:
-            report["success"] = torch.tensor(success)
-            episode["success_once"] = torch.tensor(self._succeeded)
-            episode["success_at_end"] = torch.tensor(success)
+        if self._successes.reported:
+            report["success"] = torch.tensor(self._successes.at_end[:, at])
+            episode["success_once"] = torch.tensor(self._successes.once[:, at])
+            episode["success_at_end"] = torch.tensor(self._successes.at_end[:, at])
         return report
 
     def _listed(self, infos: Mapping[int, Any]) -> list[Any]:
@@ -286,6 +289,15 @@ class RLinfEnv:
         """Tell the clients to stop. RLinf never calls this; see `close_at_exit`."""
         self.server.close()
         self._closed.set()
+
+
+def _cannot_record(config: Config) -> Unsupported:
+    for_video = " For one frame a chunk, set skip_intermediate_obs_in_chunk: true."
+    return Unsupported(
+        f"{config.recorder} needs every sub-step's observation, but a PlugRL client sends one for "
+        f"a chunk of {config.horizon}. Turn it off, use chunks of one, or serve the envs with "
+        f"`stepwire client`.{for_video * (config.recorder == VIDEO)}"
+    )
 
 
 def _new_server(options: dict[str, Any]) -> BridgeServer:

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from gymnasium import Space
+
 log = logging.getLogger("stepwire")
 
 _REWARD = "Rewards are the client's own, so compute them in its env."
@@ -21,7 +23,6 @@ _IGNORED: dict[str, tuple[tuple[Any, ...], str]] = {
     "reward_model": (_OFF, _REWARD),
     "success_reward_threshold": ((), _REWARD),
     "reward_scale": ((1,), "Use reward_coef."),
-    "use_ordered_reset_state_ids": (_OFF, _START),
     "specific_reset_id": ((), _START),
     "seeds_path": (_OFF, _START),
     "init_params": (_OFF, _SIMULATOR),
@@ -40,15 +41,16 @@ _IGNORED: dict[str, tuple[tuple[Any, ...], str]] = {
     "use_full_state": (_OFF, _OBSERVATION),
     "use_wrist_as_extra_view": (_OFF, _OBSERVATION),
     "center_crop": (_OFF, "Images arrive as the client sends them, so crop them in its env."),
-    "skip_intermediate_obs_in_chunk": ((True,), "A chunk brings back only its last observation."),
     "action_clip": (_OFF, _ACTION),
+    "action_space": (_OFF, _ACTION),  # RoboCasa's. A Gymnasium space there is the server's option.
 }
 
 
 def warn_of_ignored_keys(entries: Mapping[Any, Any]) -> None:
     for key, (harmless, advice) in _IGNORED.items():
         try:
-            asks = entries.get(key) not in (None, *harmless)
+            value = entries.get(key)
+            asks = not isinstance(value, Space) and value not in (None, *harmless)
         except ValueError:  # an OmegaConf interpolation that does not resolve in this process
             asks = True
         if asks:

@@ -100,14 +100,3 @@ class PlugRLEnv(RLinfEnv, gymnasium.Env[Any, Any]):
             infos["episode"] = {key: figures.clone() for key, figures in before_reset.items()}
             infos["_elapsed_steps"] = infos["_final_info"].clone()
         return result
-
-    @interruptible_step
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Infos]:
-        """Run `[envs, action_dim]` actions, as a chunk of one."""
-        actions = as_array(actions)
-        # A flat list is divided among the envs. A wrong batch size is for chunk_step to refuse.
-        rows = len(actions) if actions.ndim > 1 else self.num_envs
-        (observations,), rewards, terminations, truncations, (infos,) = self.chunk_step(
-            actions.reshape(rows, 1, -1)
-        )
-        return observations, rewards[:, 0], terminations[:, 0], truncations[:, 0], infos

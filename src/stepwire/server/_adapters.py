@@ -190,10 +190,12 @@ def closed_on_failure(opened: BridgeServer, given: object) -> Iterator[None]:
         raise
 
 
-def require_chunks(server: BridgeServer, why: str) -> None:
+def require_chunks(server: BridgeServer, why: str, tells_success: bool) -> None:
     """Raise Unsupported unless every client can run a chunk of several actions."""
     others = [seat for seat in server._seats() if Feature.SUMMED_CHUNK not in seat.client.features]
     require_of(others, Feature.CHUNK, why)
+    if tells_success and not server.supports(Feature.CHUNK):  # so no chunk can be run in parts
+        require_of(others, Feature.SUB_STEPS, f"{why}, and PlugRL clients take part")
 
 
 def client_slots(server: BridgeServer) -> list[range]:

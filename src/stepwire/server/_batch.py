@@ -20,6 +20,14 @@ class Episode(NamedTuple):
     seconds: float
 
 
+class SubSteps(NamedTuple):
+    """What a chunk was asked to tell of each sub-step."""
+
+    successes: Array  # uint8 [slots, sub-steps]: 0 if the info does not say, 1 for no, 2 for yes
+    observations: list[Any]  # with `every_step`, a batch for each sub-step before the last
+    infos: list[Infos]  # those that go with them
+
+
 class InfoColumns(msgspec.Struct):
     """A batch's infos as they came: rows, grouped by their shape, and those that were values."""
 
@@ -83,6 +91,11 @@ class Batch:
     def slots(self) -> Array:
         """The slot of each row. It is all of them in order, unless the batch is first-ready."""
         return np.arange(len(self.rewards))
+
+    @cached_property
+    def sub_steps(self) -> SubSteps | None:
+        """Only after a chunk with `success_keys` or `every_step`."""
+        return None
 
 
 def _get_infos(batch: Batch) -> Infos:

@@ -255,17 +255,28 @@ class BridgeServer:
         max_episode_steps: int | None = None,
         ignore_terminations: bool = False,
         seeds: Any = None,
+        success_keys: Sequence[str] = (),
+        every_step: bool = False,
     ) -> Batch:
         """Run `actions[slot, sub-step]` in one round trip.
 
         An env whose episode ends runs on to the end of the chunk, and is reset there with its
-        entry of `seeds`. The infos are those of the last sub-step.
+        entry of `seeds`. The infos are those of the last sub-step. `Batch.sub_steps` tells what
+        each one's info has under `success_keys`, and with `every_step` all that the others gave.
         """
         with self._lock:
             self._check_allowed("step")
             ending = autoreset, max_episode_steps, ignore_terminations
-            self._send(self._requests.chunk(actions, *ending, seeds, self._loop.spin))
+            pending = self._requests.chunk(actions, *ending, seeds, self._loop.spin)
+            asks = success_keys or every_step
+            if asks and not self._requests.ask_for_sub_steps(pending, success_keys, every_step):
+                return self._stepper.run_in_parts(pending, partial(self._run_part, pending))
+            self._send(pending)
             return self._receive()
+
+    def _run_part(self, whole: PendingStep, at: int, ended: Array) -> Batch:
+        self._send(self._requests.part(whole, at, ended))
+        return self._receive()
 
     def _check_allowed(self, event: str) -> None:
         """Raise unless the trainer may do this now. The lock must be held until it is done."""

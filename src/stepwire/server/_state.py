@@ -166,6 +166,8 @@ class PendingStep(msgspec.Struct):
     ignore_terminations: bool = False
     step: int = 0  # of the run
     slots: list[int] | None = None  # those of its actions' rows, if it is not for all
+    success_keys: tuple[str, ...] = ()  # these two say what a chunk tells of its sub-steps
+    every_step: bool = False
 
 
 class LossPolicy(Protocol):

@@ -31,6 +31,7 @@ class DigestingEnv:
 
     def begin(self) -> None:
         self._action = self._observation = self._final = 0
+        self.earlier = 0  # the digest of what a chunk tells of its sub-steps before the last
         self._steps = b""
         self.generator: Any = None  # the env's saved state from before its reset, if it had one
 
@@ -61,5 +62,5 @@ class DigestingEnv:
         self._observation = digest(self._observations, observation)
 
     def record(self, length: int) -> bytes:
-        hashes = HASHES.pack(self._action, self._observation, self._final)
+        hashes = HASHES.pack(self._action, self._observation, self._final ^ self.earlier)
         return hashes + (self._steps or _NO_STEP * length)

@@ -19,7 +19,7 @@ from stepwire._client.serving.digesting import DigestingEnv
 from stepwire._client.serving.replies import ReplyBuilder
 from stepwire._errors import BridgeError, Unsupported
 from stepwire._wire import messages as m
-from stepwire._wire import resets, turns, values
+from stepwire._wire import resets, sub_steps, turns, values
 from stepwire._wire.actions import unpack_actions
 from stepwire._wire.agents import Agents
 from stepwire._wire.features import MODES, Feature
@@ -124,6 +124,7 @@ class EnvList(Envs):
             Feature.MASK,
             Feature.RESET_MASK,
             Feature.CHUNK,
+            Feature.SUB_STEPS,
             Feature.REPLAY,
             Feature.CONTAIN_ERRORS,
         }
@@ -139,6 +140,8 @@ class EnvList(Envs):
         super().__init__(len(envs), envs[0].observation_space, envs[0].action_space, envs[0])
         if self.observations.space == turns.SPACE:  # Tianshou resets its envs itself
             self.features -= {Feature.SAME_STEP, Feature.NEXT_STEP, Feature.CHUNK}
+        if Feature.CHUNK not in self.features:
+            self.features -= {Feature.SUB_STEPS}
         self.varied = [
             root
             for root, first in (("observation", self.observations), ("action", self.actions))
@@ -284,6 +287,7 @@ class EnvList(Envs):
         reply, length = self.reply, request.length
         columns = unpack_actions(self.actions, request.actions, (self.size, length), self.codec)
         seeds = self.per_env(request.seeds)
+        earlier = reply.begin_earlier(request) if sub_steps.are_asked_for(request) else None
         for index in self._chosen(request):
             env, start = self._runners[index], index * length
             actions = self.actions.rows([column[index] for column in columns], length)
@@ -294,6 +298,10 @@ class EnvList(Envs):
                     reply.terminated[at], reply.truncated[at] = bool(terminated), bool(truncated)
                 except (TypeError, ValueError) as error:
                     raise _wrong_result(error, result) from None
+                if earlier:
+                    earlier.put(index, at - start, seen, info)
+            if earlier and self._digesting:
+                self._digesting[index].earlier = earlier.digest(index)
             span = slice(start, start + length)
             rule = request.reset_if[index]
             if m.must_reset(rule, 1 in reply.terminated[span], 1 in reply.truncated[span]):

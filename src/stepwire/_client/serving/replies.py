@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from stepwire._client.serving.earlier import EarlierSteps
 from stepwire._wire import frames, values
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer, raw_bytes
@@ -70,6 +71,7 @@ class ReplyBuilder:
         self.agent_ends: list[m.AgentEnd] = []
         self._others: list[tuple[int, Any]] = []
         self.fingerprints: list[m.Fingerprint] | None = None  # beside the `generators`
+        self._earlier: EarlierSteps | None = None
         self._resize(1)
         self.begin(1, None, None)
 
@@ -77,6 +79,7 @@ class ReplyBuilder:
         if length != self._length:
             self._resize(length)
         self._fixed[:] = self._zeros
+        self._earlier = None
         self._info_rows: list[bytes] = []
         self._info_values: list[Any] | None = None
         self.errors: list[tuple[int, str]] | None = None
@@ -171,6 +174,16 @@ class ReplyBuilder:
             m.Final(env, packed, self.codec.pack_info(info or {}, self._dropped.add))
         )
 
+    def begin_earlier(self, request: m.Chunk) -> EarlierSteps:
+        """What is put in it goes with this reply."""
+        parts = self.size, self.layout, self.codec, self._pack_info, self._digested
+        self._earlier = EarlierSteps(request, *parts)
+        return self._earlier
+
+    def _pack_info(self, info: Any) -> Any:
+        _check_info(info)
+        return self.codec.pack_info(info, self._dropped.add)
+
     def put_others(self, env: int, others: dict[str, Any]) -> None:
         self._others.append((env, self.codec.pack_info(others, self._dropped.add)))
 
@@ -201,7 +214,7 @@ class ReplyBuilder:
             if self._described and not request.quiet:
                 entries, buffers = self._observation_entries(request)
         shapes = self._shapes.unannounced
-        loose = self._info_values or final_values or generators or self.errors
+        loose = self._info_values or final_values or generators or self.errors or self._earlier
         if shapes or entries or loose or self.agent_ends or self._others:
             named = self._values(final_values, generators)
             extras = m.to_msgpack(frames.Extras(shapes, entries, **named))
@@ -233,6 +246,7 @@ class ReplyBuilder:
         return {
             "infos": self._info_values,
             "finals": finals or None,
+            "earlier": self._earlier and self._earlier.finish(self._compress),
             "generators": generators,
             "fingerprints": self.fingerprints,
             "errors": self.errors,

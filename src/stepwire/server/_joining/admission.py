@@ -31,7 +31,7 @@ from stepwire.server._state import Core, NoRoom, Presence, Seat
 
 _ID_BYTES = 16
 _ENV_BYTES = 64  # of a reply, for each env's reward, flags and digests
-# A replacement need not have these, even if the lost client did.
+# A replacement need not have these, even if the lost client did, unless the run requires them.
 _DISPENSABLE = {
     Feature.RESUME,
     Feature.LZ4,
@@ -41,6 +41,7 @@ _DISPENSABLE = {
     Feature.LAYERS,
     Feature.FINGERPRINT,
     Feature.REBUILD,
+    Feature.SUB_STEPS,
 }
 
 
@@ -203,11 +204,8 @@ class Admission:
             lost = [seat.client for seat in fitting if seat.presence is Presence.LOST][:1]
             for earlier in lost:
                 self.run_spaces.check_replacement(client, earlier)
-            if (
-                lacking := core.required.union(*(each.features for each in lost))
-                - _DISPENSABLE
-                - client.features
-            ):
+            needed = core.required.union(*(each.features - _DISPENSABLE for each in lost))
+            if lacking := needed - client.features:
                 raise IncompatibleClient(
                     f"this run needs the feature '{min(lacking)}', which it lacks"
                 )

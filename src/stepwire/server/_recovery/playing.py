@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from stepwire._errors import RemoteError
-from stepwire._wire import digests
+from stepwire._errors import ClientLost, RemoteError
+from stepwire._wire import digests, sub_steps
 from stepwire._wire import messages as m
 from stepwire._wire.columns import Columns, Reply
 from stepwire._wire.env_errors import make_error
@@ -50,6 +50,9 @@ def _repeat(
         request.logbooks = None
         if entry.fingerprints:  # a client of another kind has saved the states
             request.generators = None
+    if sub_steps.are_asked_for(request) and Feature.SUB_STEPS not in seat.client.features:
+        text = "lacks the feature 'sub_steps', with which the chunks to be repeated were run."
+        raise seat.error(ClientLost, text, seat.step)
     reply = yield request
     if isinstance(reply, m.Failure) and not (entry.fails or entry.read):
         raise Mismatch(entry.step, _name(request), failure=reply)
@@ -91,7 +94,10 @@ def _compare_results(request: m.Request, entry: Entry, reply: Columns, envs: lis
         expected = found.copy()
         expected["observation"] = first
     if difference := digests.first_difference(expected, found):
-        raise Mismatch(entry.step, f"the {difference[1]} differs", envs[difference[0]])
+        row, field = difference
+        if field == "final observation" and sub_steps.are_asked_for(request):
+            field = sub_steps.FINAL_OR_EARLIER
+        raise Mismatch(entry.step, f"the {field} differs", envs[row])
 
 
 def _compare_fingerprints(entry: Entry, reply: Columns, envs: list[int]) -> None:

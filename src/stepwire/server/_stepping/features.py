@@ -15,6 +15,7 @@ _PURPOSES: dict[str, str] = {
     Feature.MASK: "step only some of its envs",
     Feature.RESET_MASK: "reset only some of its envs",
     Feature.CHUNK: "run a chunk of actions and be told when to reset",
+    Feature.SUB_STEPS: "tell of each sub-step of a chunk",
     Feature.SEED: "take a seed or reset options",
     Feature.KEYWORDS: "pass other keywords than seed and options to an env's reset",
     Feature.CALL: "answer calls and attribute requests, rendering included",

@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from stepwire._numbers import check_number
 from stepwire._wire import messages as m
 from stepwire._wire.actions import check_actions, pack_actions
+from stepwire._wire.arrays import Array
 from stepwire._wire.features import MODES, Feature
 from stepwire._wire.layout import Layout
 from stepwire._wire.resets import PER_ENV, ResetCall
@@ -184,6 +186,51 @@ class RequestBuilder:
             chunk = m.Chunk(packed, shape[1], reset_if, _part(seeds, seat), spin=spin)
             able = Feature.CHUNK in seat.client.features
             pending.requests[seat] = chunk if able else self._downgrade_chunk(pending, seat, chunk)
+        return pending
+
+    def ask_for_sub_steps(self, pending: PendingStep, success_keys: Any, every_step: bool) -> bool:
+        """Returns False if the chunk must be run in parts instead, which tells the same."""
+        keys = (success_keys,) if isinstance(success_keys, str) else tuple(success_keys)
+        if not all(isinstance(key, str) and m.is_unicode(key) for key in keys):
+            raise TypeError(f"success_keys must be a list of str, not {success_keys!r}")
+        pending.success_keys, pending.every_step = tuple(map(str, keys)), bool(every_step)
+        if pending.shape[1] == 1:
+            return True
+        seats = self._core.seats
+        able = [seat for seat in seats if Feature.CHUNK in seat.client.features]
+        if len(able) < len(seats):  # the others stop where their episodes end, so parts will not do
+            require_of(seats if every_step else able, Feature.SUB_STEPS)
+        elif all(self._can_tell(seat, pending) for seat in seats):
+            self._core.require(Feature.SUB_STEPS)
+        else:
+            return False
+        for seat in able:
+            chunk: Any = pending.requests[seat]
+            chunk.success_keys, chunk.every_step = pending.success_keys, pending.every_step
+        return True
+
+    def _can_tell(self, seat: Seat, pending: PendingStep) -> bool:
+        """Half of a message is left for the infos, and for observations that are no arrays."""
+        observations = seat.size * (pending.shape[1] + 1) * seat.client.dialect.layout.nbytes
+        fits = not pending.every_step or 2 * observations <= self._options.max_message_bytes
+        return fits and Feature.SUB_STEPS in seat.client.features
+
+    def part(self, whole: PendingStep, at: int, ended: Array) -> PendingStep:
+        """One sub-step as a chunk of its own. The last also resets the `ended` slots, if any do."""
+        columns = [column[:, at : at + 1] for column in whole.actions or ()]
+        resets = whole.autoreset and at + 1 == whole.shape[1]
+        pending = msgspec.structs.replace(
+            whole, shape=(self._count, 1), requests={}, actions=columns, autoreset=resets
+        )
+        for seat, chunk in whole.requests.items():
+            assert isinstance(chunk, m.Chunk)
+            cast = seat.client.dialect.casts_actions
+            packed = pack_actions(self._layout, columns, seat.rows, cast, seat.client.codec)
+            request = pending.requests[seat] = m.Chunk(packed, 1, bytes(seat.size), spin=chunk.spin)
+            if resets:
+                rules = zip(chunk.reset_if, ended[seat.rows], strict=True)
+                request.reset_if = bytes(m.ALWAYS if over else rule for rule, over in rules)
+                request.seeds = chunk.seeds
         return pending
 
     def _downgrade_chunk(self, pending: PendingStep, seat: Seat, chunk: m.Chunk) -> m.Advance:

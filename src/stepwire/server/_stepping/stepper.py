@@ -18,6 +18,7 @@ from stepwire.server._batch import Batch, Episode
 from stepwire.server._notices import Notices
 from stepwire.server._recovery.playing import remote_error
 from stepwire.server._state import PendingStep, Seat
+from stepwire.server._stepping import sub_steps
 from stepwire.server._stepping.assembly import assemble, join_outcomes
 from stepwire.server._stepping.buffers import BatchBuffers
 from stepwire.server._stepping.episodes import Episodes
@@ -71,12 +72,20 @@ class Stepper:
         if len(replies) < len(self._seats):
             replies = {seat: replies.get(seat) or _repeated(seat) for seat in self._seats}
         batch = assemble(self._layout, replies, pending.shape, self._buffers)
+        if pending.success_keys or pending.every_step:
+            batch.sub_steps = sub_steps.gather(self._layout, pending, replies, batch)
         if self.verifier:
             self.verifier.check_batch(batch, replies, pending.step)
         if pending.actions is None:
             self._count_reset(pending.requests)
         else:
             self._count_step(pending, batch)
+        return batch
+
+    def run_in_parts(self, whole: PendingStep, run_part: Callable[[int, Array], Batch]) -> Batch:
+        batch, lost = sub_steps.run_in_parts(self._layout, whole, run_part)
+        if self.verifier:
+            self.verifier.note_joined(batch, lost)
         return batch
 
     def finish_some(self, requests: Mapping[Seat, m.Advance], replies: dict[Seat, Any]) -> Batch:

@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from stepwire._errors import Diverged
 from stepwire._wire import digests
 from stepwire._wire.arrays import Array
 from stepwire._wire.columns import Columns
 from stepwire._wire.layout import Layout
-from stepwire.server._batch import Batch
+from stepwire._wire.sub_steps import FINAL_OR_EARLIER
+from stepwire.server._batch import Batch, SubSteps
 from stepwire.server._state import PendingStep, Seat
 
 Outcomes = tuple[Array | None, Array | None, Array | None]
@@ -45,6 +47,10 @@ class Verifier:
         self._given = [self._noted[slot] for slot in self._slots]
         self._expected = digests.read_records(records, math.prod(batch.rewards.shape[1:]))
         self._seats, self._step = list(replies), step
+        self._covers_earlier = False
+        if batch.sub_steps and batch.rewards.shape[1] > 1:
+            self._expected, self._covers_earlier = self._expected.copy(), True
+            self._expected["final observation"] ^= self._digests_of_earlier(batch.sub_steps)
         self._stand_ins = [
             self._slots.index(seat.start + env)
             for seat, reply in replies.items()
@@ -52,6 +58,22 @@ class Verifier:
         ]
         finals = {slot: final[0] for slot, final in batch.finals.items()}
         self.check(batch.observations, finals, (batch.rewards, batch.terminated, batch.truncated))
+
+    def _digests_of_earlier(self, told: SubSteps) -> Array:
+        layout, found = self._observations, [0] * len(told.successes)
+        for observations in told.observations:
+            found = digests.digest_rows(layout, layout.split(observations), found)
+        return np.array(list(map(xxh3_64_intdigest, told.successes[:, :-1].copy(), found)), "<u8")
+
+    def note_joined(self, batch: Batch, lost: list[int]) -> None:
+        """The last few batches, which have each been checked, are handed over as this one."""
+        last, outcomes = self._expected, (batch.rewards, batch.terminated, batch.truncated)
+        self._expected = np.zeros(len(last), digests.record_type(batch.rewards.shape[1]))
+        for name in digests.HASHED:
+            self._expected[name] = last[name]
+        for name, outcome in zip(digests.OUTCOMES, outcomes, strict=True):
+            self._expected["steps"][name] = outcome
+        self._stand_ins += lost
 
     def check(
         self, observations: Any, finals: Mapping[int, Any], shown: Outcomes, folded: bool = False
@@ -77,6 +99,8 @@ class Verifier:
             expected[self._stand_ins] = found[self._stand_ins]
         if difference := digests.first_difference(expected, found):
             slot, field = self._slots[difference[0]], difference[1]
+            if field == "final observation" and self._covers_earlier:
+                field = FINAL_OR_EARLIER
             seat = next(seat for seat in self._seats if slot in seat.slots)
             step = seat.step if self._step is None else self._step
             sides = ("the trainer gave", "took") if field == "action" else ("arrived", "gave")
