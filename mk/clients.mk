@@ -2,6 +2,7 @@
 SUITES += test-clients
 CLIENT_DEBS := cmake g++ libpoco-dev nlohmann-json3-dev libssl-dev libxxhash-dev
 C_BUILD := clients/c/build
+C_32 := $(abspath $(C_BUILD))/32-bit
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -g1
 # $(call with_c_library,BUILD): the flags of a program that uses that build of the library.
 with_c_library = -Wall -Wextra -Werror -Iclients/c/include -L$(1) -lstepwire -Wl,-rpath,$(abspath $(1))
@@ -10,6 +11,11 @@ with_c_library = -Wall -Wextra -Werror -Iclients/c/include -L$(1) -lstepwire -Wl
 test-clients: $(VENV)/.dev client-sanitized $(C_BUILD)/near_free $(C_BUILD)/Corridor.exe \
 		clients/js/node_modules/.package-lock.json
 	$(BIN)/pytest -q tests/heavy/test_clients*.py tests/heavy/test_c_library*.py
+
+# Only Debian has a 32-bit build of Poco.
+ifeq ($(shell . /etc/os-release 2>/dev/null && echo $$ID $$VERSION_ID $$(uname -m)),debian 12 x86_64)
+test-clients: $(C_32)/probe
+endif
 
 bench-c: $(VENV)/.dev $(C_BUILD)/near_free
 	$(BIN)/python -m benchmarks.c_library $(C_BUILD)/near_free $(ARGS)
@@ -32,6 +38,27 @@ client-sanitized: client-tools
 
 $(C_BUILD)/near_free: benchmarks/near_free.c client-cpp
 	$(CC) -O2 $< -o $@ $(call with_c_library,$(C_BUILD))
+
+# The 32-bit libraries are unpacked here, so that the system needs no second architecture.
+APT_32 := apt-get -qq -o APT::Architecture=i386 -o APT::Architectures=i386 -o APT::Sandbox::User=root \
+	-o Dir::State=$(C_32) -o Dir::State::status=/dev/null -o Dir::Cache=$(C_32)
+LIB_32 := $(C_32)/usr/lib/i386-linux-gnu
+$(C_32)/.unpacked:
+	@$(CXX) -m32 -E -x c++ /dev/null -o /dev/null -include cerrno 2>/dev/null \
+		|| $(call apt_install,g++-multilib)
+	mkdir -p $(C_32)/lists/partial $(C_32)/archives/partial
+	$(APT_32) update
+	cd $(C_32) && $(APT_32) download libpoconet80 libpocofoundation80 libpcre3 zlib1g libssl3 \
+		libssl-dev libxxhash0 && for each in *.deb; do dpkg -x $$each .; done
+	cp -a $(C_32)/lib/i386-linux-gnu/. $(LIB_32)
+	touch $@
+
+$(C_32)/probe: tests/heavy/c/probe.c $(wildcard clients/c/src/*) $(C_32)/.unpacked | client-tools
+	$(CC) -m32 -msse2 -mfpmath=sse -Iclients/c/include -c $< -o $@.o
+	printf '#include "%s"\n' clients/c/src/*.cpp | $(CXX) -m32 -std=c++17 -Wall -Wextra -Werror -o $@ \
+		-I. -Iclients/c/include -I$(C_32)/usr/include/i386-linux-gnu -x c++ - -x none $@.o -L$(LIB_32) \
+		-l:libPocoNet.so.80 -l:libPocoFoundation.so.80 -l:libxxhash.so.0 -lcrypto \
+		-Wl,--disable-new-dtags,-rpath,$(LIB_32)
 
 $(C_BUILD)/Corridor.exe: $(wildcard clients/csharp/*.cs) | client-cpp
 	@command -v mcs >/dev/null || $(call apt_install,mono-mcs)

@@ -19,7 +19,7 @@ from stepwire.gym import BridgeVectorEnv, PlugRLVectorEnv
 from stepwire.launch import Local
 from tests.helpers.envs import Counter, Sampler, Troubled
 from tests.helpers.manual import prose
-from tests.helpers.simulators import ManiSkill
+from tests.helpers.simulators import Unnamed
 from tests.helpers.support import address, assert_same, log_rows, pids
 from tests.helpers.threads import Threads
 from tests.helpers.trainers import plugrl_server, rollout
@@ -119,7 +119,7 @@ def test_same_step_is_the_default_where_nothing_else_can_be_had(closing):
     for envs in (
         BridgeVectorEnv(plugrl_server("CartPole-v1", 2, 0)),
         BridgeVectorEnv(2, launcher=Threads(batch)),
-        BridgeVectorEnv(2, launcher=Threads(ManiSkill)),  # which names no mode
+        BridgeVectorEnv(2, launcher=Threads(Unnamed)),
         PlugRLVectorEnv(2, launcher=Threads(Counter)),
     ):
         assert closing(envs).metadata["autoreset_mode"] is AutoresetMode.SAME_STEP

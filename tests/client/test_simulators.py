@@ -13,15 +13,18 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import OrderEnforcing
 from gymnasium.wrappers.vector import TransformReward
 
-from stepwire import RemoteError, Unsupported, adapt
+from stepwire import BridgeError, RemoteError, Unsupported, adapt
+from stepwire._client.serving import batched
 from stepwire.gym import BridgeVectorEnv
 from stepwire.sb3 import BridgeVecEnv
 from tests.helpers import manual
 from tests.helpers.envs import Counter
-from tests.helpers.simulators import Isaac, ManiSkill, OffCpu, OlderIsaac
+from tests.helpers.simulators import EnvPool, Isaac, ManiSkill, OffCpu, OlderIsaac, Unnamed
 from tests.helpers.support import assert_same, log_rows
 from tests.helpers.threads import Threads
 from tests.helpers.trainers import rollout
+
+pytestmark = pytest.mark.filterwarnings("ignore:EnvPool seeds are fixed")
 
 SAME, NEXT = AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP
 
@@ -44,8 +47,8 @@ class Single(gymnasium.Env):
         return {"policy": np.float32([self.t])}, 1 + action[0], False, self.t == self.length, {}
 
 
-def singles(count=2, mode=SAME):
-    return SyncVectorEnv([partial(Single, 3 + i) for i in range(count)], autoreset_mode=mode)
+def singles(count=2):
+    return SyncVectorEnv([partial(Single, 3 + i) for i in range(count)], autoreset_mode=SAME)
 
 
 def essentials(env):
@@ -64,8 +67,8 @@ def bridge(closing):
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize(
     "kind",
-    [Isaac, OlderIsaac, ManiSkill, lambda **given: OrderEnforcing(Isaac(**given))],
-    ids=["isaac", "unnamed", "maniskill", "as-gymnasium-makes-it"],
+    [Isaac, OlderIsaac, ManiSkill, Unnamed, lambda **given: OrderEnforcing(Isaac(**given))],
+    ids=["isaac", "older-isaac", "maniskill", "unnamed", "as-gymnasium-makes-it"],
 )
 def test_a_simulator_gives_what_its_envs_would_give_alone(bridge, tmp_path, kind, count, tensor):
     make = partial(kind, num_envs=count, tensor=tensor)
@@ -154,78 +157,26 @@ class ArraysInTensorsOut(gymnasium.vector.VectorWrapper):
         return torch.from_numpy(seen), *rest
 
 
-def pendulums(wrap=lambda env: env):
-    return SyncVectorEnv([lambda: wrap(gymnasium.make("Pendulum-v1"))] * 2, autoreset_mode=SAME)
+class CountsResets(gymnasium.Wrapper):
+    resets = 0
+
+    def reset(self, **arguments):
+        self.resets += 1
+        return self.env.reset(**arguments)
 
 
-def test_a_vector_env_that_gives_tensors_and_wants_arrays_still_gets_arrays(bridge):
+def pendulums():
+    envs = [lambda: CountsResets(gymnasium.make("Pendulum-v1"))] * 2
+    return SyncVectorEnv(envs, autoreset_mode=SAME)
+
+
+def test_a_vector_env_that_fails_on_tensors_is_not_reset_again_and_names_the_option(bridge):
     env = bridge(lambda: ArraysInTensorsOut(pendulums()))
+    with pytest.raises(RemoteError, match=r"at step 1: .*action_device='numpy'"):
+        rollout(env)
+    assert env.get_attr("resets") == (1, 1)
+    env = bridge(lambda: adapt(ArraysInTensorsOut(pendulums()), action_device="numpy"))
     assert_same(rollout(env), rollout(pendulums()))
-    env = bridge(lambda: ArraysInTensorsOut(pendulums()))
-    env.reset()  # which cannot be repeated
-    with pytest.raises(RemoteError, match="action_device='numpy'"):
-        env.step(env.action_space.sample())
-
-
-def test_a_reset_is_not_repeated_over_what_the_trainer_has_set_since(bridge):
-    env = bridge(lambda: ArraysInTensorsOut(pendulums()))
-    env.reset(seed=0)
-    env.set_attr("state", np.array([0.5, 0.0]))
-    with pytest.raises(RemoteError, match="action_device='numpy'"):
-        env.step(env.action_space.sample())
-
-
-class HarderAtEachReset(ArraysInTensorsOut):
-    """Its level shows in the rewards, and not in an episode's first observation."""
-
-    def __init__(self, env, level):
-        super().__init__(env)
-        self.level = level
-
-    def reset(self, **arguments):
-        self.level += 1
-        return super().reset(**arguments)
-
-    def step(self, actions):
-        seen, rewards, *rest = super().step(actions)
-        return seen, rewards * np.asarray(self.level), *rest
-
-
-class AsArrays(gymnasium.vector.VectorWrapper):
-    def reset(self, **arguments):
-        seen, infos = self.env.reset(**arguments)
-        return seen.numpy(), infos
-
-    def step(self, actions):
-        seen, *rest = self.env.step(actions)
-        return seen.numpy(), *rest
-
-
-class CountsItsSteps(gymnasium.Wrapper):
-    lifetime = 0  # which becomes the env's own only at its first step
-
-    def step(self, action):
-        self.lifetime += 1
-        seen, reward, *rest = self.env.step(action)
-        return seen, reward * self.lifetime, *rest
-
-
-COUNTING = {
-    "int": lambda: HarderAtEachReset(pendulums(), 0),
-    "array": lambda: HarderAtEachReset(pendulums(), np.zeros(2, int)),
-    "tensor": lambda: HarderAtEachReset(pendulums(), torch.zeros(2, dtype=torch.int32)),
-    "steps of an inner env": lambda: ArraysInTensorsOut(pendulums(CountsItsSteps)),
-}
-
-
-@pytest.mark.parametrize("make", COUNTING.values(), ids=COUNTING)
-def test_a_vector_env_that_counts_does_not_go_on_with_a_reset_or_step_too_many(bridge, make):
-    env = bridge(make)
-    env.reset(seed=0)
-    with pytest.raises(RemoteError, match="action_device='numpy'"):
-        env.step(env.action_space.sample())
-    env = bridge(lambda: adapt(make(), action_device="numpy"))
-    assert_same(rollout(env), rollout(AsArrays(make())))
 
 
 class SingleOffCpu(Single):
@@ -253,11 +204,12 @@ def test_a_single_env_of_tensors_is_served_once_its_device_is_named(bridge):
     assert_same(rollout(env), rollout(singles(1)))
 
 
-@pytest.mark.parametrize("kind", [Isaac, OlderIsaac, ManiSkill])
+@pytest.mark.parametrize("kind", [Isaac, OlderIsaac, Unnamed])
 def test_without_final_observations_it_fails_unless_the_user_opts_out(bridge, kind):
     with pytest.raises(RemoteError, match=r"at step 3: .*final_observations=False"):
         rollout(bridge(partial(kind, finals=False)))
-    env = bridge(lambda: adapt(kind(finals=False), final_observations=False), verify=True)
+    options = {"autoreset_mode": None if kind is Isaac else SAME, "final_observations": False}
+    env = bridge(lambda: adapt(kind(finals=False), **options), verify=True)
     ours, theirs = essentials(env), essentials(singles())
     assert_same([step[:-1] for step in ours], [step[:-1] for step in theirs])
     assert_same(ours[3][-1].tolist(), [{"policy": np.float32([0])}, None])
@@ -271,46 +223,95 @@ def test_what_adapt_returns_takes_gymnasium_s_vector_wrappers(bridge):
     assert_same(essentials(env), essentials(doubled(singles())))
 
 
-@pytest.mark.parametrize(
-    ("finals", "sign"), [(True, "3: .* gave final observations"), (False, "4: .* gave a reward")]
-)
-def test_one_that_names_no_mode_is_not_taken_for_next_step(bridge, finals, sign):
-    env = bridge(partial(ManiSkill, finals=finals), autoreset_mode=NEXT)
-    with pytest.raises(RemoteError, match=f"at step {sign}.*autoreset_mode="):
-        rollout(env)
-
-
-def test_one_that_is_no_vector_env_must_name_any_mode_but_same_step(bridge):
-    with pytest.raises(Unsupported, match=r"'UNNAMED'.*adapt\(env, autoreset_mode="):
-        bridge(OlderIsaac, autoreset_mode=NEXT)
-
-
-class Pool(gymnasium.vector.VectorEnv):
-    """EnvPool's shape: it resets on the next step, and its spaces are those of one env."""
-
-    metadata: ClassVar = {"autoreset_mode": NEXT}
-    num_envs, is_vector_env = 2, True
-    observation_space = single_observation_space = Single.observation_space
-    action_space = single_action_space = Single.action_space
+class Sparse(Unnamed):
+    """Nothing that it returns shows when it resets."""
 
     def __init__(self):
-        inner = singles(mode=NEXT)
-        self.reset, self.step = inner.reset, inner.step
+        super().__init__(finals=False)
+
+    def pay(self, actions):
+        return torch.zeros(self.num_envs)
 
 
-class UnnamedPool(Pool):
+class UnnamedPool(EnvPool):
     metadata: ClassVar = {}
 
 
-@pytest.mark.parametrize("kind", [Pool, UnnamedPool])
-def test_one_that_resets_on_the_next_step_serves_that_mode(bridge, kind):
-    env = bridge(kind, autoreset_mode="NextStep")
-    assert_same(essentials(env), essentials(singles(mode=NEXT)))
+@pytest.mark.parametrize("kind", [Sparse, Unnamed, OlderIsaac, UnnamedPool])
+def test_one_that_names_no_mode_is_never_taken_for_next_step(bridge, kind):
+    with pytest.raises(Unsupported, match=r"'UNNAMED'.*adapt\(env, autoreset_mode="):
+        bridge(kind, autoreset_mode=NEXT)
+
+
+def test_nor_is_it_when_its_client_offers_that_mode_as_released_ones_do(bridge, monkeypatch):
+    monkeypatch.setitem(batched._OFFERS, None, {"same_step", "next_step"})
+    with pytest.raises(Unsupported, match="'UNNAMED'"):
+        bridge(Sparse, autoreset_mode=NEXT)
+    assert bridge(Sparse).metadata["autoreset_mode"] is SAME
+
+
+@pytest.mark.parametrize("kind", [Sparse, UnnamedPool])
+def test_without_final_observations_to_prove_same_step_the_mode_must_be_named(bridge, kind):
+    with pytest.raises(RemoteError, match=r"gave no infos.*autoreset_mode="):
+        rollout(bridge(kind), 100)
+    with pytest.raises(BridgeError, match=r"names no autoreset mode.*autoreset_mode='SameStep'"):
+        adapt(kind(), final_observations=False)
+
+
+@pytest.mark.parametrize("make", [EnvPool, lambda: adapt(UnnamedPool(), autoreset_mode=NEXT)])
+def test_one_that_resets_on_the_next_step_serves_that_mode(bridge, make):
+    assert_same(rollout(bridge(make), 40), rollout(adapt(EnvPool()), 40))
 
 
 def test_under_sb3_envpool_is_refused_with_what_to_use_instead():
     with pytest.raises(Unsupported, match=r"single envs.*Env\(autoreset_mode='NextStep'\)"):
-        BridgeVecEnv(2, launcher=Threads(Pool))
+        BridgeVecEnv(2, launcher=Threads(EnvPool))
+
+
+def pools(*seeds):
+    seeds = list(seeds)
+    launcher = Threads(lambda: EnvPool(seed=seeds.pop()), len(seeds))
+    return BridgeVectorEnv(2 * len(seeds), launcher=launcher)
+
+
+@pytest.mark.parametrize("seed", [None, 7])
+@pytest.mark.parametrize("seeds", [(42, 42), (0, 1)], ids=["the-same", "overlapping"])
+def test_pools_that_are_copies_are_refused_with_how_to_seed_them(closing, seeds, seed):
+    with pytest.raises(Unsupported, match=r"repeat each other's episodes.*STEPWIRE_SLOT"):
+        closing(pools(*seeds)).reset(seed=seed)
+
+
+def test_pools_may_differ_or_be_copies_on_purpose(closing):
+    env = closing(pools(0, 2))
+    assert len(np.unique(env.reset(seed=7)[0], axis=0)) == 4
+    assert "vector_fixed_seeds" not in env.metadata
+    first, second = np.split(closing(pools(0, 0)).reset(seed=[0, 1, 0, 1])[0], 2)
+    assert_same(first, second)
+
+
+class Mirrored(gymnasium.vector.VectorWrapper):
+    def render(self):
+        return self.env.render()[:, :, ::-1]
+
+
+def test_a_pool_draws_every_slot_unless_a_wrapper_would_be_bypassed(bridge):
+    for make in (EnvPool, lambda: TransformReward(EnvPool(), abs)):
+        assert [frame[0, 0, 0] for frame in bridge(make).render()] == [0, 1]
+    with pytest.raises(RemoteError, match="one for each of its 2 envs"):
+        bridge(lambda: Mirrored(EnvPool())).render()
+
+
+def test_the_reset_s_seed_reaches_torch_s_generator_unless_the_user_has_seeded_it(bridge):
+    def second_goal(env, seed_torch, seed):
+        seed_torch()
+        env.reset(seed=seed)
+        return [env.step(torch.zeros(2, 2).numpy()) for _ in range(3)][-1][-1]["goal"].tolist()
+
+    env, by_the_user = bridge(ManiSkill), partial(torch.manual_seed, 5)
+    with torch.random.fork_rng():
+        first, again, other = (second_goal(env, torch.seed, seed) for seed in (0, 0, 1))
+        assert first == again != other
+        assert second_goal(env, by_the_user, 0) == second_goal(ManiSkill(), by_the_user, 0)
 
 
 class Undeclared:

@@ -267,7 +267,8 @@ class WalkBatch(gymnasium.Env):
 
 
 def walk_batch():
-    return stepwire.adapt(gymnasium.Wrapper(WalkBatch()), final_observations=False)
+    env = gymnasium.Wrapper(WalkBatch())
+    return stepwire.adapt(env, autoreset_mode="SameStep", final_observations=False)
 
 
 def other_apis(python):

@@ -19,7 +19,7 @@ from stepwire.gym import BridgeVectorEnv
 from stepwire.launch import Command, Local
 from stepwire.sb3 import BridgeVecEnv
 from tests.helpers import manual
-from tests.helpers.c_programs import BUILD, CAMERA, CORRIDOR, PENDULUM, PROBE
+from tests.helpers.c_programs import BUILD, CAMERA, CORRIDOR, PENDULUM, PROBE, PROBE_32
 from tests.helpers.probe import Probe
 from tests.helpers.proxy import Proxy
 from tests.helpers.support import ROOT, STEPWIRE, address, assert_same, pids, weights
@@ -106,6 +106,16 @@ def test_the_trajectory_is_the_in_process_one(probes, link, form, mode):
     assert ours.single_action_space == theirs.single_action_space
     assert (ours.render_mode, ours.metadata["render_fps"]) == ("rgb_array", 30)
     assert_same(trajectory(ours, 40), trajectory(theirs, 40))
+
+
+@pytest.mark.skipif(not PROBE_32.exists(), reason="it is built only on Debian 12 for x86-64")
+@pytest.mark.parametrize("side", [4, 224])
+@links
+def test_a_32_bit_client_gives_the_in_process_trajectory(closing, link, side):
+    assert PROBE_32.read_bytes()[:5] == b"\x7fELF\x01"  # which is the 32-bit class
+    launcher = Command([str(PROBE_32), "serve", str(side)], clients=2)
+    ours = closing(same_step(4, listen=address(link), launcher=launcher, verify=True, timeout=10))
+    assert_same(trajectory(ours, 40), trajectory(local(side=side), 40))
 
 
 def test_infos_arrive_after_the_shapes_have_run_out(probes):

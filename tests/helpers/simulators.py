@@ -1,11 +1,14 @@
-"""Stand-ins for batched torch simulators, which need a GPU. They have those simulators' shapes."""
+"""Stand-ins for batched simulators. `make test-simulators` compares two with the real ones."""
 
+import warnings
+from functools import partial
 from typing import ClassVar
 
 import gymnasium
+import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import batch_space
 
 
@@ -78,20 +81,63 @@ class OlderIsaac(Isaac):
     metadata: ClassVar = {}
 
 
-class ManiSkill(Batch, gymnasium.vector.VectorEnv):
-    """ManiSkillVectorEnv, which resets in the same step and names no mode."""
+class BaseEnv:
+    __module__ = "mani_skill"
 
-    metadata: ClassVar = {}
+
+class ManiSkill(Batch, BaseEnv, gymnasium.vector.VectorEnv):
+    """ManiSkillVectorEnv. A reset without a seed draws its goals from torch's global generator."""
+
+    metadata: ClassVar = {"autoreset_mode": AutoresetMode.SAME_STEP}
     render_mode = "rgb_array"
 
-    def reset(self, *, seed=None, options=()):
-        assert "env_idx" not in options  # some of its versions do not take None
-        return super().reset(seed)
+    def reset(self, *, seed=None, options=None):
+        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        return super().reset()[0], {"goal": torch.rand(self.num_envs, generator=generator)}
+
+    def pay(self, actions):
+        return super().pay(torch.as_tensor(actions))
 
     def report_end(self, infos, ended):
         finals = {"final_observation": self.observe(), "final_info": infos}
-        return {**finals, "_final_observation": ended, "_final_info": ended}
+        masks = dict.fromkeys(["_final_info", "_final_observation", "_elapsed_steps"], ended)
+        return {"goal": torch.rand(self.num_envs), **finals, **masks}
 
     def render(self):
         frames = torch.arange(self.num_envs, dtype=torch.uint8).reshape(-1, 1, 1, 1)
         return frames.expand(-1, 8, 6, 3).as_subclass(self.tensor)
+
+
+class Unnamed(ManiSkill):
+    """A VectorEnv that resets in the same step, and names no mode."""
+
+    metadata: ClassVar = {}
+
+
+class EnvPoolMixin:
+    __module__ = "envpool"
+
+
+class EnvPool(EnvPoolMixin, gymnasium.vector.VectorEnv):
+    """Its CartPoles are seeded when they are made, and its spaces are those of one env."""
+
+    metadata: ClassVar = {"autoreset_mode": AutoresetMode.NEXT_STEP}
+    is_vector_env, render_mode = True, "rgb_array"
+
+    def __init__(self, num_envs=2, seed=42):
+        self.num_envs, self.config = num_envs, {"num_envs": num_envs, "seed": seed, "env_seed": []}
+        self._envs = SyncVectorEnv([partial(gymnasium.make, "CartPole-v1")] * num_envs)
+        self._envs.reset(seed=seed)
+        self.observation_space = self._envs.single_observation_space
+        self.action_space = self._envs.single_action_space
+        self.single_observation_space = self.observation_space
+        self.single_action_space = self.action_space
+        self.step = self._envs.step
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            warnings.warn("EnvPool seeds are fixed when the environment is created.", stacklevel=2)
+        return self._envs.reset()
+
+    def render(self, env_ids=(0,)):
+        return np.stack([np.full((8, 6, 3), each, np.uint8) for each in env_ids])

@@ -116,6 +116,21 @@ class TestMailbox:
             assert server.call("get", "note") == [bytes(size)]
         assert each_client(server, "reconnects") == [0]
 
+    def test_a_client_whose_semaphores_differ_takes_the_socket(self, closing, monkeypatch):
+        def with_another_layout(region, *, create):
+            memory = mailbox.map_boxes(region, create=create)
+            if create:
+                memory[12] = 1
+            return memory
+
+        taken = []
+        monkeypatch.setattr("stepwire._links.shm.map_boxes", with_another_layout)
+        monkeypatch.setattr(mailbox.Mailbox, "take", taken.append)
+        server = closing(BridgeServer(2, launcher=Threads(Counter), timeout=10))
+        server.reset()
+        assert [server.step([[0], [0]]).observations.sum() for _ in range(4)] == [2, 4, 0, 2]
+        assert not taken
+
     @pytest.mark.parametrize(("count", "size"), [(1, 1 << 40), (1 << 32, 0)])
     def test_a_client_that_writes_over_it_is_lost(self, closing, monkeypatch, count, size):
         def scribble(self, message, buffers=()):

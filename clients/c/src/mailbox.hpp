@@ -15,6 +15,14 @@ public:
           incoming_(reinterpret_cast<Box*>(memory_.span(0, 2 * sizeof(Box)))),
           outgoing_(incoming_ + 1) {}
 
+    // Whether the server's semaphores are this C library's. A 32-bit program's differ, for one.
+    // Ask before the first message.
+    bool fits() const {
+        alignas(sem_t) std::uint8_t ours[offsetof(Box, size)] = {};
+        return !sem_init(reinterpret_cast<sem_t*>(ours), 1, 0) &&
+               !std::memcmp(ours, outgoing_, sizeof ours);
+    }
+
     // Returns false if the message must go by the socket.
     bool put(const Bytes& message) {
         int count = 0;

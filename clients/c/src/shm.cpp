@@ -32,6 +32,7 @@ public:
           server_(int(::syscall(SYS_pidfd_open, server, 0))),
           batches_(std::move(files[0])) {
         if (files.size() > 1) mailbox_.emplace(std::move(files[1]));
+        if (mailbox_ && !mailbox_->fits()) mailbox_.reset();  // the socket will do
     }
 
     void send(const Bytes& message) override {

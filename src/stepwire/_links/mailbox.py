@@ -25,11 +25,16 @@ _post, _take = _libc.sem_post, _libc.sem_trywait
 
 
 def map_boxes(region: Region, *, create: bool) -> mmap.mmap:
+    """Raises OSError if this process cannot use them, as a 32-bit one cannot."""
     if create:
         region.reserve(2 * _BOX_BYTES)
     memory = mmap.mmap(region.fd, 2 * _BOX_BYTES)
     for start in (0, _BOX_BYTES) if create else ():
         _libc.sem_init(_semaphore(memory, start), 1, 0)
+    ours = (ctypes.c_uint64 * _SIZE)()
+    _libc.sem_init(ours, 1, 0)
+    if ours[FULL] or memory[: ctypes.sizeof(ours)] != bytes(ours):
+        raise OSError("the semaphores of this process have another layout")
     return memory
 
 

@@ -164,12 +164,8 @@ def _require_mode(server: BridgeServer, mode: str | None) -> None:
 
 
 def default_mode(server: BridgeServer) -> str:
-    """Gymnasium's autoreset mode, unless some clients can only reset in the same step.
-
-    A batch that names no mode counts as such a client, since only that mode can be proved of it.
-    """
-    named = [getattr(seat.client.dialect, "_vector_mode", None) for seat in server._seats()]
-    usable = server.supports(_compat.STOCK_MODE) and "unnamed" not in named
+    """Gymnasium's autoreset mode, unless some clients can only reset in the same step."""
+    usable = server.supports(_compat.STOCK_MODE)
     return _compat.STOCK_MODE if usable or not server.supports("same_step") else "same_step"
 
 

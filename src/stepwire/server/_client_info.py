@@ -22,6 +22,7 @@ class ClientInfo:
     metadata: dict[str, Any] = field(default_factory=dict)
     codec: Codec = PLAIN  # for the values that it is sent
     agents: Agents | None = None  # of each of its envs, if they have several
+    fixed_seeds: list[int] = field(default_factory=list)  # of envs that a reset cannot seed
     is_stale: bool = False  # its envs have served an earlier run, and are to be made again
     has_had_other_envs: bool = False  # in its process
 

@@ -34,7 +34,8 @@ def adapt(
 
     api: "gym", "dm_env" or "batched".
     autoreset_mode: when a batched simulator resets an env whose episode has ended.
-    final_observations: False if it reports none. The next episode's first then stands in.
+    final_observations: False if it reports none. The next episode's first then stands in, and
+        its autoreset mode must be named.
     action_device: the torch device for actions, or "numpy". By default, a batched simulator
         whose observations are tensors gets tensors on its own device.
     """

@@ -1,6 +1,5 @@
 """A simulator that steps a whole batch, perhaps as tensors, as a Gymnasium vector env of arrays."""
 
-import copy
 from functools import cached_property
 from numbers import Integral
 from typing import Any
@@ -10,13 +9,11 @@ import numpy as np
 from gymnasium.vector.utils import batch_space
 
 from stepwire import _compat
-from stepwire._client.apis import tensors
-from stepwire._client.apis.inspecting import attribute, counters
+from stepwire._client.apis import envpool, tensors
+from stepwire._client.apis.inspecting import attribute
 from stepwire._client.apis.layers import Adapter
 from stepwire._client.apis.old_gym import to_gymnasium_space
 from stepwire._errors import BridgeError
-from stepwire._wire.digests import digest_rows
-from stepwire._wire.layout import Layout
 from stepwire._wire.resets import with_signature_of
 
 FINAL_OBS = ("final_obs", "final_observation")  # simulators use either, on any Gymnasium
@@ -42,14 +39,16 @@ class BatchedSimulator(Adapter, _VectorEnv):  # type: ignore[misc]
         self.single_action_space = _single_space(env, "action_space")
         self.render_mode, self.spec = getattr(env, "render_mode", None), getattr(env, "spec", None)
         self.metadata = dict(getattr(env, "metadata", None) or {})
-        # None if nothing names it.
-        self.named_mode = mode or _compat.mode_of(env) or (None if has_finals else "same_step")
+        self.named_mode = mode or _compat.mode_of(env)  # None if nothing names it
+        if not self.named_mode and not has_finals:
+            raise BridgeError(
+                f"This {type(env).__name__} names no autoreset mode, and has no final observations "
+                "to prove one. If it resets in the step that ends an episode, as Isaac Lab does, "
+                "add autoreset_mode='SameStep' to stepwire.adapt."
+            )
         if self.named_mode:
             self.metadata["autoreset_mode"] = _compat.mode_value(self.named_mode)
         self._has_finals, self._action_device = has_finals, action_device
-        # Until its first step: a VectorEnv that gives tensors may still be written to take arrays.
-        self._may_want_arrays = action_device is None and isinstance(env, _VectorEnv)
-        self._resets: list[tuple[dict[str, Any], int]] = []  # so far, with what they gave
 
     # Made only on demand, since the bounds of a batch of images are large.
 
@@ -67,17 +66,12 @@ class BatchedSimulator(Adapter, _VectorEnv):  # type: ignore[misc]
 
     @with_signature_of(_VectorEnv.reset)
     def reset(self, **arguments: Any) -> Any:
-        kept = copy.deepcopy(arguments) if self._may_want_arrays else {}
         result = self.env.reset(**arguments)
         _check_result(result, "reset", "observations", "infos")
         if self._action_device is None:
             device = tensors.device_of(result[0], attribute(self.env, "device"))
             self._action_device = device or "numpy"
-            self._may_want_arrays &= device is not None
-        result = tensors.to_arrays(result)
-        if self._may_want_arrays:
-            self._resets.append((kept, self._digest(result[0])))
-        return result
+        return tensors.to_arrays(result)
 
     def step(self, actions: Any) -> Any:
         result = self._step(actions)
@@ -91,45 +85,28 @@ class BatchedSimulator(Adapter, _VectorEnv):  # type: ignore[misc]
 
     def _step(self, actions: Any) -> Any:
         given = tensors.to_tensors(actions, self._action_device)
-        resets, self._resets, self._may_want_arrays = self._resets, [], False
-        counted = counters(self.env, self.num_envs) if resets else {}
         try:
             return self.env.step(given)
-        except (TypeError, AttributeError) as error:
+        except (TypeError, AttributeError, AssertionError) as error:
             as_arrays = given is actions
             if ("ndarray" if as_arrays else "Tensor") not in str(error):
                 raise
-            if resets and all(map(self._repeats, resets)) and self._still_has(counted):
-                self._action_device = "numpy"
-                return self.env.step(actions)
             other, option = ("tensors", "cuda") if as_arrays else ("numpy arrays", "numpy")
             raise TypeError(
                 f"{error}. If the simulator wants its actions as {other}, have the factory "
                 f"return stepwire.adapt(env, action_device='{option}')"
             ) from error
 
-    def forget_resets(self) -> None:
-        """Something else has changed the envs since, which repeating the resets would undo."""
-        if self._resets:
-            self._resets, self._may_want_arrays = [], False
-
-    def _repeats(self, reset: tuple[dict[str, Any], int]) -> bool:
-        again = tensors.to_arrays(self.env.reset(**reset[0])[0])
-        return self._digest(again) == reset[1]
-
-    def _still_has(self, counted: dict[tuple[int, str], Any]) -> bool:
-        """A curriculum that has counted the failed step or the extra reset would run ahead."""
-        now = counters(self.env, self.num_envs)
-        return all(now.get(key) == count for key, count in counted.items())
-
-    def _digest(self, observations: Any) -> int:
-        layout = Layout(self.single_observation_space, "observation")
-        return hash(tuple(digest_rows(layout, layout.split(observations), [0] * self.num_envs)))
-
     def render(self) -> Any:
-        frames = tensors.to_arrays(self.env.render())
-        of_the_scene = getattr(frames, "ndim", 0) == 3 and frames.shape[-1] in (3, 4)
-        return (frames,) * self.num_envs if of_the_scene else frames
+        frames = tensors.to_arrays(envpool.render_all(self.env))
+        if getattr(frames, "ndim", 0) == 3 and frames.shape[-1] in (3, 4):  # of the whole scene
+            return (frames,) * self.num_envs
+        if isinstance(frames, (np.ndarray, list, tuple)) and len(frames) != self.num_envs:
+            raise BridgeError(
+                "a batched simulator's render must return one frame of the whole scene, or one "
+                f"for each of its {self.num_envs} envs, but it returned a batch of {len(frames)}"
+            )
+        return frames
 
     def close(self, **kwargs: Any) -> None:
         if not self.closed:

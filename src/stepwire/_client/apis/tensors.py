@@ -31,10 +31,6 @@ def _replace(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     return new if isinstance(value, list) else tuple(new)
 
 
-def is_tensor(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
 def to_arrays(value: Any) -> Any:
     """Every tensor in it as an array, from whatever device."""
     torch = sys.modules.get("torch")

@@ -20,6 +20,11 @@ def states() -> dict[str, Any]:
     return {name: state.numpy() if name == "torch" else state for name, state in found.items()}
 
 
+def torch_is_seeded() -> bool:
+    """By the user. The seed that torch takes by itself has 64 bits, as have those that we give."""
+    return "torch" in sys.modules and sys.modules["torch"].initial_seed() < 1 << 32
+
+
 def set_state(name: str, state: Any) -> None:
     module = sys.modules[name]
     getattr(module, FUNCTIONS[name][1])(module.from_numpy(state) if name == "torch" else state)

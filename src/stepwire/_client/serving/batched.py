@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 
 from stepwire import _compat
+from stepwire._client.apis.seeding import fixed_seeds, seed_torch
 from stepwire._client.apis.simulators import FINAL_OBS, BatchedSimulator, final_observations
 from stepwire._client.serving import calls
 from stepwire._client.serving.envs import Envs
@@ -38,8 +39,8 @@ class BatchedEnvs(Envs):
         masks = isinstance(env.unwrapped, standard) and _compat.AutoresetMode
         self.features = frozenset(_OFFERS[self.mode] | ({Feature.RESET_MASK} if masks else set()))
         self.features |= {Feature.KEYWORDS}
-        if self.mode is None and isinstance(env.env, gymnasium.vector.VectorEnv):
-            self.features |= {Feature.NEXT_STEP}  # Gymnasium's default
+        if seeds := fixed_seeds(env.unwrapped):
+            self.metadata["vector_fixed_seeds"] = seeds
 
     def reset(self, request: m.Reset) -> None:
         self._begin()
@@ -72,6 +73,8 @@ class BatchedEnvs(Envs):
             if not any(request.ops):
                 return self._seen, {}
             options = {**(options or {}), "reset_mask": np.frombuffer(request.ops, np.uint8) > 0}
+        elif request.seeds:
+            seed_torch(seeds)
         return self.env.reset(**resets.arguments_of(self.keywords_of(request), seeds, options))
 
     def _step(self, request: m.Step) -> tuple[Any, dict[int, Any]]:
@@ -90,8 +93,6 @@ class BatchedEnvs(Envs):
             memoryview(target).cast("B")[:] = own.tobytes()
         infos = self._unbatch(batched)
         ended = self._outcome[1] | self._outcome[2]
-        if self.mode is None and not request.autoreset:
-            self._check_resets_on_next_step(request, batched, ended)
         if not request.autoreset or not ended.any():
             return seen, infos
         if self.mode != "disabled":
@@ -105,21 +106,6 @@ class BatchedEnvs(Envs):
         seen, batched = self.env.reset(options={"reset_mask": ended})
         return seen, infos | {i: info for i, info in self._unbatch(batched).items() if ended[i]}
 
-    def _check_resets_on_next_step(self, request: m.Step, batched: Any, ended: Any) -> None:
-        """It names no mode, and the trainer takes it for NEXT_STEP."""
-        resetting = np.frombuffer(request.ops or bytes(self.size), np.uint8) == m.RESET
-        if ended.any() and final_observations(batched) is not None:
-            sign = "gave final observations, so it resets in the step that ends an episode"
-        elif (resetting & (ended | (self._outcome[0] != 0))).any():
-            sign = "gave a reward or a flag in the step after an episode's end, which a reset lacks"
-        else:
-            return
-        raise BridgeError(
-            f"its VectorEnv names no autoreset mode, and the trainer's is NEXT_STEP. But it {sign}"
-            ". Use SAME_STEP in the trainer, or have the factory name the true mode with "
-            "stepwire.adapt(env, autoreset_mode=...)"
-        )
-
     def _rows(self, observations: Any) -> Any:
         return self.observations.rows(self.observations.split(observations), self.size)
 
@@ -131,8 +117,8 @@ class BatchedEnvs(Envs):
                 "infos['final_obs']. Add that: in Isaac Lab, set compute_final_obs, and wrap "
                 "ManiSkill's env in ManiSkillVectorEnv. If it does reset in that step and you can "
                 "do without them, have the factory return stepwire.adapt(env, "
-                "final_observations=False). If it does not, name its mode with "
-                "stepwire.adapt(env, autoreset_mode=...)"
+                "autoreset_mode='SameStep', final_observations=False). If it does not, name its "
+                "mode with stepwire.adapt(env, autoreset_mode=...)"
             )
         # Gymnasium gives an object for each env, and batched simulators a second batch.
         loose = isinstance(finals, list) or getattr(finals, "dtype", None) == np.dtype(object)
@@ -177,11 +163,7 @@ class BatchedEnvs(Envs):
         ).tobytes()
 
     def call(self, request: m.Call, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
-        try:
-            return calls.apply_to_vector(self.env, request, args, kwargs, self.notes)
-        finally:
-            if self.notes.ran_code or request.op in m.SETS:
-                self.env.forget_resets()
+        return calls.apply_to_vector(self.env, request, args, kwargs, self.notes)
 
     def close(self) -> None:
         self.env.close()

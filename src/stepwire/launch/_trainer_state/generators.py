@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import pickle
-import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import ModuleType
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from stepwire._client.saving.global_generators import FUNCTIONS, set_state, states
+from stepwire._client.saving.global_generators import FUNCTIONS, set_state, states, torch_is_seeded
 from stepwire.launch._trainer_state.importing import ImportHooks
 
 _runs = itertools.count(1)
@@ -34,11 +33,11 @@ class Generators:
     """The trainer's states, from which each client's are derived. So a seeded run repeats."""
 
     def __init__(self) -> None:
-        self._states, torch = states(), sys.modules.get("torch")
+        self._states = states()
         self._seeded = {
-            # `np.random.seed` takes the sequence away, and torch's own seed has 64 bits.
+            # `np.random.seed` takes the sequence away.
             "numpy.random": np.random.get_bit_generator().seed_seq is None,  # type: ignore[attr-defined]
-            "torch": bool(torch and torch.initial_seed() < 1 << 32),
+            "torch": torch_is_seeded(),
         }
         self._run = next(_runs)  # two runs that nobody has seeded must differ
 

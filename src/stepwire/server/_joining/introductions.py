@@ -100,12 +100,15 @@ def read_join(
     metadata = metadata if isinstance(metadata, dict) else {}
     # A chunk could run past the end of an env with agents, which has none left to step.
     barred = {Feature.SUMMED_CHUNK, *([Feature.CHUNK, Feature.NO_AUTORESET] if agents else [])}
+    vector_mode = metadata.pop("vector_autoreset_mode", None)
+    if vector_mode == "unnamed":  # older clients offer this mode, which nothing could prove
+        barred.add(Feature.NEXT_STEP)
     checks: dict[str, Any] = {
         "codec": codec,
         "features": frozenset(join.features) - barred,
         "digested": Feature.DIGEST in granted,
         "verified": options.verify,
-        "vector_mode": metadata.pop("vector_autoreset_mode", None),
+        "vector_mode": vector_mode,
         "slots_per_env": len(agents or (None,)),
         "max_message_bytes": options.max_message_bytes,
     }
@@ -116,7 +119,11 @@ def read_join(
     )
     name = printable(join.name, 64) or peer
     name = f"{name}, process {join.pid}" if join.pid else name
-    return ClientInfo(name, dialect, observations, actions, join, metadata, codec, agents)
+    client = ClientInfo(name, dialect, observations, actions, join, metadata, codec, agents)
+    client.fixed_seeds = metadata.pop("vector_fixed_seeds", [])
+    if type(client.fixed_seeds) is not list or not {*map(type, client.fixed_seeds)} <= {int}:
+        raise IncompatibleClient("its metadata's vector_fixed_seeds is not a list of integers")
+    return client
 
 
 def _measure(join: m.Join, options: Options) -> tuple[int, int]:

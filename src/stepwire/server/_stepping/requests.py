@@ -32,6 +32,7 @@ from stepwire.server._stepping.arguments import (
     pack_seeds,
     pack_value,
 )
+from stepwire.server._stepping.copies import check_no_copies
 from stepwire.server._stepping.episodes import Episodes
 from stepwire.server._stepping.features import require_of, require_of_all
 
@@ -54,6 +55,7 @@ class RequestBuilder:
         if mask is not None:
             pending.ops = check_mask("the reset mask", mask, self._count) * np.uint8(m.RESET)
         seeds = pack_seeds(seeds, self._count)
+        check_no_copies(self._core.seats, seeds)
         call = options if isinstance(options, ResetCall) else None
         options, pack = check_options(call.options if call else options, self._count), _packer()
         for seat in self._core.seats:
