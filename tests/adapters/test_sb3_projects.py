@@ -8,9 +8,12 @@ import contextlib
 import csv
 import dataclasses
 import enum
+import gc
+import importlib
 import itertools
 import random
 import socket
+import sys
 import threading
 
 import gymnasium
@@ -53,6 +56,13 @@ from tests.helpers.trainers import small
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Training and eval env", "ignore:rich is experimental"
 )
+
+
+@pytest.fixture(autouse=True)
+def dead_runs_files():
+    """A stopped run closes no file, as a killed one would not. None is left for a later test."""
+    yield
+    gc.collect()
 
 
 def usual_project(out, model):
@@ -197,6 +207,47 @@ def test_callbacks_keep_their_state_in_the_objects_that_the_script_holds(tmp_pat
 
     ours, theirs = Script(callbacks, make=Adjustable).ends(tmp_path)
     assert ours == theirs
+
+
+CONFIG = """
+LEVEL, seen = 0, []
+
+class Counts:
+    rollouts = 0
+
+def note(value):
+    seen.append(value)
+"""
+
+
+@pytest.mark.parametrize("reached", ["as a variable", "as an attribute", "by an import"])
+def test_a_module_that_a_callback_changes_is_saved(tmp_path, monkeypatch, reached):
+    (tmp_path / "project_config.py").write_text(CONFIG)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def callbacks(out, model):
+        sys.modules.pop("project_config", None)  # as in a new process
+        config = importlib.import_module("project_config")
+
+        def by_an_import():
+            import project_config
+
+            return project_config
+
+        class Raising(Passive):
+            def _on_rollout_start(self):
+                found = self.config or self.find()
+                found.LEVEL += 1
+                found.Counts.rollouts += 2
+                found.note(found.LEVEL)
+
+        raising = Raising()
+        raising.config = config if reached == "as an attribute" else None
+        raising.find = {"as a variable": lambda: config, "by an import": by_an_import}.get(reached)
+        return [raising], lambda: (config.LEVEL, config.Counts.rollouts, config.seen)
+
+    ours, theirs = Script(callbacks).ends(tmp_path)
+    assert ours == theirs and ours["read"] == (8, 16, [*range(1, 9)])
 
 
 class Writing(Passive):

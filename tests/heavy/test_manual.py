@@ -121,7 +121,7 @@ def test_a_page_s_opening_example_prints_what_the_page_says(desk, page):
         ("trainers/gymnasium.md", "Wrappers"),
         ("trainers/single-env.md", "The old gym API"),
         ("trainers/own-adapter.md", "Learn the port before the clients start"),
-        ("running/checkpoints.md", "With any other trainer"),
+        ("running/checkpoints.md", "Saving and loading the envs"),
     ],
 )
 def test_a_later_example_runs(desk, page, heading):

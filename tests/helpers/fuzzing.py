@@ -137,7 +137,8 @@ def _replying(dialect, request, message):
     if type(reply) is Columns and reply.seq == request.seq:
         size = dialect.size
         shape = size, m.length_of(request)
-        batch = assemble(layout, {Seat(None, size, None): reply}, shape, None)
+        seat = Seat(SimpleNamespace(is_stale=False), size, None)
+        batch = assemble(layout, {seat: reply}, shape, None)
         batch_infos(raw_infos(batch), size, batch.finals)
         assert all(isinstance(info, dict) for info in batch.infos.values())
         if reply.digests:

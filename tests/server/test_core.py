@@ -10,6 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from stepwire._errors import BridgeError, ProtocolError
 from stepwire._wire import messages as m
 from stepwire._wire.columns import idle_columns
+from stepwire.server._client_info import ClientInfo
 from stepwire.server._recovery.policy import Policy, Raise
 from stepwire.server._state import (
     PHASES,
@@ -23,6 +24,10 @@ from stepwire.server._state import (
 from tests.helpers.support import ROOT
 
 HERE, AWAY, LOST = Presence
+
+
+def client(name):
+    return ClientInfo(name, SimpleNamespace(features=()), observations=None)
 
 
 class AskAgain(Policy):
@@ -51,7 +56,7 @@ class Chaos(RuleBasedStateMachine):
     def join(self, size, first_slot):
         before = {seat: (seat.start, seat.client, seat.presence) for seat in self.core.seats}
         try:
-            seat = self.core.join(SimpleNamespace(features=()), size, first_slot)
+            seat = self.core.join(client("any"), size, first_slot)
         except NoRoom:
             assert {s: (s.start, s.client, s.presence) for s in self.core.seats} == before
             return
@@ -129,8 +134,8 @@ def test_no_step_is_returned_that_some_slot_did_not_send():
 
 def test_a_client_that_named_no_slot_makes_way_for_one_that_did():
     core = Core(4, Raise(), 0)
-    loose = core.join("loose", 2, None)
-    pinned = core.join("pinned", 2, 0)
+    loose = core.join(client("loose"), 2, None)
+    pinned = core.join(client("pinned"), 2, 0)
     assert (list(pinned.slots), list(loose.slots)) == ([0, 1], [2, 3])
 
 

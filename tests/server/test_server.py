@@ -497,12 +497,27 @@ def test_a_bridge_can_do_without_the_log_that_the_environment_names(closing, mon
     closing(BridgeServer(1, port=0, episode_log=False))
 
 
-def test_a_loss_after_an_env_s_error_is_not_replayed(closing):
-    server = closing(BridgeServer(1, launcher=Local(Troubled), on_client_lost="replay"))
-    server.reset()
+def lost_after_an_error(closing, **options):
+    server = closing(BridgeServer(1, launcher=Local(Troubled), on_client_lost="replay", **options))
+    server.reset(0)
     server.call("set", "trouble", ["raise"])
     with pytest.raises(RemoteError):
         server.step(zeros(server))
     kill(pids(server)[0])
+    return server
+
+
+def test_by_default_the_step_in_which_an_env_raised_is_repeated_too(closing):
+    server, env = lost_after_an_error(closing), Troubled()
+    env.reset(seed=0)
+    env.trouble = "raise"
+    with pytest.raises(ZeroDivisionError):
+        env.step(0)
+    assert_same(server.reset().observations[0], env.reset()[0])
+    assert_same(server.step(zeros(server)).observations[0], env.step(0)[0])
+
+
+def test_an_episode_in_which_an_env_raised_is_not_replayed(closing):
+    server = lost_after_an_error(closing, replay_from="episode")
     with pytest.raises(ClientLost, match="an env raised cannot be replayed"):
         server.reset()

@@ -51,6 +51,7 @@ CONSTANTS = (
     *(type(None), int, float, complex, str, bytes, range, enum.Enum, PurePath, types.ModuleType),
     *(np.generic, np.dtype, torch.device, torch.dtype),
 )
+CODE = type, types.FunctionType, types.ModuleType
 _BUNDLES = tuple, frozenset, types.MethodType, types.BuiltinMethodType, functools.partial
 _TOOLS = (
     *(logging.Logger, logging.Handler, tqdm, ProgressBarCallback, _pickles.CSV_WRITER),
@@ -84,8 +85,17 @@ def _is_users(module: str | None) -> bool:
     return not {"site-packages", "dist-packages"} & set(PurePath(file).parts)
 
 
+def _is_users_module(value: object) -> bool:
+    if type(value) is not types.ModuleType:
+        return False
+    is_python = str(vars(value).get("__file__")).endswith(".py") or "__path__" in vars(value)
+    return is_python and _is_users(value.__name__)
+
+
 def kind_of(value: Any) -> Kind:
     cls = type(value)
+    if _is_users_module(value):
+        return Kind.OPEN
     if isinstance(value, CONSTANTS):
         return Kind.CONSTANT
     if isinstance(value, _BUNDLES):
@@ -144,6 +154,8 @@ def members(value: Any) -> Members:
         return _of_function(value)
     if isinstance(value, type):
         return _of_class(value)
+    if isinstance(value, types.ModuleType):
+        return _of_module(value)
     found: Members = {("attribute", name): each for name, each in _attributes(value).items()}
     if isinstance(value, dict):
         found.update({("item", key): each for key, each in value.items()})
@@ -188,17 +200,20 @@ def _of_function(function: types.FunctionType) -> Members:
     for name, each in vars(function).items():
         found["link" if name.startswith("__") else "attribute", name] = each
     if _is_users(function.__globals__.get("__name__")):
-        for name in _global_names(function.__code__):
+        for name in _names(function.__code__, "_GLOBAL"):
             if name in function.__globals__:
                 found["global", name] = function.__globals__[name]
+        for name in _names(function.__code__, "IMPORT_NAME"):
+            found["link", f"import {name}"] = sys.modules.get(name)
     return found
 
 
 @functools.cache
-def _global_names(code: types.CodeType) -> list[str]:
-    names = [each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")]
+def _names(code: types.CodeType, ending: str) -> list[str]:
+    """The operands of the instructions with that ending, also in inner functions."""
+    names = [each.argval for each in dis.get_instructions(code) if each.opname.endswith(ending)]
     inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    return names + [name for each in inner for name in _global_names(each)]
+    return names + [name for each in inner for name in _names(each, ending)]
 
 
 def global_variables(value: Any) -> list[tuple[str, str]]:
@@ -229,6 +244,18 @@ def _of_class(cls: type) -> Members:
             found["link", name] = function
         elif not (name.startswith(("__", "_abc_")) or hasattr(type(each), "__get__")):
             found["attribute", name] = each
+    return found
+
+
+def _of_module(module: types.ModuleType) -> Members:
+    found: Members = {}
+    for name, each in vars(module).items():
+        if name.startswith("__"):
+            continue
+        if not isinstance(each, CODE):
+            found["attribute", name] = each
+        elif isinstance(each, types.ModuleType) or _is_users(each.__module__):
+            found["link", name] = each
     return found
 
 

@@ -59,7 +59,7 @@ def _walk(roots: Iterable[Any], stops: Container[int]) -> Iterator[_Found]:
         seen[id(value)], kind = value, _anatomy.kind_of(value)
         members = _anatomy.members(value) if kind in _WITH_MEMBERS else {}
         yield _Found(value, kind, path, members, through_code)
-        is_code = through_code or isinstance(value, (type, types.FunctionType))
+        is_code = through_code or isinstance(value, _anatomy.CODE)
         for keys, inner in _anatomy.held(members):
             # Attributes go first, so that an object which is one counts as one.
             (queue.append if is_code else queue.appendleft)((inner, _path(path, keys), is_code))
@@ -81,6 +81,8 @@ def _links(members: Members) -> dict[Hashable, int]:
 
 def _label(value: Any) -> tuple[Any, ...]:
     """Its module, and then what two objects must have in common to be paired."""
+    if isinstance(value, types.ModuleType):
+        return value.__name__, "", "code"
     if isinstance(value, (type, types.FunctionType)):
         return value.__module__, value.__qualname__, "code"
     cls = type(value)
