@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from stepwire import BridgeServer
-from stepwire._log.writer import EpisodeLog
+from stepwire._records.log_writer import EpisodeLog
 from tests.helpers import ordeals
 from tests.helpers.faults import assert_flat, footprint, joins_and_leaves
 from tests.helpers.support import LINKS, address, pids

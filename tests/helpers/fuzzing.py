@@ -27,13 +27,13 @@ from stepwire._links.websocket import _ServerSide
 from stepwire._wire import digests, frames
 from stepwire._wire import messages as m
 from stepwire._wire.actions import pack_actions
-from stepwire._wire.columnar import ColumnarDialect
-from stepwire._wire.columns import Columns
-from stepwire._wire.native import NativeDialect
 from stepwire._wire.values import Codec
 from stepwire.gym._infos import batch_infos
 from stepwire.server._batch import raw_infos
 from stepwire.server._clients import Clients
+from stepwire.server._dialects.client_batch import Columns
+from stepwire.server._dialects.native import NativeDialect
+from stepwire.server._dialects.native_frames import ColumnarDialect
 from stepwire.server._joining.admission import Admission
 from stepwire.server._joining.handshake import PendingConnections
 from stepwire.server._notices import Notices

@@ -17,10 +17,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepwire import BridgeError, BridgeServer
-from stepwire._log.order import OrderFiles
-from stepwire._log.position import LogPosition
-from stepwire._log.reader import read_log
-from stepwire._log.writer import EpisodeLog
+from stepwire._records.log_reader import read_log
+from stepwire._records.log_writer import EpisodeLog
+from stepwire._records.order import OrderFiles
+from stepwire._records.position import LogPosition
 from tests.helpers.support import log_rows
 from tests.helpers.threads import Threads
 from tests.log.test_log_file import CONTINUABLE, EPISODES, HEADER, SAMPLE, posix

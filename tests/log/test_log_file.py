@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepwire._errors import BridgeError
-from stepwire._log import reader
-from stepwire._log.reader import read_log
-from stepwire._log.writer import EpisodeLog
+from stepwire._records import log_reader
+from stepwire._records.log_reader import read_log
+from stepwire._records.log_writer import EpisodeLog
 
 HEADER = "step,slot,episode,return,length\n"
 SAMPLE = HEADER + "200,0,1,-1234.500000,200\n200,1,1,0.250000,200\n1400,0,2,7.000000,1200\n"
@@ -37,7 +37,7 @@ def spawn(path):
     def start(code):
         prelude = (
             "import os, sys\nfrom stepwire._errors import BridgeError\n"
-            "from stepwire._log.writer import EpisodeLog\nlog = EpisodeLog(sys.argv[1])\n"
+            "from stepwire._records.log_writer import EpisodeLog\nlog = EpisodeLog(sys.argv[1])\n"
         )
         command = [sys.executable, "-u", "-c", prelude + textwrap.dedent(code), path]
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
@@ -339,7 +339,7 @@ def test_it_does_not_matter_where_the_reader_s_blocks_end(path, monkeypatch):
     noted = SAMPLE.replace("\n", ',"a\nnote"\n').replace('"a\nnote"', "note", 1)
     samples = [text.encode() for text in (noted, *CONTINUABLE.values())]
     for size in range(48, 80):
-        monkeypatch.setattr(reader, "_BLOCK", size)
+        monkeypatch.setattr(log_reader, "_BLOCK", size)
         for data in samples + [data for data, _ in READ_ONLY.values()]:
             path.write_bytes(data)
             assert sorted(read_log(path).episodes) == EPISODES

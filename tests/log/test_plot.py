@@ -11,7 +11,7 @@ import pytest
 
 from stepwire._cli import plot
 from stepwire._errors import BridgeError
-from stepwire._log.writer import EpisodeLog
+from stepwire._records.log_writer import EpisodeLog
 
 
 def make_log(path, returns):

@@ -9,8 +9,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from stepwire._errors import BridgeError, ProtocolError
 from stepwire._wire import messages as m
-from stepwire._wire.columns import idle_columns
 from stepwire.server._client_info import ClientInfo
+from stepwire.server._dialects.client_batch import idle_columns
 from stepwire.server._recovery.policy import Policy, Raise
 from stepwire.server._state import (
     PHASES,

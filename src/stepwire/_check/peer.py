@@ -8,17 +8,18 @@ from typing import Any, cast
 from stepwire._check.verdicts import Fault
 from stepwire._errors import BridgeError, ProtocolError
 from stepwire._links.base import Link
-from stepwire._wire import frames, plugrl
+from stepwire._wire import frames
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer, decode
-from stepwire._wire.columns import Reply
-from stepwire._wire.dialect import Dialect
 from stepwire._wire.features import Feature
 from stepwire._wire.layout import Layout
-from stepwire._wire.native import NativeDialect
 from stepwire._wording import printable
 from stepwire.server._client_info import ClientInfo
 from stepwire.server._connection import dismiss
+from stepwire.server._dialects import plugrl
+from stepwire.server._dialects.base import Dialect
+from stepwire.server._dialects.client_batch import Reply
+from stepwire.server._dialects.native import NativeDialect
 from stepwire.server._joining.introductions import TokenExchange, read_infer, read_join, welcome
 from stepwire.server._joining.spaces import RunSpaces
 from stepwire.server._options import Options

@@ -16,10 +16,10 @@ from stepwire._errors import Diverged
 from stepwire._wire import digests, sub_steps, values
 from stepwire._wire import messages as m
 from stepwire._wire.actions import pack_actions
-from stepwire._wire.columns import Columns
 from stepwire._wire.features import Feature
 from stepwire._wording import printable
 from stepwire.server._batch import Batch
+from stepwire.server._dialects.client_batch import Columns
 from stepwire.server._state import PendingStep, Seat
 from stepwire.server._stepping.assembly import assemble
 from stepwire.server._stepping.sub_steps import gather

@@ -8,8 +8,8 @@ from statistics import fmean
 
 from stepwire._cli import arguments, plot
 from stepwire._errors import BridgeError
-from stepwire._log.reader import read_log
 from stepwire._presets import PENDULUM_PPO
+from stepwire._records.log_reader import read_log
 from stepwire.launch import Local
 
 _NUM_ENVS = 16

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepwire._errors import BridgeError
-from stepwire._log.reader import read_log
+from stepwire._records.log_reader import read_log
 from stepwire._wording import printable
 
 if TYPE_CHECKING:

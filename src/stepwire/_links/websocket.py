@@ -31,7 +31,7 @@ from stepwire._links.base import SILENT_PERIODS, End, Link, LinkSettings, Receiv
 from stepwire._links.poller import Poller
 from stepwire._links.stream import Acceptor, Stream
 from stepwire._wire.arrays import Buffer
-from stepwire._wire.dialect import SERVER_ERROR
+from stepwire._wire.messages import SERVER_ERROR
 from stepwire._wording import printable
 
 _MAX_HANDSHAKE = 32 << 10

@@ -1,1 +1,1 @@
-"""Messages, arrays and spaces: the native and PlugRL dialects. No I/O."""
+"""What both sides know of the native protocol: messages, frames, spaces and values. No I/O."""

@@ -13,6 +13,8 @@ from stepwire._wire.arrays import Buffer, decode
 
 VERSION = 1
 SUBPROTOCOL = "stepwire.v1"
+# The reason with which a link is closed when the run has failed. A WebSocket has a code for it.
+SERVER_ERROR = "stepwire-server-error"
 
 # What one env does in a step.
 SKIP, STEP, RESET = 0, 1, 2

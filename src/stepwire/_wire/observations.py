@@ -8,13 +8,27 @@ import numpy as np
 
 from stepwire._errors import ProtocolError, Topic
 from stepwire._wire.arrays import Buffer, raw_bytes, size_topic
-from stepwire._wire.columns import ValueColumn
 from stepwire._wire.layout import Layout
 from stepwire._wire.messages import Compressed
 from stepwire._wire.values import Codec
 
 # Below this size a copy into the message is cheaper than a buffer of its own.
 INLINE_BYTES = 16 << 10
+
+
+class ValueColumn:
+    """The observations of a leaf that is no array. It hands out each env's value only once.
+
+    The trainer may change what it is given, so whoever reads them later gets fresh ones.
+    """
+
+    def __init__(self, packed: list[Any], codec: Codec) -> None:
+        self.packed, self._codec = packed, codec
+        self._unread: list[Any] | None = codec.unpack_each(packed)
+
+    def read(self) -> list[Any]:
+        unread, self._unread = self._unread, None
+        return self._codec.unpack_each(self.packed) if unread is None else unread
 
 
 def pack_observations(columns: Sequence[Any], compress: bool) -> tuple[list[Any], list[Buffer]]:

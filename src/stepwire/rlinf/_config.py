@@ -17,11 +17,11 @@ from gymnasium import spaces
 from stepwire._errors import AddressInUse, OptionError
 from stepwire._links.address import Address
 from stepwire._numbers import check_number
-from stepwire._wire.plugrl_data import TEXT
 from stepwire.launch import Local
 from stepwire.rlinf._ignored_keys import warn_of_ignored_keys
 from stepwire.rlinf._observations import PARTS
 from stepwire.server._adapters import Options
+from stepwire.server._dialects.plugrl_data import TEXT
 
 log = logging.getLogger("stepwire")
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from stepwire._links.address import Address
-from stepwire._wire.plugrl_data import IfSent
 from stepwire.rlinf._actions import action_bounds, as_array
 from stepwire.rlinf._config import Config
 from stepwire.rlinf._env import ChunkResult, Infos, RLinfEnv
 from stepwire.server import BridgeServer
 from stepwire.server._adapters import interruptible_step
+from stepwire.server._dialects.plugrl_data import IfSent
 
 
 class _PlugRLConfig(Config):

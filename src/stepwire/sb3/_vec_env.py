@@ -22,7 +22,6 @@ from stable_baselines3.common.vec_env.base_vec_env import (
 from stepwire._errors import BridgeError
 from stepwire._wire.layout import Layout
 from stepwire._wire.messages import class_name
-from stepwire._wire.plugrl import PlugRLDialect
 from stepwire._wire.resets import ResetCall
 from stepwire.sb3._actions import batch_actions
 from stepwire.server import Batch, BridgeServer
@@ -36,6 +35,7 @@ from stepwire.server._adapters import (
     is_verifying,
     open_server,
 )
+from stepwire.server._dialects.plugrl import PlugRLDialect
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -10,7 +10,7 @@ import msgspec
 from stepwire import _compat
 from stepwire._errors import AddressInUse, BridgeError
 from stepwire._launcher import Launcher
-from stepwire._log.position import LogPosition
+from stepwire._records.position import LogPosition
 from stepwire._wire.agents import Agents
 from stepwire._wire.features import Feature
 from stepwire.launch import Local

@@ -14,8 +14,8 @@ import numpy as np
 from gymnasium import Space
 
 from stepwire._errors import BridgeError, RemoteError
-from stepwire._log.order import OrderFiles
-from stepwire._log.writer import EpisodeLog
+from stepwire._records.log_writer import EpisodeLog
+from stepwire._records.order import OrderFiles
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
 from stepwire._wire.layout import Layout

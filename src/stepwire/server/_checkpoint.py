@@ -9,8 +9,8 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from stepwire._errors import BridgeError
-from stepwire._log.order_reader import OrderPosition
-from stepwire._log.position import LogPosition
+from stepwire._records.order_reader import OrderPosition
+from stepwire._records.position import LogPosition
 from stepwire._wire import messages as m
 from stepwire._wire.agents import Agents
 from stepwire._wire.layout import Layout

@@ -5,9 +5,9 @@ from typing import Any
 
 from stepwire._wire import messages as m
 from stepwire._wire.agents import Agents
-from stepwire._wire.dialect import Dialect
 from stepwire._wire.layout import Layout
 from stepwire._wire.values import PLAIN, Codec
+from stepwire.server._dialects.base import Dialect
 
 
 @dataclass(eq=False)

@@ -10,8 +10,8 @@ from stepwire._links.base import Link
 from stepwire._processes import lookup
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer
-from stepwire._wire.dialect import Dialect, Dismissal
 from stepwire._wording import printable
+from stepwire.server._dialects.base import Dialect, Dismissal
 from stepwire.server._state import Core, Seat
 
 

@@ -1,8 +1,8 @@
 """Steps of some seats while others are in flight, and batches of whichever answer first."""
 
 from stepwire._errors import BridgeError
-from stepwire._log.order import OrderFiles
 from stepwire._numbers import check_number
+from stepwire._records.order import OrderFiles
 from stepwire._wire import messages as m
 from stepwire._wording import name_slots
 from stepwire.server._batch import Batch

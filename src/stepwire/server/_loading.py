@@ -8,10 +8,10 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from stepwire._errors import BridgeError
+from stepwire._records.entries import Entry, ScriptedRequest
 from stepwire._wire import messages as m
 from stepwire._wire.features import Feature
 from stepwire.server._checkpoint import Saved, SavedSeat
-from stepwire.server._recovery.entries import Entry, ScriptedRequest
 from stepwire.server._recovery.journal import Journal
 from stepwire.server._recovery.policy import for_replacement
 from stepwire.server._recovery.regrouping import regrouped

@@ -15,9 +15,9 @@ from gymnasium.error import ResetNeeded
 from stepwire._errors import BridgeError, ProtocolError, StepError
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
-from stepwire._wire.columns import Columns, Reply
 from stepwire._wording import name_slots
 from stepwire.server._client_info import ClientInfo
+from stepwire.server._dialects.client_batch import Columns, Reply
 
 Error = TypeVar("Error", bound=StepError)
 

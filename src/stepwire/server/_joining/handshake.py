@@ -9,13 +9,14 @@ from typing import Any
 
 from stepwire._errors import IncompatibleClient, ProtocolError, TooLarge
 from stepwire._links.base import Link
-from stepwire._wire import auth, plugrl
+from stepwire._wire import auth
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer
-from stepwire._wire.dialect import Dialect
-from stepwire._wire.native import NativeDialect
 from stepwire._wording import printable
 from stepwire.server._connection import dismiss
+from stepwire.server._dialects import plugrl
+from stepwire.server._dialects.base import Dialect
+from stepwire.server._dialects.native import NativeDialect
 from stepwire.server._joining.admission import Admission
 from stepwire.server._joining.introductions import TokenExchange
 from stepwire.server._joining.resyncs import Resyncs

@@ -11,14 +11,14 @@ from stepwire._wire import auth, space_sizes
 from stepwire._wire import messages as m
 from stepwire._wire.agents import Agents, Spaces
 from stepwire._wire.arrays import Buffer, decode
-from stepwire._wire.columnar import ColumnarDialect
 from stepwire._wire.features import Feature
 from stepwire._wire.layout import Layout
-from stepwire._wire.native import NativeDialect
-from stepwire._wire.plugrl import PlugRLDialect
 from stepwire._wire.values import Codec
 from stepwire._wording import printable
 from stepwire.server._client_info import ClientInfo
+from stepwire.server._dialects.native import NativeDialect
+from stepwire.server._dialects.native_frames import ColumnarDialect
+from stepwire.server._dialects.plugrl import PlugRLDialect
 from stepwire.server._joining.spaces import RunSpaces
 from stepwire.server._options import Options
 

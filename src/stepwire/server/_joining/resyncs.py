@@ -1,7 +1,7 @@
 """Ends the loop of a client that is told to start again, and makes the same mistake each time."""
 
 from stepwire._errors import ProtocolError
-from stepwire._wire.plugrl import StaleStart, UnfitObservation
+from stepwire.server._dialects.plugrl import StaleStart, UnfitObservation
 
 _TRIES = 4
 _FORGET_AFTER = 10.0

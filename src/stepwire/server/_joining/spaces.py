@@ -11,10 +11,10 @@ from stepwire._wire import messages as m
 from stepwire._wire.agents import Agents
 from stepwire._wire.arrays import decode
 from stepwire._wire.layout import Layout
-from stepwire._wire.plugrl_data import Selection
 from stepwire._wire.values import Codec
 from stepwire._wording import printable
 from stepwire.server._client_info import ClientInfo
+from stepwire.server._dialects.plugrl_data import Selection
 from stepwire.server._options import Options
 
 # A space that cannot fit is still built if it is this small, so that the refusal can show it.

@@ -6,10 +6,12 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
+from stepwire._records.entries import Entry, ScriptedRequest, only, part, with_states
 from stepwire._wire import messages as m
 from stepwire._wording import name_slots, printable
-from stepwire.server._recovery.entries import Entry, ScriptedRequest, only, part, with_states
+from stepwire.server._dialects.client_batch import Columns, Reply
 
 _ENTRY_BYTES = 512  # the Python objects around a request
 _replace = msgspec.structs.replace
@@ -199,3 +201,22 @@ class Journal:
             slots = name_slots([self.slots[env] for env in sorted(self._forgotten)])
             return f"The episodes in {slots} are too long for max_replay_bytes."
         return ""
+
+
+def entries_of(request: Any, reply: Reply, step: int, size: int) -> list[Entry]:
+    """A request that failed part-way is two: what was carried out, and what failed."""
+    if isinstance(reply, Columns):
+        if not reply.generators:
+            return [Entry(step, request, reply.digests)]
+        fingerprints = reply.fingerprints or []
+        return [Entry(step, request, reply.digests, reply.generators, fingerprints=fingerprints)]
+    whole = Entry(step, request, generators=reply.generators or [])
+    if isinstance(reply, m.Returned):
+        return [replace(whole, replaceable=request.op in m.SETS and not reply.ran_setter)]
+    envs, done = whole.envs(size), reply.carried_out
+    if done is None and reply.env in envs:
+        done = envs.index(reply.env)
+    if done is None:
+        return [replace(whole, fails=True)]
+    parts = (range(min(done, len(envs))), False), (range(len(envs))[done : done + 1], True)
+    return [replace(part(whole, list(at), size), fails=fails) for at, fails in parts if at]

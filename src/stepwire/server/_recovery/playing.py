@@ -6,22 +6,22 @@ from typing import Any, TypeAlias
 import msgspec
 
 from stepwire._errors import ClientLost, RemoteError
-from stepwire._wire import digests, sub_steps
-from stepwire._wire import messages as m
-from stepwire._wire.columns import Columns, Reply
-from stepwire._wire.env_errors import make_error
-from stepwire._wire.features import Feature
-from stepwire._wording import printable
-from stepwire.server._recovery.block_file import Block
-from stepwire.server._recovery.entries import (
+from stepwire._records.block_file import Block
+from stepwire._records.entries import (
     Entry,
     ScriptedRequest,
-    entries_of,
     expected_records,
     with_states,
 )
+from stepwire._records.stretches import Stretch
+from stepwire._wire import digests, sub_steps
+from stepwire._wire import messages as m
+from stepwire._wire.env_errors import make_error
+from stepwire._wire.features import Feature
+from stepwire._wording import printable
+from stepwire.server._dialects.client_batch import Columns, Reply
+from stepwire.server._recovery.journal import entries_of
 from stepwire.server._recovery.regrouping import Placed, joined, narrowed, rows
-from stepwire.server._recovery.stretches import Stretch
 from stepwire.server._state import Seat
 
 # It yields requests, is sent the answers, and returns how many resets and steps it has compared.

@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 import msgspec
 
 from stepwire._wire import messages as m
-from stepwire._wire.columns import Reply
 from stepwire._wire.features import Feature
+from stepwire.server._dialects.client_batch import Reply
 from stepwire.server._recovery.restoring import Restorer
 from stepwire.server._state import Recovery, Seat
 

@@ -7,12 +7,12 @@ from typing import Literal
 
 import msgspec
 
+from stepwire._records.entries import Entry
+from stepwire._records.history import History, Logbooks
 from stepwire._wire import messages as m
-from stepwire._wire.columns import Reply
 from stepwire._wording import name_slots, printable
-from stepwire.server._recovery.entries import Entry, entries_of
-from stepwire.server._recovery.history import History, Logbooks
-from stepwire.server._recovery.journal import Journal
+from stepwire.server._dialects.client_batch import Reply
+from stepwire.server._recovery.journal import Journal, entries_of
 from stepwire.server._state import Seat
 
 log = logging.getLogger("stepwire")

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from stepwire._records.entries import Entry, part
 from stepwire._wire import messages as m
-from stepwire.server._recovery.entries import Entry, part
 
 _replace = msgspec.structs.replace
 _BYTES_BY_ENV = ("ops", "reset_if")

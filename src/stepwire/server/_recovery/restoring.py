@@ -11,11 +11,11 @@ from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from stepwire._errors import BridgeError, ClientLost, Diverged
+from stepwire._records.entries import Entry, ScriptedRequest
 from stepwire._wire import messages as m
-from stepwire._wire.columns import Reply
 from stepwire._wire.features import Feature
 from stepwire._wording import name_slots, printable
-from stepwire.server._recovery.entries import Entry, ScriptedRequest
+from stepwire.server._dialects.client_batch import Reply
 from stepwire.server._recovery.playing import (
     Mismatch,
     Playing,

@@ -10,8 +10,8 @@ from stepwire._errors import ClientLost
 from stepwire._wire import digests
 from stepwire._wire import messages as m
 from stepwire._wire.agents import ALIVE
-from stepwire._wire.columns import Columns, Reply, idle_columns
 from stepwire._wire.features import Feature
+from stepwire.server._dialects.client_batch import Columns, Reply, idle_columns
 from stepwire.server._recovery.playing import remote_error
 from stepwire.server._recovery.policy import Policy, for_replacement
 from stepwire.server._recovery.restoring import REPLACING, Restorer

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from stepwire._wire.arrays import Array
-from stepwire._wire.columns import Columns, ValueColumn
 from stepwire._wire.layout import Layout
+from stepwire._wire.observations import ValueColumn
 from stepwire.server._batch import Batch, InfoColumns
+from stepwire.server._dialects.client_batch import Columns
 from stepwire.server._state import Seat
 from stepwire.server._stepping.buffers import BatchBuffers
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Sequence
 import msgspec
 import numpy as np
 
-from stepwire._log.position import LogPosition
-from stepwire._log.writer import EpisodeLog
+from stepwire._records.log_writer import EpisodeLog
+from stepwire._records.position import LogPosition
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
 from stepwire.server._batch import Episode

@@ -11,10 +11,10 @@ from stepwire._links.region import Region
 from stepwire._wire import digests
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
-from stepwire._wire.columns import Columns, idle_columns
 from stepwire._wire.layout import Layout
 from stepwire._wording import name_slots
 from stepwire.server._batch import Batch, Episode
+from stepwire.server._dialects.client_batch import Columns, idle_columns
 from stepwire.server._notices import Notices
 from stepwire.server._recovery.playing import remote_error
 from stepwire.server._state import PendingStep, Seat

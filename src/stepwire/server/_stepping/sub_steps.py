@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from stepwire._wire.arrays import Array
-from stepwire._wire.columns import Columns
 from stepwire._wire.layout import Layout
 from stepwire._wire.sub_steps import success_in
 from stepwire.server._batch import Batch, Infos, SubSteps
+from stepwire.server._dialects.client_batch import Columns
 from stepwire.server._state import PendingStep, Seat
 
 

@@ -10,10 +10,10 @@ from xxhash import xxh3_64_intdigest
 from stepwire._errors import Diverged
 from stepwire._wire import digests
 from stepwire._wire.arrays import Array
-from stepwire._wire.columns import Columns
 from stepwire._wire.layout import Layout
 from stepwire._wire.sub_steps import FINAL_OR_EARLIER
 from stepwire.server._batch import Batch, SubSteps
+from stepwire.server._dialects.client_batch import Columns
 from stepwire.server._state import PendingStep, Seat
 
 Outcomes = tuple[Array | None, Array | None, Array | None]

@@ -6,8 +6,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from stepwire._errors import BridgeError
-from stepwire._log.order_reader import Clients, OrderPosition, OrderReader
-from stepwire._log.order_writer import OrderWriter
+from stepwire._records.order_reader import Clients, OrderPosition, OrderReader
+from stepwire._records.order_writer import OrderWriter
 from stepwire._wording import printable
 
 PathOrNone = str | os.PathLike[str] | None

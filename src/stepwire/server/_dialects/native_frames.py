@@ -14,10 +14,10 @@ from stepwire._errors import ProtocolError, Topic
 from stepwire._wire import frames, space_sizes
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer, decode
-from stepwire._wire.columns import Columns, InfoRows, Reply
 from stepwire._wire.layout import Layout
-from stepwire._wire.native import NativeDialect
 from stepwire._wire.shapes import MAX_SHAPES, Node, Shape, shape_of
+from stepwire.server._dialects.client_batch import Columns, InfoRows, Reply
+from stepwire.server._dialects.native import NativeDialect
 
 _CUT_SHORT = "its frame is shorter than its columns and rows"
 

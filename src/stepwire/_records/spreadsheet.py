@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepwire._log.format import COLUMNS, HEADER, Table, Unreadable
+from stepwire._records.log_format import COLUMNS, HEADER, Table, Unreadable
 from stepwire._wording import printable
 
 NOT_A_LOG = (

@@ -6,7 +6,6 @@ import msgspec
 
 from stepwire._wire import digests
 from stepwire._wire import messages as m
-from stepwire._wire.columns import Columns, Reply
 
 _replace = msgspec.structs.replace
 
@@ -29,25 +28,6 @@ class Entry(msgspec.Struct, omit_defaults=True):
             return self.request.envs
         ops = self.request.ops
         return [env for env in range(size) if ops is None or ops[env] != m.SKIP]
-
-
-def entries_of(request: Any, reply: Reply, step: int, size: int) -> list[Entry]:
-    """A request that failed part-way is two: what was carried out, and what failed."""
-    if isinstance(reply, Columns):
-        if not reply.generators:
-            return [Entry(step, request, reply.digests)]
-        fingerprints = reply.fingerprints or []
-        return [Entry(step, request, reply.digests, reply.generators, fingerprints=fingerprints)]
-    whole = Entry(step, request, generators=reply.generators or [])
-    if isinstance(reply, m.Returned):
-        return [_replace(whole, replaceable=request.op in m.SETS and not reply.ran_setter)]
-    envs, done = whole.envs(size), reply.carried_out
-    if done is None and reply.env in envs:
-        done = envs.index(reply.env)
-    if done is None:
-        return [_replace(whole, fails=True)]
-    parts = (range(min(done, len(envs))), False), (range(len(envs))[done : done + 1], True)
-    return [_replace(part(whole, list(at), size), fails=fails) for at, fails in parts if at]
 
 
 def part(entry: Entry, positions: list[int], size: int) -> Entry:

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stepwire._errors import BridgeError
-from stepwire._log import lock
-from stepwire._log.order_reader import HEADER, Clients, OrderPosition, OrderReader
-from stepwire._log.undone import Piece, Undone, read_pieces
+from stepwire._records import lock
+from stepwire._records.order_reader import HEADER, Clients, OrderPosition, OrderReader
+from stepwire._records.undone import Piece, Undone, read_pieces
 from stepwire._wording import printable
 
 logger = logging.getLogger("stepwire")

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 import msgspec
 
+from stepwire._records.block_file import Block, BlockFile, packed
+from stepwire._records.entries import Entry
+from stepwire._records.stretches import OpenStretch
 from stepwire._wire import messages as m
-from stepwire.server._recovery.block_file import Block, BlockFile, packed
-from stepwire.server._recovery.entries import Entry
-from stepwire.server._recovery.stretches import OpenStretch
 
 _MOST_ITEMS, _MOST_BYTES = 256, 4 << 20  # of a block that is still in memory
 _read_pieces = msgspec.msgpack.Decoder(list[tuple[int, bytes]]).decode

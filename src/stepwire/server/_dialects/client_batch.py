@@ -9,23 +9,9 @@ import numpy as np
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array, Buffer, raw_bytes
 from stepwire._wire.layout import Layout
+from stepwire._wire.observations import ValueColumn
 from stepwire._wire.shapes import Shape
 from stepwire._wire.values import PLAIN, Codec
-
-
-class ValueColumn:
-    """The observations of a leaf that is no array. It hands out each env's value only once.
-
-    The trainer may change what it is given, so whoever reads them later gets fresh ones.
-    """
-
-    def __init__(self, packed: list[Any], codec: Codec) -> None:
-        self.packed, self._codec = packed, codec
-        self._unread: list[Any] | None = codec.unpack_each(packed)
-
-    def read(self) -> list[Any]:
-        unread, self._unread = self._unread, None
-        return self._codec.unpack_each(self.packed) if unread is None else unread
 
 
 class InfoRows(NamedTuple):

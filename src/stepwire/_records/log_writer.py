@@ -11,11 +11,11 @@ from functools import partial
 from pathlib import Path
 
 from stepwire._errors import BridgeError
-from stepwire._log import lock
-from stepwire._log.format import HEADER, ROW, parse_rows
-from stepwire._log.position import LogPosition, Route, Tally, find_route, highest_episodes
-from stepwire._log.reader import LogFile
-from stepwire._log.undone import Undone
+from stepwire._records import lock
+from stepwire._records.log_format import HEADER, ROW, parse_rows
+from stepwire._records.log_reader import LogFile
+from stepwire._records.position import LogPosition, Route, Tally, find_route, highest_episodes
+from stepwire._records.undone import Undone
 from stepwire._wording import printable
 
 logger = logging.getLogger("stepwire")

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from stepwire._errors import BridgeError
-from stepwire._log.format import Table, parse_rows
-from stepwire._log.reader import Block, LogFile
-from stepwire._log.undone import Piece, Undone
+from stepwire._records.log_format import Table, parse_rows
+from stepwire._records.log_reader import Block, LogFile
+from stepwire._records.undone import Piece, Undone
 from stepwire._wording import printable
 
 # It ends the first row that a load adds to the rows of earlier loads. A CSV reader sees no change.

@@ -6,13 +6,11 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer
-from stepwire._wire.columns import Columns, Reply
 from stepwire._wire.layout import Layout
+from stepwire.server._dialects.client_batch import Columns, Reply
 
 # "failed" is "done" for a run that ended in an error.
 Dismissal: TypeAlias = m.StopCode | Literal["failed"]
-# The reason with which a link is closed to say so. A WebSocket has a close code for it.
-SERVER_ERROR = "stepwire-server-error"
 
 
 class Dialect(ABC):

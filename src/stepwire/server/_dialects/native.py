@@ -9,12 +9,12 @@ from stepwire._wire import digests, space_sizes, sub_steps, turns
 from stepwire._wire import messages as m
 from stepwire._wire.agents import ORDER
 from stepwire._wire.arrays import Buffer, decode, size_topic
-from stepwire._wire.columns import Columns, Reply, idle_columns
-from stepwire._wire.dialect import Dialect, Dismissal
 from stepwire._wire.features import MODES, Feature
 from stepwire._wire.layout import Layout
 from stepwire._wire.observations import unpack_observations
 from stepwire._wire.values import Codec
+from stepwire.server._dialects.base import Dialect, Dismissal
+from stepwire.server._dialects.client_batch import Columns, Reply, idle_columns
 
 
 class NativeDialect(Dialect):

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from stepwire._errors import BridgeError
-from stepwire._log import spreadsheet
-from stepwire._log.format import HEADER, ROW, LoggedEpisode, Table, Unreadable, parse_rows
+from stepwire._records import spreadsheet
+from stepwire._records.log_format import HEADER, ROW, LoggedEpisode, Table, Unreadable, parse_rows
 from stepwire._wording import printable
 
 _BLOCK = 1 << 17  # characters that are read at a time

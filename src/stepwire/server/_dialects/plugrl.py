@@ -17,11 +17,13 @@ from stepwire._version import __version__
 from stepwire._wire import messages as m
 from stepwire._wire.actions import unpack_actions
 from stepwire._wire.arrays import Array, Buffer, decode
-from stepwire._wire.columns import Columns, idle_columns, observation_columns
-from stepwire._wire.dialect import SERVER_ERROR, Dialect, Dismissal
 from stepwire._wire.features import Feature
 from stepwire._wire.layout import Layout
-from stepwire._wire.plugrl_data import (
+from stepwire._wire.values import PLAIN
+from stepwire._wording import printable
+from stepwire.server._dialects.base import Dialect, Dismissal
+from stepwire.server._dialects.client_batch import Columns, idle_columns, observation_columns
+from stepwire.server._dialects.plugrl_data import (
     Observation,
     Selection,
     can_fill,
@@ -31,12 +33,10 @@ from stepwire._wire.plugrl_data import (
     unpack_array,
     unpack_vector,
 )
-from stepwire._wire.values import PLAIN
-from stepwire._wording import printable
 
 STOP = "plugrl-server-stop"
 RESYNC = "plugrl-server-resync"
-_CLOSING_REASONS = {"resync": RESYNC, "wait": RESYNC, "failed": SERVER_ERROR}
+_CLOSING_REASONS = {"resync": RESYNC, "wait": RESYNC, "failed": m.SERVER_ERROR}
 
 
 class StaleStart(ProtocolError):

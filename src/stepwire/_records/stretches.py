@@ -8,10 +8,10 @@ import msgspec
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from stepwire._records.entries import Entry
 from stepwire._wire import digests
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
-from stepwire.server._recovery.entries import Entry
 
 _replace = msgspec.structs.replace
 _MARKED = ("observation", "reward", "terminated or truncated flag")

@@ -1,0 +1,1 @@
+"""What a run writes to disk: the episode log, order files, and the history of its envs."""
