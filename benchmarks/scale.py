@@ -40,7 +40,7 @@ def growth() -> None:
 
 
 def changing_keys() -> None:
-    """An env whose info keys never repeat fills the table of shapes, and must then stay flat."""
+    """An env whose info keys never repeat fills the table of schemas, and must then stay flat."""
     contender, rows = c.bridge(partial(NewKeys, "17 floats"), "shm", 2), []
     for turn in range(1, 5):
         started = time.perf_counter()

@@ -118,7 +118,7 @@ def test_a_32_bit_client_gives_the_in_process_trajectory(closing, link, side):
     assert_same(trajectory(ours, 40), trajectory(local(side=side), 40))
 
 
-def test_infos_arrive_after_the_shapes_have_run_out(probes):
+def test_infos_arrive_after_the_schemas_have_run_out(probes):
     seen = trajectory(local(), 450)
     assert len({key for each in seen if len(each) == 5 for key in each[4] if key[0] == "k"}) > 600
     assert_same(trajectory(same_step(probes("serve", "shm")), 450), seen)

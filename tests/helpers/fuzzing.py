@@ -17,7 +17,7 @@ from gymnasium.envs.registration import EnvSpec
 from websockets.frames import Frame, Opcode
 
 from stepwire._client.serving import worker
-from stepwire._client.serving.agents import AgentEnvs
+from stepwire._client.serving.agent_envs import AgentEnvs
 from stepwire._client.serving.envs import EnvList
 from stepwire._client.session import introduction
 from stepwire._errors import ProtocolError
@@ -31,9 +31,9 @@ from stepwire._wire.values import Codec
 from stepwire.gym._infos import batch_infos
 from stepwire.server._batch import raw_infos
 from stepwire.server._clients import Clients
-from stepwire.server._dialects.client_batch import Columns
+from stepwire.server._dialects.client_batch import ClientBatch
 from stepwire.server._dialects.native import NativeDialect
-from stepwire.server._dialects.native_frames import ColumnarDialect
+from stepwire.server._dialects.native_frames import FramesDialect
 from stepwire.server._joining.admission import Admission
 from stepwire.server._joining.handshake import PendingConnections
 from stepwire.server._notices import Notices
@@ -62,7 +62,7 @@ VALUES = {
     "rare": [np.random.default_rng(0), np.random.Generator(np.random.Philox(0)), BOX],
     "spec": EnvSpec("A-v0"),
 }
-HELLO = m.frame(m.Hello([1], bytes(16)))
+HELLO = m.pack_message(m.Hello([1], bytes(16)))
 UPGRADE = (
     b"GET / HTTP/1.1\r\nHost: a\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
     b"Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\nSec-WebSocket-Version: 13\r\n"
@@ -99,7 +99,7 @@ def _joining(message, before=(HELLO,), size=2):
     clients.check_timers(1e12)
     for connection in clients.connections.values():
         connection.has_ended()
-    m.frame(m.Status(pending.status()))
+    m.pack_message(m.Status(pending.status()))
 
 
 def _websocket(before, data):
@@ -134,7 +134,7 @@ def _replying(dialect, request, message):
         reply = copy.copy(dialect).decode([message], request)
     except ProtocolError:
         return
-    if type(reply) is Columns and reply.seq == request.seq:
+    if type(reply) is ClientBatch and reply.seq == request.seq:
         size = dialect.size
         shape = size, m.length_of(request)
         seat = Seat(SimpleNamespace(is_stale=False), size, None)
@@ -152,7 +152,7 @@ def _from_server(request_frames, message):
         if message[:4] == frames.MARK:
             request_frames.read(message)
         else:
-            m.unframe(m.FROM_SERVER, [message])
+            m.unpack_message(m.FROM_SERVER, [message])
 
 
 def _frames(*frames):
@@ -167,7 +167,7 @@ def _conversation(envs, features):
         {"codec": Codec(), "digested": envs.digested},
     )
     if "columns" in features:
-        dialect = ColumnarDialect(2, *layouts, **checks)
+        dialect = FramesDialect(2, *layouts, **checks)
     else:
         dialect = NativeDialect(2, envs.observations, **checks)
     one, two = np.zeros((2, 2), np.float32), np.zeros((2, 2, 2), np.float32)
@@ -188,13 +188,13 @@ def _conversation(envs, features):
 def _agent_cases():
     """Joins with `agents`, and replies with `agent_ends` and `others`, the last one a failure."""
     for make in (Shuffled, unlike):
-        yield partial(_joining, size=3), m.frame(introduction(AgentEnvs([make()]), 0))
+        yield partial(_joining, size=3), m.pack_message(introduction(AgentEnvs([make()]), 0))
     for features in (["agents"], ["agents", "columns"]):
         envs = AgentEnvs([Shuffled(), Shuffled(raises_at=2)])
         envs.prepare(features, 64)
         checks = {"codec": Codec(), "features": frozenset(features), "slots_per_env": 3}
         if "columns" in features:
-            dialect = ColumnarDialect(6, envs.observations, envs.actions, **checks)
+            dialect = FramesDialect(6, envs.observations, envs.actions, **checks)
         else:
             dialect = NativeDialect(6, envs.observations, **checks)
         actions = pack_actions(envs.actions, [np.zeros(6, int)], slice(6), False, Codec())
@@ -209,14 +209,14 @@ def _agent_cases():
 
 
 def native_cases():
-    cases = [(partial(_joining, before=()), HELLO), (_joining, m.frame(m.Watch()))]
+    cases = [(partial(_joining, before=()), HELLO), (_joining, m.pack_message(m.Watch()))]
     image = spaces.Box(0, 0, (8192,), np.uint8)
     for space, features in ((BOX, []), (NESTED, ["digest", "replay"]), (image, ["lz4"])):
         envs = EnvList([Sampler(space, BOX, ends) for ends in (0, 1)])
         for env in envs.envs:
             env.values = VALUES
         cases += [*_conversation(envs, features), *_conversation(envs, [*features, "columns"])]
-        join = m.frame(introduction(envs, 0))
+        join = m.pack_message(introduction(envs, 0))
         cases.append((_joining, join))
     for size in (3, LARGE):  # replies with no info or flag
         cases += _conversation(

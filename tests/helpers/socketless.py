@@ -8,7 +8,7 @@ from stepwire._client.session import introduction
 from stepwire._wire import messages as m
 from stepwire._wire.frames import MARK, RequestFrames
 from stepwire.server._joining.introductions import read_join
-from stepwire.server._joining.spaces import RunSpaces
+from stepwire.server._joining.run_spaces import RunSpaces
 from stepwire.server._notices import Notices
 from stepwire.server._options import Options
 from stepwire.server._policies import choose_policy
@@ -53,7 +53,7 @@ class SocketlessServer:
         envs = self._envs[first] = EnvList([make() for make in self._makers[first]])
         granted = ["digest", "replay", *self.choose([["columns"], []])]
         envs.prepare(granted, 64)
-        join = m.unframe(m.FROM_STRANGER, [m.frame(introduction(envs, first))])
+        join = m.unpack_message(m.FROM_STRANGER, [m.pack_message(introduction(envs, first))])
         client = read_join(join, "a client", self.options, RunSpaces(self.options), granted)
         return self.core.join(client, envs.size, first)
 
@@ -81,7 +81,7 @@ class SocketlessServer:
         if message[:4] == MARK:
             request = RequestFrames(envs.size, envs.observations, envs.actions).read(message)
         else:
-            request = m.unframe(m.FROM_SERVER, [message])
+            request = m.unpack_message(m.FROM_SERVER, [message])
         try:
             reply, buffers = worker.run(envs, request, None, 1 << 20)
         except Crash:

@@ -402,7 +402,7 @@ def test_the_check_finds_whatever_was_not_carried(write, change):
     write(
         stubborn=f"""
         import os
-        from stepwire.launch._trainer_state.restoring import Restorer
+        from stepwire.launch._trainer_state.matching import Restorer
         from tests.helpers.envs import Counter
         if os.getpid() != {os.getpid()}:
             Restorer.restore = lambda *_: None

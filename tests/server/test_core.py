@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from stepwire._errors import BridgeError, ProtocolError
 from stepwire._wire import messages as m
 from stepwire.server._client_info import ClientInfo
-from stepwire.server._dialects.client_batch import idle_columns
+from stepwire.server._dialects.client_batch import idle_batch
 from stepwire.server._recovery.policy import Policy, Raise
 from stepwire.server._state import (
     PHASES,
@@ -80,7 +80,7 @@ class Chaos(RuleBasedStateMachine):
     @rule(index=st.integers(0, 3), off_by=st.sampled_from([0, 0, 0, 0, 0, -1, 1]))
     def speak(self, index, off_by):
         if seat := self.pick(index, HERE):
-            reply = idle_columns(seat.seq + off_by, 0, [])
+            reply = idle_batch(seat.seq + off_by, 0, [])
             if seat in self.asked and reply.seq == self.asked[seat].seq:
                 assert not self.core.answer(seat, reply)
                 del self.asked[seat]

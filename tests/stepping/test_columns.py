@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from stepwire import BridgeServer, RemoteError
 from stepwire._wire.layout import Layout
-from stepwire._wire.shapes import MAX_SHAPES, Part
+from stepwire._wire.schemas import MAX_SCHEMAS, Part
 from stepwire.gym import BridgeVectorEnv
 from stepwire.sb3 import BridgeVecEnv
 from tests.helpers.envs import Counter, Sampler, Troubled
@@ -143,7 +143,7 @@ def test_infos_whose_shape_is_always_new_arrive_and_fill_no_more_than_the_table(
     server.reset()
     for step in range(1, 301):
         assert_same(server.step([[0]]).infos, {0: tell(step)})
-    assert 300 - MAX_SHAPES <= each_client(server, "sent_as_values")[0] < 50
+    assert 300 - MAX_SCHEMAS <= each_client(server, "sent_as_values")[0] < 50
 
 
 @pytest.mark.parametrize(

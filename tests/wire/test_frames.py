@@ -75,7 +75,7 @@ WRONG = {
     "are due for envs": frame(flags=b"\1\0"),
     "they are due": frame(final=(1, 0), rows=bytes(4), shapes=[ARRAY]),
     "final observation has shape": frame(flags=b"\1\0", final=(1, 0), rows=ROW, shapes=[INT]),
-    "named shape 2": frame(info=2, rows=ROW, shapes=[INFO]),
+    "named schema 2": frame(info=2, rows=ROW, shapes=[INFO]),
     "must be a map": frame(info=1, rows=ROW, shapes=[INT]),
     "both as a row and": frame(info=1, rows=ROW, shapes=[INFO], infos=[{"a": 1}]),
     "its columns and rows": frame(info=1, shapes=[holding({**ARRAY, "shape": [1 << 28]})]),
@@ -85,7 +85,7 @@ WRONG = {
     "not allowed": frame(shapes=[{**ARRAY, "dtype": "|O"}]),
     "cannot hold <U1": frame(shapes=[{**ARRAY, "dtype": "<U1"}]),
     "a distinct key": frame(shapes=[{"type": "dict", "keys": ["a", "a"], "items": [INT, INT]}]),
-    "more than 255 shapes": frame(shapes=[INT] * 256),
+    "more than 255 schemas": frame(shapes=[INT] * 256),
     "more than 256 parts": frame(shapes=[holding(*[INT] * 256)]),
     "max_depth": frame(shapes=[nested(65)]),
 }

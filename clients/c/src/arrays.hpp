@@ -33,7 +33,7 @@ struct ArrayType {
     ArrayType(Dtype dtype, int ndim, const int* shape);
 
     std::size_t bytes() const { return count * dtype.size; }
-    // With `tag` "type" it is the array's shape in a frame, and with "$" the start of its value.
+    // With `tag` "type" it is the array's schema in a frame, and with "$" the start of its value.
     Json describe(const char* tag) const;
     Json value(const std::uint8_t* data) const;
 

@@ -40,7 +40,7 @@ Json Info::Entry::value() const {
     }
 }
 
-Json Info::Entry::shape() const {
+Json Info::Entry::schema() const {
     if (kind == Kind::Array) return type.describe("type");
     return {{"type", kind == Kind::Bool ? "bool" : kind == Kind::Int ? "int" : "float"}};
 }
@@ -51,8 +51,8 @@ Json Info::value() const {
     return dict_value(std::move(map));
 }
 
-std::uint8_t Info::shape_in(ShapeTable& shapes) const {
-    if (empty() || size_ >= kMostShapeParts) return 0;
+std::uint8_t Info::schema_in(SchemaTable& schemas) const {
+    if (empty() || size_ >= kMostSchemaParts) return 0;
     std::string signature;
     for (std::size_t at = 0; at < size_; ++at) {
         const auto& [key, kind, type, data] = entries_[at];
@@ -62,10 +62,10 @@ std::uint8_t Info::shape_in(ShapeTable& shapes) const {
         for (const int size : type.shape) signature += std::to_string(size) + ',';
         signature += ';';
     }
-    return shapes.number(signature, [&] {
+    return schemas.number(signature, [&] {
         Json map = Json::object();
-        for (std::size_t at = 0; at < size_; ++at) map[entries_[at].key] = entries_[at].shape();
-        return dict_shape(map);
+        for (std::size_t at = 0; at < size_; ++at) map[entries_[at].key] = entries_[at].schema();
+        return dict_schema(map);
     });
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "arrays.hpp"
-#include "shapes.hpp"
+#include "schemas.hpp"
 
 namespace stepwire {
 
@@ -21,7 +21,7 @@ public:
 
     Json value() const;
     // Its number in the table, or 0 if it is empty or must travel as a value.
-    std::uint8_t shape_in(ShapeTable& shapes) const;
+    std::uint8_t schema_in(SchemaTable& schemas) const;
     void append_row(Bytes& to) const;
 
 private:
@@ -34,7 +34,7 @@ private:
         Bytes data;
 
         Json value() const;
-        Json shape() const;
+        Json schema() const;
     };
 
     void set(const char* key, Kind kind, const ArrayType& type, const void* data, std::size_t size);

@@ -21,7 +21,7 @@ void ReplyWriter::write(Bytes& reply, double seconds, Link* link) {
              std::to_string(welcome_.max_message_bytes) +
              ". Raise the server's max_message_bytes, or give each client fewer envs"}));
     } else if (!is_call) {
-        shapes_.unannounced = nullptr;
+        schemas_.unannounced = nullptr;
     }
 }
 
@@ -41,20 +41,20 @@ bool ReplyWriter::place_observations(Link* link) const {
 
 void ReplyWriter::write_frame(Bytes& reply, double seconds, bool placed) {
     const std::size_t size = envs_.size();
-    Bytes shapes(3 * size);
+    Bytes schemas(3 * size);
     for (const Env& env : envs_) {
-        shapes[env.index] = env.info.shape_in(shapes_);
+        schemas[env.index] = env.info.schema_in(schemas_);
         if (!env.has_final) continue;
-        const auto final = shapes_.number("", [&] { return settings_.observations.shape(); });
-        const auto final_info = final ? env.final_info.shape_in(shapes_) : std::uint8_t(0);
+        const auto final = schemas_.number("", [&] { return settings_.observations.schema(); });
+        const auto final_info = final ? env.final_info.schema_in(schemas_) : std::uint8_t(0);
         if (!final_info && !env.final_info.empty()) continue;  // both travel as values
-        shapes[size + env.index] = final;
-        shapes[2 * size + env.index] = final_info;
+        schemas[size + env.index] = final;
+        schemas[2 * size + env.index] = final_info;
     }
     Json extras;
     Bytes packed_extras;
-    if (!shapes_.unannounced.is_null()) extras["shapes"] = shapes_.unannounced;
-    add_values(extras, shapes);
+    if (!schemas_.unannounced.is_null()) extras["shapes"] = schemas_.unannounced;
+    add_values(extras, schemas);
     if (!extras.is_null()) append_msgpack(packed_extras, extras);
 
     reply.assign(4, 0);
@@ -65,14 +65,14 @@ void ReplyWriter::write_frame(Bytes& reply, double seconds, bool placed) {
     append_outcomes<double>(reply, &Outcome::reward);
     append_outcomes<std::uint8_t>(reply, &Outcome::terminated);
     append_outcomes<std::uint8_t>(reply, &Outcome::truncated);
-    append(reply, shapes);
+    append(reply, schemas);
     if (welcome_.digest) append_digests(reply);
     append(reply, packed_extras);
     for (const Env& env : envs_)
-        if (shapes[env.index]) env.info.append_row(reply);
+        if (schemas[env.index]) env.info.append_row(reply);
     for (const Env& env : envs_) {
-        if (shapes[size + env.index]) append(reply, env.final_observation);
-        if (shapes[2 * size + env.index]) env.final_info.append_row(reply);
+        if (schemas[size + env.index]) append(reply, env.final_observation);
+        if (schemas[2 * size + env.index]) env.final_info.append_row(reply);
     }
     if (placed || scheduler_.request().quiet) return;
     for (std::size_t leaf = 0; leaf < envs_[0].observation.size(); ++leaf)
@@ -106,13 +106,13 @@ Json ReplyWriter::failure(const Failure& what) const {
     return message;
 }
 
-void ReplyWriter::add_values(Json& message, const Bytes& shapes) const {
+void ReplyWriter::add_values(Json& message, const Bytes& schemas) const {
     for (const Env& env : envs_) {
-        if (!env.info.empty() && !shapes[env.index]) {
+        if (!env.info.empty() && !schemas[env.index]) {
             if (!message.contains("infos")) message["infos"] = Json::array_t(envs_.size());
             message["infos"][env.index] = env.info.value();
         }
-        if (env.has_final && !shapes[envs_.size() + env.index])
+        if (env.has_final && !schemas[envs_.size() + env.index])
             message["finals"].push_back(
                 {{"env", env.index},
                  {"observation", settings_.observations.value(env.final_observation.data())},

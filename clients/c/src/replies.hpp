@@ -6,7 +6,7 @@
 
 namespace stepwire {
 
-// It lasts for one run, and owns the shapes that were announced in it.
+// It lasts for one run, and owns the schemas that were announced in it.
 class ReplyWriter {
 public:
     ReplyWriter(const Settings& settings, const Welcome& welcome, const Scheduler& scheduler)
@@ -21,8 +21,8 @@ private:
     Json result(double seconds, bool placed) const;
     Json failure(const Failure& what) const;
 
-    // `shapes` has the frame's three numbers for each env. What has a 0 is added as a value.
-    void add_values(Json& message, const Bytes& shapes) const;
+    // `schemas` has the frame's three numbers for each env. What has a 0 is added as a value.
+    void add_values(Json& message, const Bytes& schemas) const;
     void add_outcomes(Json& message) const;
     template <class Number, class Member>
     void append_outcomes(Bytes& to, Member Outcome::* member) const;
@@ -33,7 +33,7 @@ private:
     const Welcome welcome_;
     const Scheduler& scheduler_;
     const std::vector<Env>& envs_;
-    ShapeTable shapes_;
+    SchemaTable schemas_;
 };
 
 }  // namespace stepwire

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "shapes.hpp"
+#include "schemas.hpp"
 #include "values.hpp"
 
 namespace stepwire {
@@ -117,13 +117,13 @@ Json Space::describe() const {
     return fold(tree_, [](const Leaf& leaf) { return leaf.description; }, of_dict);
 }
 
-Json Space::shape() const {
+Json Space::schema() const {
     std::size_t parts = leaves_.size();
     const auto of_leaf = [](const Leaf& leaf) {
         return leaf.is_discrete() ? Json{{"type", "int"}} : leaf.type.describe("type");
     };
-    const Json shape = fold(tree_, of_leaf, [&](Json map) { return ++parts, dict_shape(map); });
-    return parts <= kMostShapeParts ? shape : Json();
+    const Json schema = fold(tree_, of_leaf, [&](Json map) { return ++parts, dict_schema(map); });
+    return parts <= kMostSchemaParts ? schema : Json();
 }
 
 Json Space::value(const std::uint8_t* row) const {

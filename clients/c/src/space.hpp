@@ -34,8 +34,8 @@ public:
     std::string name_of(const Leaf& leaf) const;
 
     Json describe() const;
-    // The shape of a row in a frame, or nil if it has too many parts for that.
-    Json shape() const;
+    // The schema of a row in a frame, or nil if it has too many parts for that.
+    Json schema() const;
     Json value(const std::uint8_t* row) const;
 
 private:

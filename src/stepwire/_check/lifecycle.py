@@ -118,7 +118,7 @@ def _serves(peer: Peer) -> bool:
     """Whether it answers a reset at all, rightly or wrongly."""
     peer.send(m.Reset())
     try:
-        return type(m.unframe(m.FROM_CLIENT, peer.next("an answer"))) is not m.Leave
+        return type(m.unpack_message(m.FROM_CLIENT, peer.next("an answer"))) is not m.Leave
     except ProtocolError:
         return True
     except Fault:

@@ -15,14 +15,14 @@ from stepwire._wire.features import Feature
 from stepwire._wire.layout import Layout
 from stepwire._wording import printable
 from stepwire.server._client_info import ClientInfo
-from stepwire.server._connection import dismiss
 from stepwire.server._dialects import plugrl
 from stepwire.server._dialects.base import Dialect
 from stepwire.server._dialects.client_batch import Reply
 from stepwire.server._dialects.native import NativeDialect
 from stepwire.server._joining.introductions import TokenExchange, read_infer, read_join, welcome
-from stepwire.server._joining.spaces import RunSpaces
+from stepwire.server._joining.run_spaces import RunSpaces
 from stepwire.server._options import Options
+from stepwire.server._seat_connection import dismiss
 
 _RANDOM_BYTES = 16
 _MOST_UNREAD = 8
@@ -105,7 +105,7 @@ class Peer:
             self._infer = self.next("an `infer`")[0]
             return
         hello = self._expect(m.Hello)
-        self.link.send(m.frame(self.exchange.challenge(hello)))
+        self.link.send(m.pack_message(self.exchange.challenge(hello)))
         self.join = self._expect(m.Join)
         for name, given in (("nonce", hello.nonce), ("id", self.join.id)):
             if len(given) != _RANDOM_BYTES:
@@ -114,7 +114,7 @@ class Peer:
 
     def _expect(self, kind: type[m.Message]) -> Any:
         due = f"a `{kind.__name__.lower()}`"
-        message = m.unframe(m.FROM_STRANGER, self.next(due))
+        message = m.unpack_message(m.FROM_STRANGER, self.next(due))
         if type(message) is not kind:
             raise Fault(f"it sent a `{type(message).__name__.lower()}` while {due} was due")
         return message
@@ -139,7 +139,7 @@ class Peer:
         self.observations, self.actions = client.observations, actions
 
     def resume(self, earlier: "Peer") -> None:
-        """Go on where a connection that was cut left off, with the shapes that it announced."""
+        """Go on where a connection that was cut left off, with the schemas that it announced."""
         self.seq, self.dialect, self.client = earlier.seq, earlier.dialect, earlier.client
 
     def send(self, request: m.Request) -> Reply | None:
@@ -149,8 +149,8 @@ class Peer:
         if not isinstance(message, bytes):
             return message
         if self.unknown_key:
-            header = {**m.unframe(m.ANYTHING, [message]), "from_a_later_version": [1]}
-            message, self.unknown_key = m.frame(cast(m.Message, header)), False
+            header = {**m.unpack_message(m.ANYTHING, [message]), "from_a_later_version": [1]}
+            message, self.unknown_key = m.pack_message(cast(m.Message, header)), False
         self.link.post(message)
         return None
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from stepwire._check.context import CheckContext
-from stepwire._check.features import FEW, NO_SUCH
+from stepwire._check.feature_rules import FEW, NO_SUCH
 from stepwire._check.rollout import Rollout
 from stepwire._check.verdicts import Fault, NotChecked
 from stepwire._wire import messages as m
@@ -20,18 +20,18 @@ def replay(context: CheckContext) -> None:
         raise NotChecked("digest and seeding must work first")
     rollout = context.rollout(Feature.DIGEST, Feature.REPLAY)
 
-    def generators(reset: list[int]) -> list[Any]:
-        reported = dict(rollout.result.generators or ())
+    def saved_states(reset: list[int]) -> list[Any]:
+        reported = dict(rollout.result.saved_states or ())
         if sorted(reported) != reset:
             raise Fault(f"it reset envs {reset}, and sent `generators` for {sorted(reported)}")
         return [reported.get(env) for env in rollout.envs]
 
     if rollout.mode == "same_step":
         for _ in range(context.steps):
-            generators(sorted(rollout.step().finals))
+            saved_states(sorted(rollout.step().finals))
     rollout.reset()
-    states = generators(list(rollout.envs))
-    script: list[tuple[m.Advance, bytes]] = [(m.Reset(generators=states), rollout.result.digests)]
+    states = saved_states(list(rollout.envs))
+    script: list[tuple[m.Advance, bytes]] = [(m.Reset(saved_states=states), rollout.result.digests)]
     for _ in range(FEW):
         if not rollout.over:
             rollout.step()
@@ -58,12 +58,12 @@ def fingerprint(context: CheckContext) -> str:
 
     context.run(rollout, FEW)
     first = after_reset()
-    saved = [state for _, state in rollout.result.generators or ()]
+    saved = [state for _, state in rollout.result.saved_states or ()]
     context.run(rollout, FEW)
-    again = after_reset(generators=saved)
+    again = after_reset(saved_states=saved)
     if first.unseen:
         return f"but it cannot see into its env: {printable(first.unseen, 200)}"
-    if _mark(context, rollout) and after_reset(generators=saved).own == again.own:
+    if _mark(context, rollout) and after_reset(saved_states=saved).own == again.own:
         raise Fault("an env's fingerprint stayed the same after the env had got a new attribute")
     what = differing(first.own | first.shared, again.own | again.shared)
     return what and f"but a replay will take the whole history, since {what} after a restore"

@@ -19,10 +19,10 @@ from stepwire._wire.actions import pack_actions
 from stepwire._wire.features import Feature
 from stepwire._wording import printable
 from stepwire.server._batch import Batch
-from stepwire.server._dialects.client_batch import Columns
+from stepwire.server._dialects.client_batch import ClientBatch
 from stepwire.server._state import PendingStep, Seat
 from stepwire.server._stepping.assembly import assemble
-from stepwire.server._stepping.sub_steps import gather
+from stepwire.server._stepping.chunk_parts import gather
 from stepwire.server._stepping.verify import Verifier
 
 # Past a signed 32-bit int, as half of the seeds that SB3 draws are.
@@ -59,7 +59,7 @@ class Rollout:
         self.over: set[int] = set()  # ended, and not yet reset
         self.retype: dict[np.dtype[Any], str] = {}  # other dtypes to send actions in
         self.request: m.Advance
-        self.result: Columns
+        self.result: ClientBatch
         own = [each.actions for each in agents.spaces] if agents else [peer.actions]
         self._spaces = [copy.deepcopy(layout.space) for layout in own]
         for seed, space in enumerate(self._spaces):
@@ -132,12 +132,12 @@ class Rollout:
     def _pack(self, columns: Sequence[Any]) -> list[Any]:
         return pack_actions(self.peer.actions, columns, slice(None), False, values.PLAIN)
 
-    def ask(self, request: m.Advance) -> Columns:
+    def ask(self, request: m.Advance) -> ClientBatch:
         reply = self.peer.ask(request)
         if isinstance(reply, m.Failure):
             kind = type(request).__name__.lower()
             raise Fault(f"it answered a `{kind}` with a failure: {printable(reply.message)}")
-        assert isinstance(reply, Columns)
+        assert isinstance(reply, ClientBatch)
         self.request, self.result = request, reply
         return reply
 
@@ -193,7 +193,7 @@ class Rollout:
         if op == m.SKIP and env in batch.infos:
             raise Fault(f"env {env} was not to be touched, yet it has an info")
 
-    def _verify(self, pending: PendingStep, batch: Batch, replies: dict[Seat, Columns]) -> None:
+    def _verify(self, pending: PendingStep, batch: Batch, replies: dict[Seat, ClientBatch]) -> None:
         verifier = Verifier(self.peer.observations, self.peer.actions)
         verifier.note_actions(pending)
         try:

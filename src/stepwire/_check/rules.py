@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-from stepwire._check import agents, features, lifecycle, recovery, steps
+from stepwire._check import agent_rules, feature_rules, lifecycle, recovery, steps
 from stepwire._check.context import CheckContext
 from stepwire._check.verdicts import (
     FAULTS,
@@ -20,22 +20,22 @@ from stepwire._wire.features import Feature
 Rule: TypeAlias = Callable[[CheckContext], str | None]
 
 _FEATURES: dict[str, Rule] = {
-    Feature.COLUMNS: features.columns,  # first, since a server that can use it always does
-    Feature.RESET_MASK: features.reset_mask,
-    Feature.DISABLED: features.disabled,
-    Feature.NEXT_STEP: features.next_step,
-    Feature.NO_AUTORESET: features.no_autoreset,
-    Feature.MASK: features.mask,
-    Feature.CHUNK: features.chunk,
-    Feature.CALL: features.call,
-    Feature.ANY_DTYPE: features.any_dtype,
-    Feature.LZ4: features.lz4,
-    Feature.DIGEST: features.digest,
-    Feature.SUB_STEPS: features.sub_steps,
+    Feature.COLUMNS: feature_rules.columns,  # first, since a server that can use it always does
+    Feature.RESET_MASK: feature_rules.reset_mask,
+    Feature.DISABLED: feature_rules.disabled,
+    Feature.NEXT_STEP: feature_rules.next_step,
+    Feature.NO_AUTORESET: feature_rules.no_autoreset,
+    Feature.MASK: feature_rules.mask,
+    Feature.CHUNK: feature_rules.chunk,
+    Feature.CALL: feature_rules.call,
+    Feature.ANY_DTYPE: feature_rules.any_dtype,
+    Feature.LZ4: feature_rules.lz4,
+    Feature.DIGEST: feature_rules.digest,
+    Feature.SUB_STEPS: feature_rules.sub_steps,
     Feature.REPLAY: recovery.replay,
     Feature.FINGERPRINT: recovery.fingerprint,
     Feature.REBUILD: recovery.rebuild,
-    Feature.RESUME: features.resume,
+    Feature.RESUME: feature_rules.resume,
 }
 
 
@@ -57,12 +57,12 @@ def run_rules(context: CheckContext) -> Iterator[Verdict]:
             for name, rule in _FEATURES.items()
         }
         if Feature.AGENTS in context.features:
-            rules["agents"] = agents.agents
+            rules["agents"] = agent_rules.agents
         if Feature.RESUME not in context.features:
             rules["lost link"] = lifecycle.lost_link
         rules["refusal"] = lifecycle.refusal
     else:
-        rules["chunk"] = features.summed_chunk
+        rules["chunk"] = feature_rules.summed_chunk
     rules["token"] = lifecycle.token
     for name, rule in rules.items():
         yield _try(context, name, rule)

@@ -14,12 +14,12 @@ from stepwire._check.harness import Harness
 from stepwire._check.peer import RunSettings
 from stepwire._check.rules import run_rules
 from stepwire._check.verdicts import Status, Verdict
-from stepwire._cli import arguments
+from stepwire._cli import common_flags
 from stepwire._errors import BridgeError
 from stepwire._links.address import Address
 from stepwire._wire import auth
 from stepwire._wording import printable
-from stepwire.server._joining.spaces import RunSpaces
+from stepwire.server._joining.run_spaces import RunSpaces
 from stepwire.server._options import Options
 
 _MOST_ACTIONS = 1 << 20
@@ -42,14 +42,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--timeout",
-        type=arguments.number(0.1, 86400),
+        type=common_flags.number(0.1, 86400),
         default=30,
         metavar="S",
         help="how long the client may take to start, answer or exit (default: %(default)g)",
     )
     add(
         "--steps",
-        type=arguments.number(1, 1_000_000, whole=True),
+        type=common_flags.number(1, 1_000_000, whole=True),
         default=2000,
         metavar="N",
         help="the most steps to wait for episodes to end (default: %(default)s)",
@@ -67,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _local_address(text: str) -> Address:
-    address = Address.parse(arguments.address(text))
+    address = Address.parse(common_flags.address(text))
     with contextlib.suppress(OSError):
         if address.scheme != "wss" and address.is_local:
             return address

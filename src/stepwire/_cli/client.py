@@ -8,7 +8,7 @@ import sys
 import traceback
 from typing import Any
 
-from stepwire._cli import arguments
+from stepwire._cli import common_flags
 from stepwire._client.run import run_client
 from stepwire._errors import BridgeError
 from stepwire._links import address
@@ -17,25 +17,25 @@ from stepwire._processes.sigterm import unwind_on_sigterm
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, seconds = parser.add_argument, arguments.number(0)
+    add, seconds = parser.add_argument, common_flags.number(0)
     add("env", metavar="ENV", help="a Gymnasium id, module:EnvId or module:factory")
     add(
         "--num-envs",
-        type=arguments.number(1, whole=True),
+        type=common_flags.number(1, whole=True),
         default=os.environ.get("STEPWIRE_NUM_ENVS") or None,
         metavar="N",
         help="envs to serve (default: STEPWIRE_NUM_ENVS, else 1, or all of a VectorEnv)",
     )
     add(
         "--connect",
-        type=arguments.address,
-        default=arguments.default_address(),
+        type=common_flags.address,
+        default=common_flags.default_address(),
         metavar="ADDRESS",
         help=f"where the trainer listens (default: STEPWIRE_CONNECT, else {address.DEFAULT})",
     )
     add(
         "--first-slot",
-        type=arguments.number(0, whole=True),
+        type=common_flags.number(0, whole=True),
         default=os.environ.get("STEPWIRE_FIRST_SLOT") or None,
         metavar="SLOT",
         help="its first env's place in the batch (default: STEPWIRE_FIRST_SLOT, else by joining)",
@@ -52,13 +52,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--keepalive",
-        type=arguments.number(*KEEPALIVE_RANGE),
+        type=common_flags.number(*KEEPALIVE_RANGE),
         default=KEEPALIVE,
         metavar="S",
         help="the time between signs of life (default: %(default)g)",
     )
     add("--traceback", action="store_true", help="show where an env failed to start")
-    arguments.add_trust(parser)
+    common_flags.add_trust(parser)
 
 
 def _json_object(text: str) -> Any:

@@ -6,7 +6,7 @@ import itertools
 from pathlib import Path
 from statistics import fmean
 
-from stepwire._cli import arguments, plot
+from stepwire._cli import common_flags, plot
 from stepwire._errors import BridgeError
 from stepwire._presets import PENDULUM_PPO
 from stepwire._records.log_reader import read_log
@@ -19,7 +19,7 @@ _ROLLOUT = _NUM_ENVS * PENDULUM_PPO["n_steps"]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--steps",
-        type=arguments.number(1, whole=True),
+        type=common_flags.number(1, whole=True),
         default=102_400,
         metavar="N",
         help=f"env steps, rounded up to rollouts of {_ROLLOUT} (default: %(default)s)",

@@ -8,8 +8,8 @@ import sys
 import time
 from typing import Any
 
-from stepwire._cli import arguments
-from stepwire._client.connection import Connection
+from stepwire._cli import common_flags
+from stepwire._client.trainer_connection import TrainerConnection
 from stepwire._errors import BridgeError
 from stepwire._wire import messages as m
 from stepwire._wording import name_slots, printable
@@ -22,19 +22,19 @@ _STRAGGLES = 1.5  # times the others' median
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    default = arguments.default_address()
-    add("address", nargs="?", type=arguments.address, default=default, metavar="ADDRESS")
+    default = common_flags.default_address()
+    add("address", nargs="?", type=common_flags.address, default=default, metavar="ADDRESS")
     add("--json", action="store_true", help="print the figures once, as JSON")
     add("--once", action="store_true", help="print the table once, as when output is piped")
-    add("--interval", type=arguments.number(0.1), default=1.0, metavar="S", help="default: 1")
-    arguments.add_trust(parser)
+    add("--interval", type=common_flags.number(0.1), default=1.0, metavar="S", help="default: 1")
+    common_flags.add_trust(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     # It only reads figures, so root may watch any user's run.
     insecure = args.insecure or (hasattr(os, "geteuid") and os.geteuid() == 0)
     try:
-        connection = Connection(
+        connection = TrainerConnection(
             args.address, None, tls_ca=args.tls_ca, curve_key=args.curve_key, insecure=insecure
         )
     except ValueError as error:
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
         connection.close()
 
 
-def _fetch(connection: Connection) -> dict[str, Any] | None:
+def _fetch(connection: TrainerConnection) -> dict[str, Any] | None:
     answer = connection.open(m.Watch)
     connection.hang_up()
     connection.poller.poll(0)

@@ -8,11 +8,11 @@ from typing import Any
 
 from gymnasium.spaces import Space
 
-from stepwire._client.connection import Connection
 from stepwire._client.join_policy import JoinPolicy, ServerGone, gave_up_slots, pause_after
 from stepwire._client.launched import LEFT_OUT, with_defaults
 from stepwire._client.polled_session import PolledSession
 from stepwire._client.serving.asked_envs import AskedEnvs, Request, Rounds, snapshot
+from stepwire._client.trainer_connection import TrainerConnection
 from stepwire._errors import BridgeError
 from stepwire._links.base import KEEPALIVE, RECONNECT_TIMEOUT
 from stepwire._numbers import check_number
@@ -65,7 +65,7 @@ class Client:
         self.num_envs = len(targets)
         self._policy = JoinPolicy(first_slot, stay, connect_timeout, reconnect_timeout)
         self._envs = AskedEnvs(observation_space, action_space, targets, save_state, restore_state)
-        self._connection = Connection(
+        self._connection = TrainerConnection(
             connect, token, keepalive, tls_ca, curve_key, insecure=insecure
         )
         self._serving: tuple[m.Advance, Rounds] | None = None  # the trainer's request
@@ -199,7 +199,7 @@ class Client:
         self.close()
 
 
-def _leave(session: PolledSession, connection: Connection) -> None:
+def _leave(session: PolledSession, connection: TrainerConnection) -> None:
     try:
         session.close("its Client was closed")
     finally:

@@ -3,11 +3,11 @@
 import time
 from typing import Any
 
-from stepwire._client.connection import Connection
 from stepwire._client.join_policy import JoinPolicy
 from stepwire._client.serving import worker
 from stepwire._client.serving.envs import Envs
 from stepwire._client.session import Session
+from stepwire._client.trainer_connection import TrainerConnection
 from stepwire._links.poller import TICK, BackgroundPoller
 from stepwire._wire import messages as m
 
@@ -22,7 +22,7 @@ class PolledSession(Session):
     """
 
     def __init__(
-        self, envs: Envs, connection: Connection, policy: JoinPolicy, pause: float = 0
+        self, envs: Envs, connection: TrainerConnection, policy: JoinPolicy, pause: float = 0
     ) -> None:
         """It first dials after `pause` seconds."""
         super().__init__(envs, connection, policy)

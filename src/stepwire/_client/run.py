@@ -7,14 +7,14 @@ from contextvars import ContextVar
 from typing import Any
 
 from stepwire._client.apis.layers import has_agents
-from stepwire._client.connection import Connection
 from stepwire._client.join_policy import JoinPolicy, ServerGone, gave_up_slots, pause_after
 from stepwire._client.launched import LEFT_OUT, with_defaults
 from stepwire._client.making import EnvSource, Origin
-from stepwire._client.serving.agents import AgentEnvs
+from stepwire._client.serving.agent_envs import AgentEnvs
 from stepwire._client.serving.batched import BatchedEnvs
 from stepwire._client.serving.envs import EnvList, Envs
 from stepwire._client.session import Session
+from stepwire._client.trainer_connection import TrainerConnection
 from stepwire._links.base import KEEPALIVE, RECONNECT_TIMEOUT
 from stepwire._numbers import check_number
 from stepwire._wire.messages import Stop
@@ -48,7 +48,9 @@ def run_client(
     check_number("num_envs", num_envs, 1, whole=True, optional=True)
     policy = JoinPolicy(first_slot, stay, connect_timeout, reconnect_timeout)
     secret = launcher_secret.get()
-    connection = Connection(connect, token, keepalive, tls_ca, curve_key, secret, insecure=insecure)
+    connection = TrainerConnection(
+        connect, token, keepalive, tls_ca, curve_key, secret, insecure=insecure
+    )
     launcher_secret.set(None)  # a client that an env itself runs is no child of that launcher
 
     origin = Origin(env, env_kwargs or {}, first_slot)
@@ -72,7 +74,7 @@ def run_client(
                 open_envs.pop_all()
 
 
-def _serve(new_envs: Callable[[], Envs], connection: Connection, policy: JoinPolicy) -> None:
+def _serve(new_envs: Callable[[], Envs], connection: TrainerConnection, policy: JoinPolicy) -> None:
     envs = new_envs()
     while True:
         session = Session(envs, connection, policy)

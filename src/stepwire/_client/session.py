@@ -11,11 +11,11 @@ from typing import Any
 import msgspec
 
 from stepwire import _compat
-from stepwire._client.connection import Connection
 from stepwire._client.join_policy import JoinPolicy, ServerGone
 from stepwire._client.serving import worker
 from stepwire._client.serving.envs import Envs
-from stepwire._client.serving.replies import Framed
+from stepwire._client.serving.replies import Encoded
+from stepwire._client.trainer_connection import TrainerConnection
 from stepwire._errors import BridgeError
 from stepwire._links.poller import BackgroundPoller
 from stepwire._processes import lookup
@@ -79,7 +79,7 @@ def introduction(envs: Envs, first_slot: int | None, trusted: bool = False) -> m
 class Session:
     """It owns the number of the last request that was run, and that request's reply."""
 
-    def __init__(self, envs: Envs, connection: Connection, policy: JoinPolicy) -> None:
+    def __init__(self, envs: Envs, connection: TrainerConnection, policy: JoinPolicy) -> None:
         self._envs, self._connection = envs, connection
         self._join = introduction(envs, policy.first_slot, bool(connection.secret))
         connection.frames = RequestFrames(envs.size, envs.observations, envs.actions)
@@ -87,7 +87,7 @@ class Session:
         self._lock = threading.Lock()  # held for I/O, and free while the envs run
         self._welcome: m.Welcome | None = None
         self.served = 0  # the number of the last request that was run
-        self._reply: Framed = b"", ()
+        self._reply: Encoded = b"", ()
         self._replied_on: object = None  # the link that the reply went out on
         self._ending: m.Stop | Exception | None = None
         self._down_since: float | None = time.monotonic()
@@ -117,7 +117,7 @@ class Session:
             self._envs.note_use()
         try:
             if leaving and self._connection.link:
-                self._connection.link.send(m.frame(m.Leave(leaving)))
+                self._connection.link.send(m.pack_message(m.Leave(leaving)))
         finally:
             self._connection.hang_up()
 

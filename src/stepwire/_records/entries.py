@@ -16,7 +16,8 @@ class Entry(msgspec.Struct, omit_defaults=True):
     step: int
     request: m.Reset | m.Step | m.Chunk | m.Call
     digests: bytes = b""  # none if the envs' results are not known
-    generators: list[tuple[int, Any]] = []  # by env, its saved state before the reset or call
+    # By env, from before the reset or call.
+    saved_states: list[tuple[int, Any]] = msgspec.field(default_factory=list, name="generators")
     fails: bool = False
     replaceable: bool = False  # a set that only stores a value, so a later one makes it needless
     fingerprints: list[m.Fingerprint] = []  # of the envs that were reset, just afterwards
@@ -39,9 +40,9 @@ def part(entry: Entry, positions: list[int], size: int) -> Entry:
         request = _replace(request, envs=envs, args=args)
     else:
         request = only(request, envs, size)
-    generators = [pair for pair in entry.generators if pair[0] in envs]
+    saved_states = [pair for pair in entry.saved_states if pair[0] in envs]
     fingerprints = [each for each in entry.fingerprints if each.env in envs]
-    return _replace(entry, request=request, generators=generators, fingerprints=fingerprints)
+    return _replace(entry, request=request, saved_states=saved_states, fingerprints=fingerprints)
 
 
 def only(request: Any, envs: list[int], size: int) -> Any:
@@ -56,10 +57,10 @@ def only(request: Any, envs: list[int], size: int) -> Any:
 def with_states(entry: Entry, size: int) -> m.Request:
     """The reset or call, which first restores what the envs had saved before it."""
     request = entry.request
-    if not entry.generators or not isinstance(request, (m.Reset, m.Call)):
+    if not entry.saved_states or not isinstance(request, (m.Reset, m.Call)):
         return request
-    states = dict(enumerate(request.generators or ())) | dict(reversed(entry.generators))
-    return _replace(request, generators=[states.get(env) for env in range(size)])
+    states = dict(enumerate(request.saved_states or ())) | dict(reversed(entry.saved_states))
+    return _replace(request, saved_states=[states.get(env) for env in range(size)])
 
 
 class ScriptedRequest(NamedTuple):

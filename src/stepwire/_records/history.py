@@ -84,16 +84,16 @@ class History(_Blocks):
         self._reset: set[int] = set()  # slots whose env's state follows from what it is asked
 
     def add(self, slots: range, entry: Entry) -> None:
-        self._add(slots, self._with_first_states(slots, entry) if entry.generators else entry)
+        self._add(slots, self._with_first_states(slots, entry) if entry.saved_states else entry)
 
     def _with_first_states(self, slots: range, entry: Entry) -> Entry:
         """Only the saved states up to an env's first reset are kept, and no fingerprint."""
-        firsts = [pair for pair in entry.generators if slots[pair[0]] not in self._reset]
+        firsts = [pair for pair in entry.saved_states if slots[pair[0]] not in self._reset]
         if not isinstance(entry.request, m.Call):
             self._reset.update(slots[env] for env, _ in firsts)
         # Empty ones show what kind of client has saved the states.
         marks = [m.Fingerprint(env) for env, _ in firsts if entry.fingerprints]
-        return msgspec.structs.replace(entry, generators=firsts, fingerprints=marks)
+        return msgspec.structs.replace(entry, saved_states=firsts, fingerprints=marks)
 
     def start_again(self, slots: range) -> None:
         super().start_again(slots)

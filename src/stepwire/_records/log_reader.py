@@ -36,7 +36,7 @@ class _Span(NamedTuple):
     as_written: bool
 
 
-class Block(NamedTuple):
+class Rows(NamedTuple):
     """Some rows of the file."""
 
     table: Table
@@ -99,11 +99,11 @@ class LogFile:
         if self._encoding == "utf-8" and HEADER.startswith(lines[0]):
             self.lacks = HEADER[len(lines[0]) :] + "\n"
             return
-        at, self._layout = spreadsheet.find_header(lines)
+        at, self._header = spreadsheet.find_header(lines)
         self._head = "".join(lines[: at + 1])
         self.newline = "\r\n" if self._head.endswith("\r\n") else "\n"
         self.lacks = "" if self._head.endswith(("\n", "\r")) else self.newline
-        self.foreign = self._layout.foreign()
+        self.foreign = self._header.foreign()
         if not self._encoding.startswith("utf-8"):
             self.foreign = f"it is encoded as {self._encoding.upper()}"
         file.seek(0)
@@ -132,12 +132,12 @@ class LogFile:
     def _choose_mark(self) -> None:
         def rows(skip_written: bool) -> Iterator[spreadsheet.Row]:
             return chain.from_iterable(
-                self._layout.rows(text, span.line)
+                self._header.rows(text, span.line)
                 for span, text in self._texts()
                 if not (skip_written and span.as_written)
             )
 
-        if self._layout.delimiter != "," or not spreadsheet.are_unmarked(rows(skip_written=True)):
+        if self._header.delimiter != "," or not spreadsheet.are_unmarked(rows(skip_written=True)):
             self._mark = spreadsheet.decimal_mark(rows(skip_written=False))
 
     def _judge_last_line(self, last: str, line: int) -> None:
@@ -160,18 +160,18 @@ class LogFile:
             began = steps[(slots == slot) & (steps < step)].max(initial=began)
         return bool(length * 10 <= step - began)
 
-    def _block(self, span: _Span, text: str) -> Block:
+    def _block(self, span: _Span, text: str) -> Rows:
         if span.as_written and self._mark != ",":
-            return Block(parse_rows(text), text, None)
-        rows = list(self._layout.rows(text, span.line))
+            return Rows(parse_rows(text), text, None)
+        rows = list(self._header.rows(text, span.line))
         lines = [number - span.line for number, _ in rows]
-        return Block(spreadsheet.table(rows, self._mark), text, lines)
+        return Rows(spreadsheet.table(rows, self._mark), text, lines)
 
-    def blocks(self, first: int = 0) -> Iterator[Block]:
+    def blocks(self, first: int = 0) -> Iterator[Rows]:
         for span, text in islice(self._texts(), first, None):
             yield self._block(span, text)
 
-    def placed_blocks(self) -> Iterator[tuple[int, Block]]:
+    def placed_blocks(self) -> Iterator[tuple[int, Rows]]:
         """Each with its offset in bytes. The log must not be `foreign`."""
         offset = len(self._head.encode(self._encoding, _KEEP_BYTES))
         for block in self.blocks():

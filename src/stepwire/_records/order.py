@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from stepwire._errors import BridgeError
-from stepwire._records.order_reader import Clients, OrderPosition, OrderReader
+from stepwire._records.order_reader import Division, OrderPosition, OrderReader
 from stepwire._records.order_writer import OrderWriter
 from stepwire._wording import printable
 
@@ -35,7 +35,7 @@ class OrderFiles:
 
     def begin(self, sizes: Sequence[int]) -> None:
         """The run's clients have so many slots each."""
-        self._count, self._clients = len(sizes), Clients.of(sizes)
+        self._count, self._clients = len(sizes), Division.of(sizes)
         if self._writer:
             self._writer.begin(self._clients)
 

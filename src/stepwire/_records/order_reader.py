@@ -20,7 +20,7 @@ class OrderPosition(NamedTuple):
     batches: int = 0
     digest: int = 0
 
-    def plus(self, batch: str, clients: "Clients") -> "OrderPosition":
+    def plus(self, batch: str, clients: "Division") -> "OrderPosition":
         digest = xxh3_64_intdigest(batch.encode(errors="replace"), self.digest ^ clients.digest)
         return OrderPosition(self.batches + 1, digest)
 
@@ -28,14 +28,14 @@ class OrderPosition(NamedTuple):
         return f"{word} {self.batches} {self.digest:016x}\n"
 
 
-class Clients(NamedTuple):
+class Division(NamedTuple):
     """The line that gives each client's number of slots."""
 
     text: str = ""
     digest: int = 0
 
     @classmethod
-    def of(cls, sizes: Sequence[object]) -> "Clients":
+    def of(cls, sizes: Sequence[object]) -> "Division":
         text = " ".join(["clients", *map(str, sizes)])
         return cls(text, xxh3_64_intdigest(text.encode(errors="replace")))
 
@@ -47,7 +47,7 @@ class OrderReader:
         self._name = printable(path)
         self._file = path.open(encoding="utf-8", errors="surrogateescape", newline="")
         self.line = self.offset = 0  # of the end of the last line that was read
-        self.position, self.clients = OrderPosition(), Clients()
+        self.position, self.clients = OrderPosition(), Division()
         self.torn = False
         self._words = self._read_words()
         try:
@@ -85,7 +85,7 @@ class OrderReader:
         """Each line's words, once it has been taken into account."""
         for words in self._words:
             if words[0] == "clients":
-                self.clients = Clients.of(words[1:])
+                self.clients = Division.of(words[1:])
             elif words[0] in ("after", "undone"):
                 try:
                     _, batches, digest = words

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from stepwire._errors import BridgeError
 from stepwire._records import lock
-from stepwire._records.order_reader import HEADER, Clients, OrderPosition, OrderReader
+from stepwire._records.order_reader import HEADER, Division, OrderPosition, OrderReader
 from stepwire._records.undone import Piece, Undone, read_pieces
 from stepwire._wording import printable
 
@@ -24,8 +24,8 @@ class _Branch(NamedTuple):
     """Some lines of `.undone`, and the clients at their two ends."""
 
     piece: Piece
-    before: Clients
-    after: Clients
+    before: Division
+    after: Division
 
 
 class OrderWriter:
@@ -34,7 +34,7 @@ class OrderWriter:
     def __init__(self, path: Path, may_resume: bool, files: ExitStack) -> None:
         self._path, self._what = path.absolute(), f"order file {printable(path)}"
         self._undone = Undone(self._path, HEADER)
-        self._clients = self._written_clients = Clients()  # this run's, and the file's last
+        self._clients = self._written_clients = Division()  # this run's, and the file's last
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = files.enter_context(io.FileIO(path, "a"))
         self._is_ours = not self._size()
@@ -57,7 +57,7 @@ class OrderWriter:
                 "the run that recorded it, delete it, or give record_order another path."
             )
 
-    def begin(self, clients: Clients) -> None:
+    def begin(self, clients: Division) -> None:
         self._clients = clients
         if not self._size():
             self._write_header()

@@ -13,7 +13,7 @@ import numpy as np
 
 from stepwire._errors import BridgeError
 from stepwire._records.log_format import Table, parse_rows
-from stepwire._records.log_reader import Block, LogFile
+from stepwire._records.log_reader import LogFile, Rows
 from stepwire._records.undone import Piece, Undone
 from stepwire._wording import printable
 
@@ -121,7 +121,7 @@ def _cut_after(log: LogFile, episodes: dict[int, int], undone: Undone) -> Route 
     return Route(tally, cut, leaving)
 
 
-def _rows_from(blocks: Iterator[Block], row: int, first_line_end: bytes) -> Iterator[bytes]:
+def _rows_from(blocks: Iterator[Rows], row: int, first_line_end: bytes) -> Iterator[bytes]:
     yield next(blocks).written_from(row).replace(b"\n", first_line_end, 1)
     for block in blocks:
         yield block.written_from(0)

@@ -62,7 +62,7 @@ def _names(cells: list[str]) -> list[str]:
     return [cell.strip().strip("\ufeff\u200b\udca0#'\" ").lower() for cell in cells]
 
 
-class Layout(NamedTuple):
+class Header(NamedTuple):
     delimiter: str
     names: list[str]
 
@@ -94,7 +94,7 @@ class Layout(NamedTuple):
             yield number, [cells[place].strip() for place in places]
 
 
-def find_header(lines: list[str]) -> tuple[int, Layout]:
+def find_header(lines: list[str]) -> tuple[int, Header]:
     """The header's index, and what it says."""
     nearest: list[str] = []
     for at, line in enumerate(lines):
@@ -109,7 +109,7 @@ def find_header(lines: list[str]) -> tuple[int, Layout]:
                     if names.count(column) > 1:
                         raise Unreadable(f"it has two columns named {column}. Rename one.")
                 if set(COLUMNS) <= set(names):
-                    return at, Layout(delimiter, names)
+                    return at, Header(delimiter, names)
             nearest = max(nearest, found, key=len)
     if 2 < len(nearest) < len(COLUMNS):
         missing = " or ".join(column for column in COLUMNS if column not in nearest)

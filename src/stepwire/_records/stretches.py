@@ -89,10 +89,10 @@ class OpenStretch:
         request: Any = entry.request
         parts = [] if type(request) is m.Call else [request.ops or b""]
         key: Any = None
-        if type(request) is m.Step and entry.digests and not entry.generators:
+        if type(request) is m.Step and entry.digests and not entry.saved_states:
             key = request.autoreset, not request.ops
         for each in getattr(request, "actions", ()):
-            if type(each) is m.Column:
+            if type(each) is m.ActionArray:
                 parts.append(each.data)
                 key = key and (key, each.dtype)
             else:
@@ -133,7 +133,7 @@ class OpenStretch:
 
 
 def _without_data(actions: Any) -> Any:
-    return m.Column(actions.dtype, b"") if type(actions) is m.Column else actions
+    return m.ActionArray(actions.dtype, b"") if type(actions) is m.ActionArray else actions
 
 
 class Stretch:
@@ -182,7 +182,7 @@ def _filled(request: Any, parts: Iterator[bytes]) -> Any:
     request = _replace(request, ops=next(parts) or None)
     if type(request) is not m.Reset:
         request.actions = [
-            m.Column(each.dtype, next(parts)) if type(each) is m.Column else each
+            m.ActionArray(each.dtype, next(parts)) if type(each) is m.ActionArray else each
             for each in request.actions
         ]
     return request

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from stepwire._wire.arrays import parse_dtype, typestr_of
 from stepwire._wire.layout import Layout
-from stepwire._wire.messages import Column
+from stepwire._wire.messages import ActionArray
 from stepwire._wire.values import Codec
 
 
@@ -42,16 +42,16 @@ def batch_rows(layout: Layout, rows: Sequence[Any]) -> Any:
 
 def pack_actions(
     layout: Layout, columns: Sequence[Any], rows: slice | list[int], cast: bool, codec: Codec
-) -> list[Column | list[Any]]:
+) -> list[ActionArray | list[Any]]:
     """One client's rows. With `cast`, arrays are put in their space's dtype."""
-    packed: list[Column | list[Any]] = []
+    packed: list[ActionArray | list[Any]] = []
     for index, leaf in enumerate(layout.leaves):
         column = columns[index]
         if leaf.fixed:
             part = column[rows]
             if cast:
                 part = leaf.conform(part, part.shape[: part.ndim - len(leaf.shape)])
-            packed.append(Column(typestr_of(part.dtype), part.tobytes()))
+            packed.append(ActionArray(typestr_of(part.dtype), part.tobytes()))
         else:
             part = column[rows] if isinstance(rows, slice) else [column[row] for row in rows]
             packed.append(codec.pack_each(part))
@@ -59,13 +59,13 @@ def pack_actions(
 
 
 def unpack_actions(
-    layout: Layout, packed: Sequence[Column | list[Any]], batch: tuple[int, ...], codec: Codec
+    layout: Layout, packed: Sequence[ActionArray | list[Any]], batch: tuple[int, ...], codec: Codec
 ) -> list[Any]:
     """Fresh, writable columns: an env may keep or change its action."""
     columns: list[Any] = []
     for index, leaf in enumerate(layout.leaves):
         part = packed[index]
-        if type(part) is Column:
+        if type(part) is ActionArray:
             dtype = parse_dtype(part.dtype)
             columns.append(np.ndarray(batch + leaf.shape, dtype, bytearray(part.data)))
         else:

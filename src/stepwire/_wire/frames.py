@@ -17,7 +17,7 @@ from stepwire._wire import digests
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import decode, parse_dtype
 from stepwire._wire.layout import Layout
-from stepwire._wire.shapes import Node
+from stepwire._wire.schemas import Node
 
 MARK = bytes(4)
 # The mark, the size of the extras, seq, seconds, and whether the observations are in the batch.
@@ -29,12 +29,12 @@ _SEEDS = msgspec.msgpack.Decoder(list[Any])
 class Extras(msgspec.Struct, omit_defaults=True):
     """What a reply holds beyond its columns. Most replies have none."""
 
-    shapes: list[Node] = []
+    schemas: list[Node] = msgspec.field(default_factory=list, name="shapes")
     observations: list[bytes | int | m.Compressed | list[Any] | None] | None = None
     infos: list[Any] | None = None
     finals: list[m.Final] | None = None
     earlier: m.Earlier | None = None
-    generators: list[tuple[int, Any]] | None = None
+    saved_states: list[tuple[int, Any]] | None = m.saved_states_field()
     fingerprints: list[m.Fingerprint] | None = None
     errors: list[tuple[int, str]] | None = None
     agent_ends: list[m.AgentEnd] | None = None
@@ -47,7 +47,7 @@ EXTRAS = msgspec.msgpack.Decoder(Extras)
 
 
 def reply_columns(size: int, length: int, digested: bool) -> list[int]:
-    """The bytes of the rewards, both flags, the infos' shapes, the finals' and the digests."""
+    """The bytes of the rewards, both flags, the infos' schemas, the finals' and the digests."""
     count, record = size * length, digests.record_type(length).itemsize
     return [8 * count, count, count, size, 2 * size, size * record * digested]
 
@@ -72,7 +72,7 @@ class RequestFrames:
             length, autoreset = request.length, False
             tail = request.reset_if + (m.to_msgpack(request.seeds) if request.seeds else b"")
         else:
-            return m.frame(request)
+            return m.pack_message(request)
         dtypes, into = "", request.into
         data = self._into.pack(*into) if into else b""
         for column in request.actions:
@@ -103,7 +103,7 @@ class RequestFrames:
             raise ProtocolError(_CUT_SHORT)
         actions: list[Any] = []
         for typestr, place in places:
-            actions.append(m.Column(typestr, data[place]))
+            actions.append(m.ActionArray(typestr, data[place]))
         into = list(self._into.unpack_from(data, self._head.size)) if placed else None
         if ops == self._all_step:
             ops = None

@@ -30,6 +30,11 @@ METHOD_CALLS = ("call", "get_or_call")  # the ops that run a method if the name 
 NO_AGENTS = msgspec.Raw(msgspec.msgpack.encode({"ids": []}))
 
 
+def saved_states_field() -> Any:
+    """What envs have saved of themselves before a reset or a call, under the protocol's key."""
+    return msgspec.field(default=None, name="generators")
+
+
 class Message(msgspec.Struct, tag_field="type", tag=str.lower, omit_defaults=True):
     pass
 
@@ -96,7 +101,7 @@ class Leave(Message):
     reason: str = ""
 
 
-class Column(msgspec.Struct):
+class ActionArray(msgspec.Struct):
     """The actions for one fixed leaf. The shape follows from the space."""
 
     dtype: str
@@ -119,18 +124,18 @@ class Advance(Request, kw_only=True):
 class Reset(Advance):
     seeds: list[Any] | None = None
     options: list[Any] | None = None
-    generators: list[Any] | None = None
+    saved_states: list[Any] | None = saved_states_field()
     keywords: dict[str, Any] | None = None  # passed to each env, even if it has no seed or options
     logbooks: list[bytes | None] | None = None
 
 
 class Step(Advance):
-    actions: list[Column | list[Any]]
+    actions: list[ActionArray | list[Any]]
     autoreset: bool
 
 
 class Chunk(Advance):
-    actions: list[Column | list[Any]]
+    actions: list[ActionArray | list[Any]]
     length: int
     reset_if: bytes
     seeds: list[Any] | None = None
@@ -144,7 +149,7 @@ class Call(Request):
     envs: list[int]
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
-    generators: list[Any] | None = None
+    saved_states: list[Any] | None = saved_states_field()
     quiet: bool = False
     layer: Layer | None = None  # by default, the outermost that has the attribute
     watched: bool = False  # the reply is to say whether it has changed an env
@@ -208,7 +213,7 @@ class Result(Outcome, kw_only=True):
     finals: list[Final] | None = None
     earlier: Earlier | None = None
     digests: bytes = b""
-    generators: list[tuple[int, Any]] | None = None
+    saved_states: list[tuple[int, Any]] | None = saved_states_field()
     fingerprints: list[Fingerprint] | None = None
     errors: list[tuple[int, str]] | None = None
     agent_ends: list[AgentEnd] | None = None
@@ -225,7 +230,7 @@ class Failure(Outcome, kw_only=True):
     error: dict[str, Any] = {}  # the env's exception, as env_errors describes it
     carried_out: int | None = None  # for how many of a call's envs
     agent_ends: list[AgentEnd] | None = None
-    generators: list[tuple[int, Any]] | None = None
+    saved_states: list[tuple[int, Any]] | None = saved_states_field()
     changed: bool | None = None
 
 
@@ -236,7 +241,7 @@ class Returned(Message):
     only_read: bool = False  # a get_or_call found no method
     ran_setter: bool = False  # a set ran code of the env's
     changed: bool | None = None  # whether a watched call has changed an env, if that is known
-    generators: list[tuple[int, Any]] | None = None
+    saved_states: list[tuple[int, Any]] | None = saved_states_field()
     notices: list[str] | None = None
     seconds: float = 0.0
 
@@ -262,7 +267,7 @@ _LENGTH = struct.Struct("<I")
 _pack_length, _unpack_length = _LENGTH.pack, _LENGTH.unpack_from
 
 
-def frame(message: Message) -> bytes:
+def pack_message(message: Message) -> bytes:
     """The header with its length before it. Any raw buffers follow."""
     header = to_msgpack(message)
     return _pack_length(len(header)) + header
@@ -283,7 +288,7 @@ def split(parts: Sequence[Buffer]) -> tuple[Buffer, Sequence[Buffer]]:
     return view[4:end], [view[end:], *parts[1:]]
 
 
-def unframe(decoder: msgspec.msgpack.Decoder[Any], parts: Sequence[Buffer]) -> Any:
+def unpack_message(decoder: msgspec.msgpack.Decoder[Any], parts: Sequence[Buffer]) -> Any:
     """A message's header, decoded."""
     return decode(decoder, split(parts)[0])
 

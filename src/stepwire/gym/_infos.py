@@ -9,11 +9,11 @@ import numpy as np
 
 from stepwire import _compat
 from stepwire._wire.arrays import Array
-from stepwire._wire.shapes import Part
+from stepwire._wire.schemas import Part
 from stepwire.server._adapters import InfoColumns
 
 # What some slots have at one place in their infos: a value for one slot, or else a part of a
-# shape, with the table that has a row for each of the slots.
+# schema, with the table that has a row for each of the slots.
 _Entry: TypeAlias = tuple[Sequence[int], Any, Array | None]
 _FINAL_MASK = f"_{_compat.FINAL_OBS}"
 
@@ -29,8 +29,8 @@ def batch_infos(
     """
     entries: list[_Entry] = []
     if isinstance(infos, InfoColumns):
-        for slots, shape, table in infos.tables():
-            entries.append((slots, shape.root, table))
+        for slots, schema, table in infos.tables():
+            entries.append((slots, schema.root, table))
         infos = infos.values
     for slot, info in infos.items():
         entries.append(((slot,), info, None))

@@ -89,7 +89,7 @@ class OpenSandbox(RemoteLauncher):
         jobs = self._packed_jobs(plan, 1)
         sources = own_sources()
         uploads = {
-            "start.py": sources["stepwire/launch/_sandboxes/client_main.py"],
+            "start.py": sources["stepwire/launch/_sandboxes/sandbox_main.py"],
             "requirements.json": json.dumps(self._requirements).encode(),
             "files.tar": _archive(sources, self._files),
         }

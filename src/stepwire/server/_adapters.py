@@ -22,7 +22,7 @@ from stepwire.server._interrupts import interruptible_call, interruptible_step
 from stepwire.server._options import AdapterOptions, EnvCount, Options, ServerOptions
 from stepwire.server._stepping.arguments import check_mask, check_slots, pack_seeds
 from stepwire.server._stepping.episodes import EpisodeCounts
-from stepwire.server._stepping.features import require_of
+from stepwire.server._stepping.requirements import require_of
 from stepwire.server._stepping.verify import Outcomes
 from stepwire.server._takeover import holders
 

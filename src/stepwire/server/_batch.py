@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from stepwire._wire.arrays import Array, Buffer
-from stepwire._wire.shapes import Shape
+from stepwire._wire.schemas import Schema
 
 Infos = dict[int, dict[Any, Any]]
 
@@ -29,28 +29,28 @@ class SubSteps(NamedTuple):
 
 
 class InfoColumns(msgspec.Struct):
-    """A batch's infos as they came: rows, grouped by their shape, and those that were values."""
+    """A batch's infos as they came: rows, grouped by their schema, and those that were values."""
 
     values: Infos
-    rows: dict[Shape, tuple[list[int], list[Buffer]]]  # with slots
+    rows: dict[Schema, tuple[list[int], list[Buffer]]]  # with slots
 
-    def tables(self) -> Iterator[tuple[Sequence[int], Shape, Array]]:
-        for shape, (slots, rows) in self.rows.items():
-            yield slots, shape, shape.table(b"".join(rows), len(slots))
+    def tables(self) -> Iterator[tuple[Sequence[int], Schema, Array]]:
+        for schema, (slots, rows) in self.rows.items():
+            yield slots, schema, schema.table(b"".join(rows), len(slots))
 
     def by_slot(self) -> Infos:
         infos = dict(self.values)
-        for slots, shape, table in self.tables():
-            if shape.root.parts:
-                infos.update(zip(slots, shape.root.values(table), strict=True))
+        for slots, schema, table in self.tables():
+            if schema.root.parts:
+                infos.update(zip(slots, schema.root.values(table), strict=True))
         return infos if len(self.rows) + bool(self.values) < 2 else dict(sorted(infos.items()))
 
     def by_row(self, row_of: Mapping[int, int]) -> "InfoColumns":
         return InfoColumns(
             {row_of[slot]: info for slot, info in self.values.items()},
             {
-                shape: ([row_of[slot] for slot in slots], rows)
-                for shape, (slots, rows) in self.rows.items()
+                schema: ([row_of[slot] for slot in slots], rows)
+                for schema, (slots, rows) in self.rows.items()
             },
         )
 

@@ -33,7 +33,7 @@ from stepwire.server._policies import choose_policy
 from stepwire.server._recovery.restoring import Restorer
 from stepwire.server._state import RUN_STATES, Core, PendingStep, Phase, RunState, Seat
 from stepwire.server._status import StatusTracker
-from stepwire.server._stepping import features
+from stepwire.server._stepping import requirements
 from stepwire.server._stepping.episodes import Episodes
 from stepwire.server._stepping.requests import RequestBuilder
 from stepwire.server._stepping.stepper import Stepper
@@ -174,7 +174,7 @@ class BridgeServer:
                     self._spaces = fixed.observations, fixed.actions
                     parts = self._options, self._core, self._episodes
                     self._requests = RequestBuilder(*parts, fixed.actions)
-                self._guard(features.require_for_options, self._core, self._options)
+                self._guard(requirements.require_for_options, self._core, self._options)
 
     def _layouts(self) -> tuple[Layout, Layout]:
         self.wait()
@@ -195,7 +195,7 @@ class BridgeServer:
         """Raise Unsupported unless every client lists the feature."""
         with self._lock:
             self.wait()
-            features.require_of_all(self._core, feature, why)
+            requirements.require_of_all(self._core, feature, why)
 
     def status(self) -> dict[str, Any]:
         """What `stepwire status --json` shows. From another thread, it waits for the step."""

@@ -13,8 +13,8 @@ from stepwire._links.region import Region
 from stepwire._wire import messages as m
 from stepwire._wire.features import Feature
 from stepwire._wording import name_slots, printable
-from stepwire.server._connection import Connection
 from stepwire.server._pauses import Pauses
+from stepwire.server._seat_connection import SeatConnection
 from stepwire.server._state import Core, Plan, Presence, Seat
 
 log = logging.getLogger("stepwire")
@@ -31,7 +31,7 @@ class Clients:
         self, core: Core, reconnect_timeout: float, join_command: Callable[[int, int], str]
     ) -> None:
         """`join_command` is what a user runs to fill a number of slots from a first one."""
-        self.connections: dict[Seat, Connection] = {}
+        self.connections: dict[Seat, SeatConnection] = {}
         self.fleet: Fleet | None = None
         self._core, self._reconnect_timeout = core, reconnect_timeout
         self._join_command = join_command
@@ -45,7 +45,7 @@ class Clients:
 
     def attach(self, seat: Seat, link: Link, scheme: str) -> None:
         """A client has just taken the seat."""
-        connection = Connection(self, self._core, seat, seat.client.dialect, scheme, link)
+        connection = SeatConnection(self, self._core, seat, seat.client.dialect, scheme, link)
         link.receiver = self.connections[seat] = connection
         log.info("Client %s has joined.", seat)
         self._early_restarts.setdefault(seat.start, 0)
@@ -95,7 +95,7 @@ class Clients:
         link = self.connections[seat].link
         return link.region if link else None
 
-    def on_protocol_error(self, connection: Connection, error: ProtocolError) -> None:
+    def on_protocol_error(self, connection: SeatConnection, error: ProtocolError) -> None:
         core, seat = self._core, connection.seat
         # Only max_restarts ends the loop of a client that rejoins at once, and only in a run.
         endless = connection.dialect.rejoins_at_once and not (
@@ -104,10 +104,10 @@ class Clients:
         code: m.StopCode = "refused" if endless or isinstance(error, TooLarge) else "resync"
         self.lose(seat, printable(error, 4000), code)
 
-    def on_left(self, connection: Connection, reason: str) -> None:
+    def on_left(self, connection: SeatConnection, reason: str) -> None:
         self.lose(connection.seat, reason, "done", ending=True)
 
-    def on_closed(self, connection: Connection, reason: str) -> None:
+    def on_closed(self, connection: SeatConnection, reason: str) -> None:
         seat = connection.seat
         if self._core.started and Feature.RESUME in seat.client.features:
             self._core.drop(seat, reason)
@@ -149,7 +149,7 @@ class Clients:
         """A launcher's clients end with their bridge, so this is for those started by hand."""
         self.handing_over = self.fleet is None
 
-    def dismiss(self, connection: Connection, failed: bool = False) -> None:
+    def dismiss(self, connection: SeatConnection, failed: bool = False) -> None:
         """The run is over."""
         if self.handing_over:  # a client that is told to resync joins as a newcomer, with new envs
             connection.dismiss("resync", HANDED_OVER)

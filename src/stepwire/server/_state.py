@@ -17,7 +17,7 @@ from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
 from stepwire._wording import name_slots
 from stepwire.server._client_info import ClientInfo
-from stepwire.server._dialects.client_batch import Columns, Reply
+from stepwire.server._dialects.client_batch import ClientBatch, Reply
 
 Error = TypeVar("Error", bound=StepError)
 
@@ -131,9 +131,9 @@ class Seat:
         self.request: Any = None  # what its client must answer now: the task, or the recovery's
         self.seq = 0
         self.reply: Any = None  # to the task, until it is collected
-        self.unfinished: Columns | None = None  # what a lost client had said of the task
+        self.unfinished: ClientBatch | None = None  # what a lost client had said of the task
 
-        self.last: Columns | None = None  # the answer to its last reset, step or chunk
+        self.last: ClientBatch | None = None  # the answer to its last reset, step or chunk
         self.called = False  # whether a call has been made since, which may have changed an env
         self.tries = 0  # losses since the last step that it ran undisturbed
         self.restarts = 0
@@ -448,7 +448,7 @@ class Core:
             self.policy.record(seat, reply)
             if seat.tries and seat.phase is _ASKED and isinstance(seat.task, (m.Step, m.Chunk)):
                 seat.tries = 0
-        if type(reply) is Columns:
+        if type(reply) is ClientBatch:
             seat.last, seat.called = reply, False
         else:
             seat.called = True
@@ -477,7 +477,7 @@ class Core:
         seat.presence = PRESENCES[seat.presence]["resume"]
         return seat.request is not None
 
-    def lose(self, seat: Seat, reason: str, unfinished: Columns | None = None) -> None:
+    def lose(self, seat: Seat, reason: str, unfinished: ClientBatch | None = None) -> None:
         """Its client is gone for good, or the one that was to replace it has failed to start.
 
         Before the run starts, that only frees its slots.

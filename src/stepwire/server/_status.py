@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stepwire._links.address import Address
-from stepwire.server._connection import Connection
+from stepwire.server._seat_connection import SeatConnection
 from stepwire.server._state import Core, Seat
 from stepwire.server._stepping.episodes import Episodes
 
@@ -21,10 +21,10 @@ class StatusTracker:
 
     def __init__(self, core: Core, episodes: Episodes) -> None:
         self._core, self._episodes = core, episodes
-        self._marks: deque[tuple[float, int, dict[Connection, _Totals]]] = deque(maxlen=2)
+        self._marks: deque[tuple[float, int, dict[SeatConnection, _Totals]]] = deque(maxlen=2)
         self._marks.append((time.monotonic(), 0, {}))
 
-    def check_timers(self, connections: Mapping[Seat, Connection], now: float) -> None:
+    def check_timers(self, connections: Mapping[Seat, SeatConnection], now: float) -> None:
         if not self._core.started:
             self._marks[0] = now, 0, {}
         elif now > self._marks[-1][0] + _WINDOW:
@@ -32,7 +32,7 @@ class StatusTracker:
             self._marks.append((now, self._episodes.mean_step, totals))
 
     def figures(
-        self, connections: Mapping[Seat, Connection], addresses: Sequence[Address]
+        self, connections: Mapping[Seat, SeatConnection], addresses: Sequence[Address]
     ) -> dict[str, Any]:
         now, core, episodes = time.monotonic(), self._core, self._episodes
         since, step, totals = self._marks[0]
@@ -49,7 +49,7 @@ class StatusTracker:
         }
 
 
-def _client(connection: Connection, before: _Totals | None, now: float) -> dict[str, Any]:
+def _client(connection: SeatConnection, before: _Totals | None, now: float) -> dict[str, Any]:
     seat, totals = connection.seat, _totals(connection)
     if before and before[0] < totals[0]:  # else it has been idle, so take its whole life
         totals = totals[0] - before[0], totals[1] - before[1], totals[2] - before[2]
@@ -72,7 +72,7 @@ def _client(connection: Connection, before: _Totals | None, now: float) -> dict[
     }
 
 
-def _totals(connection: Connection) -> _Totals:
+def _totals(connection: SeatConnection) -> _Totals:
     return connection.answers, connection.env_seconds, connection.total_seconds
 
 

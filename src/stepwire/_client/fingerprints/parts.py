@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from stepwire._client.fingerprints.kinds import Unseen
-from stepwire._client.fingerprints.walking import ATOMS, Remembered, TooLarge, Walk
+from stepwire._client.fingerprints.walking import ATOMS, Remembered, TooMuchState, Walk
 
 _ABSENT = object()
 _REMOVED, _PROCESS_ID, _CLOCK = range(3)  # in place of digests
@@ -65,7 +65,7 @@ class Parts:
         counts = walk.objects, walk.bytes
         try:
             return walk.digest(value, self._memory, name)
-        except TooLarge as error:
+        except TooMuchState as error:
             self._too_large[name] = str(error)
             walk.objects, walk.bytes = counts
             raise

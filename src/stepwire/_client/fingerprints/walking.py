@@ -16,7 +16,7 @@ _CODE = (types.FunctionType, types.ModuleType, type)
 _WORTH_REMEMBERING = 32  # objects
 
 
-class TooLarge(Unseen):
+class TooMuchState(Unseen):
     """It is past a limit, and would be at the next reset too."""
 
 
@@ -56,7 +56,7 @@ class Walk:
         try:
             digest = _hash(self._plain(value))
         except RecursionError:
-            raise TooLarge("objects that are nested too deeply") from None
+            raise TooMuchState("objects that are nested too deeply") from None
         except Unseen:
             raise
         except Exception as error:  # a metaclass may raise anything, and a thread change a dict
@@ -72,7 +72,7 @@ class Walk:
             return value
         self.objects += 1
         if self.objects > MOST_OBJECTS:
-            raise TooLarge(f"more than {MOST_OBJECTS:,} objects")
+            raise TooMuchState(f"more than {MOST_OBJECTS:,} objects")
         if kind is tuple:
             return tuple(self._each(value))
         if issubclass(kind, (np.generic, np.dtype)):  # of which an equal one will do
@@ -107,7 +107,7 @@ class Walk:
     def _count_bytes(self, count: int) -> None:
         self.bytes += count
         if self.bytes > MOST_BYTES:
-            raise TooLarge(f"more than {MOST_BYTES >> 20} MiB")
+            raise TooMuchState(f"more than {MOST_BYTES >> 20} MiB")
 
     def _open(self, kind: type, value: Any) -> Any:
         opener = opener_of(kind)

@@ -141,7 +141,7 @@ class AskedEnvs(EnvList):
 
     def _ask_to_reset(self, request: m.Reset, chosen: list[int]) -> Rounds:
         seeds, options = self.per_env(request.seeds), self.per_env(request.options)
-        states = self.per_env(request.generators)
+        states = self.per_env(request.saved_states)
         for self.at in chosen:
             if states[self.at] is not None:
                 self._saved[self.at].restore(states[self.at])
@@ -193,7 +193,7 @@ class AskedEnvs(EnvList):
 
     def reset(self, request: m.Reset) -> None:
         self._raise_error()
-        super().reset(msgspec.structs.replace(request, generators=None))  # they are restored
+        super().reset(msgspec.structs.replace(request, saved_states=None))  # they are restored
 
     def step(self, request: m.Step) -> None:
         self._raise_error()

@@ -22,7 +22,7 @@ class Notes:
     carried_out: int | None = None  # for how many envs, if that is known
     ran_code: bool = False  # a method, or a setter
     changed: bool | None = None  # whether it has changed an env, if it was watched and that shows
-    generators: list[tuple[int, Any]] = field(default_factory=list)
+    saved_states: list[tuple[int, Any]] = field(default_factory=list)
 
 
 def apply_each(

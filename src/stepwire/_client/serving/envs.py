@@ -313,12 +313,12 @@ class EnvList(Envs):
     def reset(self, request: m.Reset) -> None:
         self._begin_digests()
         seeds, options = self.per_env(request.seeds), self.per_env(request.options)
-        generators, logbooks = self.per_env(request.generators), self.per_env(request.logbooks)
+        saved_states, logbooks = self.per_env(request.saved_states), self.per_env(request.logbooks)
         for index in self._chosen(request):
             if logbooks[index]:
                 self._saved[index].logbook.restore(logbooks[index])
-            if generators[index] is not None:
-                self._saved[index].restore(generators[index])
+            if saved_states[index] is not None:
+                self._saved[index].restore(saved_states[index])
             given = resets.arguments_of(self.keywords_of(request), seeds[index], options[index])
             try:
                 result = self._runners[index].reset(**given)
@@ -393,13 +393,13 @@ class EnvList(Envs):
 
     def reached(self, request: m.Call) -> Iterator[Any]:
         """Each env of a call in turn. A method may draw on the generator, so that is saved too."""
-        generators, notes = self.per_env(request.generators), self.notes
+        saved_states, notes = self.per_env(request.saved_states), self.notes
         for notes.carried_out, index in enumerate(request.envs):
             self.at = index
-            if generators[index] is not None and index not in request.envs[: notes.carried_out]:
-                self._saved[index].restore(generators[index])
+            if saved_states[index] is not None and index not in request.envs[: notes.carried_out]:
+                self._saved[index].restore(saved_states[index])
             if self._replayable and request.op in m.METHOD_CALLS:
-                notes.generators.append((index, self.codec.pack(self._saved[index].generator())))
+                notes.saved_states.append((index, self.codec.pack(self._saved[index].generator())))
             yield self.envs[index]
         notes.carried_out = len(request.envs)
 

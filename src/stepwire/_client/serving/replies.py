@@ -14,12 +14,12 @@ from stepwire._wire.arrays import Buffer, raw_bytes
 from stepwire._wire.features import Feature
 from stepwire._wire.layout import Layout
 from stepwire._wire.observations import INLINE_BYTES, pack_observations
-from stepwire._wire.shapes import ShapeWriter
+from stepwire._wire.schemas import SchemaWriter
 
 _MOST_ANNOUNCEMENTS = 100
 _pack_head = frames.REPLY_HEAD.pack_into
 
-Framed: TypeAlias = tuple[bytes, Sequence[Buffer]]  # a message, and the raw buffers after it
+Encoded: TypeAlias = tuple[bytes, Sequence[Buffer]]  # a message, and the raw buffers after it
 
 
 def _check_info(info: Any) -> None:
@@ -41,10 +41,10 @@ class _Announcements:
 
 
 class ReplyBuilder:
-    """It owns the columns of the reply in the making, and the shapes that its infos have.
+    """It owns the columns of the reply in the making, and the schemas that its infos have.
 
     Everything is copied as it is given, since envs reuse their arrays and dicts. For a server
-    without the feature `columns`, no info has a shape, and the reply is a msgpack `result`.
+    without the feature `columns`, no info has a schema, and the reply is a msgpack `result`.
     """
 
     def __init__(
@@ -54,9 +54,9 @@ class ReplyBuilder:
         self.notices, self._dropped = _Announcements(), _Announcements()
         self.codec = values.Codec(depth, trusted, self.notices.add)
         self._compress, self._digested = Feature.LZ4 in features, Feature.DIGEST in features
-        self._shapes = ShapeWriter(depth) if Feature.COLUMNS in features else None
-        self._flat_shapes = self._shapes.flat if self._shapes else {}
-        self._fitting: set[int] = set()  # any final observation of these shapes fits the space
+        self._schemas = SchemaWriter(depth) if Feature.COLUMNS in features else None
+        self._flat_schemas = self._schemas.flat if self._schemas else {}
+        self._fitting: set[int] = set()  # any final observation of these schemas fits the space
         self._own: list[Any] = [
             np.zeros((size, *leaf.shape), leaf.dtype) if leaf.fixed else [None] * size
             for leaf in layout.leaves
@@ -83,7 +83,7 @@ class ReplyBuilder:
         self._info_rows: list[bytes] = []
         self._info_values: list[Any] | None = None
         self.errors: list[tuple[int, str]] | None = None
-        # Each is a Final, or else its env, both shapes' numbers and both rows.
+        # Each is a Final, or else its env, both schemas' numbers and both rows.
         self.finals: list[Any] = []
         self.columns = self._own if into is None else self._columns_in(memory, tuple(into))
 
@@ -96,7 +96,9 @@ class ReplyBuilder:
         for size in sizes:
             views.append(self._fixed[at : at + size])
             at += size
-        rewards, self.terminated, self.truncated, self._info_shapes, self._final_shapes = views[:5]
+        rewards, self.terminated, self.truncated, self._info_schemas, self._final_schemas = views[
+            :5
+        ]
         self.rewards: Any = rewards.cast("d")
         self.digests = views[5]
         self._length = length
@@ -129,7 +131,7 @@ class ReplyBuilder:
         """Call it in the order of the envs."""
         if type(info) is dict:
             numbers = info.values()
-            if flat := self._flat_shapes.get((*info, *map(type, numbers))):
+            if flat := self._flat_schemas.get((*info, *map(type, numbers))):
                 number, pack, float32_keys = flat
                 try:
                     for key in float32_keys:
@@ -137,12 +139,12 @@ class ReplyBuilder:
                             break
                     else:
                         self._info_rows.append(pack(*numbers))
-                        self._info_shapes[env] = number
+                        self._info_schemas[env] = number
                         return
                 except struct.error:  # an int past 64 bits
                     pass
         if written := self._write_info(info):
-            self._info_shapes[env] = written[0]
+            self._info_schemas[env] = written[0]
             self._info_rows.append(written[1])
         else:
             self._info_values = self._info_values or [None] * self.size
@@ -150,11 +152,11 @@ class ReplyBuilder:
 
     def _write_info(self, info: Any) -> tuple[int, bytes] | None:
         _check_info(info)
-        return self._shapes.write(info) if self._shapes else None
+        return self._schemas.write(info) if self._schemas else None
 
     def put_final(self, env: int, observation: Any, info: Any) -> None:
         """Call it in the order of the envs."""
-        seen = self._shapes.write(observation) if self._shapes else None
+        seen = self._schemas.write(observation) if self._schemas else None
         if not (seen and seen[0] in self._fitting) and self.layout.check(observation) and seen:
             self._fitting.add(seen[0])
         if seen and (last_info := self._write_info(info) if info else (0, b"")):
@@ -196,14 +198,14 @@ class ReplyBuilder:
         rewards = self.rewards.cast("B")
         return {"rewards": rewards, "terminated": self.terminated, "truncated": self.truncated}
 
-    def finish(self, request: m.Advance, seconds: float, generators: Any) -> Framed:
-        if self._shapes is None:
-            return self._as_result(request, seconds, generators)
+    def finish(self, request: m.Advance, seconds: float, saved_states: Any) -> Encoded:
+        if self._schemas is None:
+            return self._as_result(request, seconds, saved_states)
         fixed, placed, extras = self._fixed, request.into is not None, b""
         rows, final_values = self._info_rows, []
         for final in self.finals:
             if type(final) is tuple:
-                env, self._final_shapes[env], self._final_shapes[self.size + env], both = final
+                env, self._final_schemas[env], self._final_schemas[self.size + env], both = final
                 rows.append(both)
             else:
                 final_values.append(final)
@@ -213,15 +215,15 @@ class ReplyBuilder:
             inline, buffers = [], ()
             if self._described and not request.quiet:
                 entries, buffers = self._observation_entries(request)
-        shapes = self._shapes.unannounced
-        loose = self._info_values or final_values or generators or self.errors or self._earlier
-        if shapes or entries or loose or self.agent_ends or self._others:
-            named = self._values(final_values, generators)
-            extras = m.to_msgpack(frames.Extras(shapes, entries, **named))
+        schemas = self._schemas.unannounced
+        loose = self._info_values or final_values or saved_states or self.errors or self._earlier
+        if schemas or entries or loose or self.agent_ends or self._others:
+            named = self._values(final_values, saved_states)
+            extras = m.to_msgpack(frames.Extras(schemas, entries, **named))
         _pack_head(fixed, 0, len(extras), request.seq, seconds, placed)
         return b"".join([fixed, extras, *rows, *inline]), buffers
 
-    def _as_result(self, request: m.Advance, seconds: float, generators: Any) -> Framed:
+    def _as_result(self, request: m.Advance, seconds: float, saved_states: Any) -> Encoded:
         entries, buffers = self._observation_entries(request)
         result = m.Result(
             seq=request.seq,
@@ -229,9 +231,9 @@ class ReplyBuilder:
             observations=entries,
             digests=bytes(self.digests),
             **self.outcome(),
-            **self._values(self.finals, generators),
+            **self._values(self.finals, saved_states),
         )
-        return m.frame(result), buffers
+        return m.pack_message(result), buffers
 
     def _observation_entries(self, request: m.Advance) -> tuple[Any, Sequence[Buffer]]:
         if request.quiet:
@@ -240,14 +242,14 @@ class ReplyBuilder:
             return [own if type(own) is list else None for own in self._own], ()
         return pack_observations(self._own, self._compress)
 
-    def _values(self, finals: list[m.Final], generators: Any) -> dict[str, Any]:
+    def _values(self, finals: list[m.Final], saved_states: Any) -> dict[str, Any]:
         self.announces = True
         agent_ends, others, self._others = self.take_agent_ends(), self._others, []
         return {
             "infos": self._info_values,
             "finals": finals or None,
             "earlier": self._earlier and self._earlier.finish(self._compress),
-            "generators": generators,
+            "saved_states": saved_states,
             "fingerprints": self.fingerprints,
             "errors": self.errors,
             "agent_ends": agent_ends or None,
@@ -259,5 +261,5 @@ class ReplyBuilder:
     def delivered(self) -> None:
         """The finished reply goes to the server, so what it announces need not be said again."""
         self.announces, self.notices.unsent, self._dropped.unsent = False, [], []
-        if self._shapes:
-            self._shapes.unannounced = []
+        if self._schemas:
+            self._schemas.unannounced = []

@@ -8,7 +8,7 @@ from typing import Any
 
 from stepwire._client.serving.calls import Notes
 from stepwire._client.serving.envs import Envs
-from stepwire._client.serving.replies import Framed
+from stepwire._client.serving.replies import Encoded
 from stepwire._errors import BridgeError
 from stepwire._wire import messages as m
 from stepwire._wire.env_errors import describe_error
@@ -17,25 +17,25 @@ from stepwire._wire.private_names import private_name
 _clock = time.perf_counter
 
 
-def run(envs: Envs, request: Any, memory: Any, limit: int, spent: float = 0.0) -> Framed:
+def run(envs: Envs, request: Any, memory: Any, limit: int, spent: float = 0.0) -> Encoded:
     """`spent` is the seconds that the envs have worked on it already."""
     started, reply, kind = _clock() - spent, envs.reply, type(request)
     envs.at = None
     try:
         if kind is m.Call:
-            framed: Framed = m.frame(_call(envs, request, started)), ()
+            encoded: Encoded = m.pack_message(_call(envs, request, started)), ()
         elif kind is m.Rebuild:
             envs.rebuild(request.envs)
-            framed = m.frame(m.Returned(request.seq, [], seconds=_clock() - started)), ()
+            encoded = m.pack_message(m.Returned(request.seq, [], seconds=_clock() - started)), ()
         else:
             reply.begin(request.length if kind is m.Chunk else 1, request.into, memory)
             (envs.step if kind is m.Step else envs.reset if kind is m.Reset else envs.chunk)(
                 request
             )
-            generators = envs.put_digests(request) if envs.digested else None
-            framed = reply.finish(request, _clock() - started, generators)
+            saved_states = envs.put_digests(request) if envs.digested else None
+            encoded = reply.finish(request, _clock() - started, saved_states)
         envs.at = None
-        message, buffers = framed
+        message, buffers = encoded
         size = len(message) + sum(map(len, buffers)) if buffers else len(message)
         if size > limit:
             raise BridgeError(
@@ -43,10 +43,10 @@ def run(envs: Envs, request: Any, memory: Any, limit: int, spent: float = 0.0) -
                 "max_message_bytes, or give each client fewer envs"
             )
     except Exception as error:
-        return m.frame(_failure(envs, request, error, limit)), ()
+        return m.pack_message(_failure(envs, request, error, limit)), ()
     if reply.announces and isinstance(request, m.Advance):
         reply.delivered()
-    return framed
+    return encoded
 
 
 def _call(envs: Envs, request: m.Call, started: float) -> m.Returned:
@@ -65,7 +65,7 @@ def _call(envs: Envs, request: m.Call, started: float) -> m.Returned:
     notes = envs.notes
     returned.only_read = request.op == "get_or_call" and not notes.ran_code
     returned.ran_setter = request.op in m.SETS and notes.ran_code
-    returned.generators, returned.changed = notes.generators or None, notes.changed
+    returned.saved_states, returned.changed = notes.saved_states or None, notes.changed
     returned.notices = envs.reply.notices.unsent or None
     returned.seconds = _clock() - started
     return returned
@@ -91,7 +91,7 @@ def _failure(envs: Envs, request: m.Request, error: Exception, limit: int) -> m.
     if isinstance(request, m.Call):
         outcome = {
             "carried_out": envs.notes.carried_out,
-            "generators": envs.notes.generators or None,
+            "saved_states": envs.notes.saved_states or None,
             "changed": envs.notes.changed,
         }
     return m.Failure(

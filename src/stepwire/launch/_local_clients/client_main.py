@@ -22,7 +22,7 @@ from stepwire.launch._local_clients.coverage_data import CoverageSettings, measu
 from stepwire.launch._local_clients.edits import ImportRecord
 from stepwire.launch._local_clients.inheritance import ProcessSettings
 from stepwire.launch._local_clients.remote_console import RemoteConsole
-from stepwire.launch._local_clients.seeding import SeedingWatch
+from stepwire.launch._local_clients.shared_seeds import SeedingWatch
 from stepwire.launch._trainer_state.generators import Generators
 from stepwire.launch._trainer_state.module_state import ModuleCarrier
 from stepwire.launch._trainer_state.packing import Unpacker

@@ -20,6 +20,7 @@ from stepwire.launch._trainer_state.library_settings import (
     top_level_targets,
     usual_settings,
 )
+from stepwire.launch._trainer_state.matching import Change, Matcher
 from stepwire.launch._trainer_state.modules import (
     LibraryGlobals,
     env_modules,
@@ -28,7 +29,6 @@ from stepwire.launch._trainer_state.modules import (
 )
 from stepwire.launch._trainer_state.packing import Packer, Unpacker
 from stepwire.launch._trainer_state.plain_data import is_long
-from stepwire.launch._trainer_state.restoring import Change, Restorer
 from stepwire.launch._trainer_state.script import Script
 from stepwire.launch._trainer_state.set_up_runs import SetUps
 from stepwire.launch._trainer_state.snapshot import Recorder, Reference, Snapshot
@@ -106,8 +106,8 @@ class ModuleCarrier:
         linecache.cache.update(state.cells)
         self._libraries = LibraryGlobals(state.tables)
         self._checker = Checker(snapshot, self._anatomy)
-        self._restorer = Restorer(snapshot, self._anatomy, self._checker, self._libraries)
-        self._set_ups = SetUps(self._anatomy, self._restorer, state.assigned, self._sources)
+        self._matcher = Matcher(snapshot, self._anatomy, self._checker, self._libraries)
+        self._set_ups = SetUps(self._anatomy, self._matcher, state.assigned, self._sources)
         self._batch: dict[str, tuple[Members, Any]] = {}
         self._guarded: list[Any] = []  # checked objects that a later import might change again
         self._unarranged: list[Difference] = []  # found in the template
@@ -121,10 +121,10 @@ class ModuleCarrier:
             batch = {name: (self._snapshot[self._tables[name], 0].members, sys.modules[name])}
             differences, pairs = self._checker.check(batch)
             if differences:
-                self._restorer.may_import = False
-                self._restorer.restore(sys.modules[name], batch[name][0])
-                self._restorer.may_import = True
-                self._restorer.forget_pairs()
+                self._matcher.may_import = False
+                self._matcher.restore(sys.modules[name], batch[name][0])
+                self._matcher.may_import = True
+                self._matcher.forget_pairs()
                 differences, pairs = self._checker.check(batch)
             if not differences:
                 self._checker.settle(pairs)
@@ -157,7 +157,7 @@ class ModuleCarrier:
                 return
             with keeping_generators():
                 try:
-                    with self._restorer.undoing(self._guarded):
+                    with self._matcher.undoing(self._guarded):
                         yield
                 finally:
                     self._finish_batch()
@@ -168,12 +168,12 @@ class ModuleCarrier:
         try:
             execute()
         except Exception as error:
-            if not self._restorer.changes or error is self._fatal:
+            if not self._matcher.changes or error is self._fatal:
                 raise
             # It may have refused to register a name that the trainer's table has already.
-            with self._restorer.undoing(()):
-                for change in self._restorer.changes.values():
-                    self._restorer.set_members(change.owner, change.fresh)
+            with self._matcher.undoing(()):
+                for change in self._matcher.changes.values():
+                    self._matcher.set_members(change.owner, change.fresh)
                 try:
                     execute()
                 except Exception as again:
@@ -195,7 +195,7 @@ class ModuleCarrier:
 
     def _add_to_batch(self, name: str, members: Members, owner: Any) -> None:
         self._batch[name] = members, owner
-        self._restorer.restore(owner, members)
+        self._matcher.restore(owner, members)
 
     def _fetch(self, reference: Reference) -> Any:
         """An object that both a factory and a module hold."""
@@ -207,21 +207,21 @@ class ModuleCarrier:
         return self._checker.settled[reference]
 
     def _finish_batch(self) -> None:
-        self._restorer.finish()
+        self._matcher.finish()
         differences, pairs = self._checker.check(self._batch)
         if differences:  # a value may have needed a module that was only half imported
             mendable = [each for each in differences if not each.is_hopeless]
-            self._restorer.forget_pairs(owner for each in mendable for owner in each.owners)
+            self._matcher.forget_pairs(owner for each in mendable for owner in each.owners)
             for members, owner in list(self._batch.values()):
-                self._restorer.restore(owner, members)
+                self._matcher.restore(owner, members)
             differences, pairs = self._checker.check(self._batch)
             # A library may not reduce an object to just the state that it has made it from.
-            unpickled = self._restorer.unpickled
+            unpickled = self._matcher.unpickled
             differences = [
                 each for each in differences if unpickled.isdisjoint(map(id, each.owners))
             ]
         self._checker.settle(pairs)
-        self._restorer.forget_pairs()
+        self._matcher.forget_pairs()
         self._guarded += [owner for _, owner in self._batch.values()]
         self._guarded += [e for e in pairs.values() if type(e) in _GUARDED and not is_long(e)]
         self._batch = {}
@@ -235,7 +235,7 @@ class ModuleCarrier:
             now = self._anatomy.dissect(owner)[1]
             first = {name: value for name, value in literals.get(scope, {}).items() if name in now}
             if first:
-                self._restorer.changes.setdefault(id(owner), Change(owner, None, now | first))
+                self._matcher.changes.setdefault(id(owner), Change(owner, None, now | first))
         self._arrange_set_ups([*unpacker.functions, *unpacker.classes], [])
 
     def _arrange_set_ups(self, objects: Iterable[Any], differences: list[Difference]) -> None:

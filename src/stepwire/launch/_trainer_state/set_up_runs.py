@@ -17,9 +17,9 @@ from stepwire.launch._trainer_state.anatomy import ABSENT, Anatomy, is_identical
 from stepwire.launch._trainer_state.caches import MOST_SET_UPS, recall_of
 from stepwire.launch._trainer_state.checking import Difference
 from stepwire.launch._trainer_state.generators import keeping_generators
+from stepwire.launch._trainer_state.matching import Change, Matcher
 from stepwire.launch._trainer_state.modules import SCRIPT_NAMES
 from stepwire.launch._trainer_state.plain_data import ATOMS
-from stepwire.launch._trainer_state.restoring import Change, Restorer
 from stepwire.launch._trainer_state.set_up import GuardedFunction
 
 _MOST_SURROUNDINGS = 2000
@@ -29,8 +29,8 @@ _CODE = (type, FunctionType, BuiltinFunctionType, ModuleType)
 class _Flag:
     """A member that has differed, or a whole container. It owns this client's own value of it."""
 
-    def __init__(self, anatomy: Anatomy, restorer: Restorer, change: Change, key: Any) -> None:
-        self._anatomy, self._restorer = anatomy, restorer
+    def __init__(self, anatomy: Anatomy, matcher: Matcher, change: Change, key: Any) -> None:
+        self._anatomy, self._matcher = anatomy, matcher
         self.owner, self.key = change.owner, key
         self.word = key or _word(change.name)  # by which code refers to it
         self.own = change.fresh if key is None else change.fresh.get(key, ABSENT)
@@ -44,7 +44,7 @@ class _Flag:
         if self.key is not None:
             members = self._anatomy.dissect(self.owner)[1] | {self.key: value}
         present = {key: each for key, each in members.items() if each is not ABSENT}
-        self._restorer.set_members(self.owner, present)
+        self._matcher.set_members(self.owner, present)
 
     def is_on(self, difference: Difference) -> bool:
         steps = zip(difference.owners, difference.path[1:], strict=True)
@@ -68,12 +68,12 @@ class SetUps:
     def __init__(
         self,
         anatomy: Anatomy,
-        restorer: Restorer,
+        matcher: Matcher,
         assigned: set[str],
         sources: Callable[[str], Iterator[str]],
     ) -> None:
         """`assigned` is by the script's top level. `sources` gives the user's code but one file."""
-        self._anatomy, self._restorer = anatomy, restorer
+        self._anatomy, self._matcher = anatomy, matcher
         self._assigned, self._sources = assigned, sources
         self.stop: Callable[[str], NoReturn]  # is given what cannot be run again
         self._flags: dict[int, list[_Flag]] = {}  # by their owner's id
@@ -100,11 +100,11 @@ class SetUps:
 
     def _find_flags(self, differences: list[Difference]) -> bool:
         """Returns whether there were new ones."""
-        new = [change for key, change in self._restorer.changes.items() if key not in self._flags]
+        new = [change for key, change in self._matcher.changes.items() if key not in self._flags]
         for change in new:
             (kind, *_), now = self._anatomy.dissect(change.owner)
             keys = [key for key in change.fresh | now if type(key) is str]
-            flags = [_Flag(self._anatomy, self._restorer, change, key) for key in [*keys, None]]
+            flags = [_Flag(self._anatomy, self._matcher, change, key) for key in [*keys, None]]
             whole = flags.pop()
             self._flags[id(change.owner)] = [
                 flag
@@ -205,7 +205,7 @@ class SetUps:
 
     @contextlib.contextmanager
     def _taking_back(self, *others: Any) -> Iterator[Callable[[], bool]]:
-        with self._restorer.undoing(others), keeping_generators() as has_drawn:
+        with self._matcher.undoing(others), keeping_generators() as has_drawn:
             yield has_drawn
 
     def _is_handle(self, flag: _Flag, function: FunctionType) -> bool:

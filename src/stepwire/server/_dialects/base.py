@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, TypeAlias
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer
 from stepwire._wire.layout import Layout
-from stepwire.server._dialects.client_batch import Columns, Reply
+from stepwire.server._dialects.client_batch import ClientBatch, Reply
 
 # "failed" is "done" for a run that ended in an error.
 Dismissal: TypeAlias = m.StopCode | Literal["failed"]
@@ -40,7 +40,7 @@ class Dialect(ABC):
         Whether the client may speak now, and whether `seq` is right, is for the core to say.
         """
 
-    def unfinished(self) -> Columns | None:
+    def unfinished(self) -> ClientBatch | None:
         """What a lost client had already said of the open request, without observations."""
         return None
 

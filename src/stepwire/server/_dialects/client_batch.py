@@ -1,4 +1,4 @@
-"""`Columns`: one client's part of a batch, in whichever dialect and form it came."""
+"""`ClientBatch`: one client's part of a batch, in whichever dialect and form it came."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -10,19 +10,19 @@ from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array, Buffer, raw_bytes
 from stepwire._wire.layout import Layout
 from stepwire._wire.observations import ValueColumn
-from stepwire._wire.shapes import Shape
+from stepwire._wire.schemas import Schema
 from stepwire._wire.values import PLAIN, Codec
 
 
 class InfoRows(NamedTuple):
-    """The infos of those of a client's envs that have one shape."""
+    """The infos of those of a client's envs that have one schema."""
 
-    shape: Shape
+    schema: Schema
     envs: Sequence[int]
     rows: Buffer
 
 
-class Columns(msgspec.Struct):
+class ClientBatch(msgspec.Struct):
     """The checked answer to a reset, step or chunk. Nothing in it is shared with a client."""
 
     seq: int
@@ -37,7 +37,7 @@ class Columns(msgspec.Struct):
     info_rows: Sequence[InfoRows] = ()
     infos: dict[int, dict[Any, Any]] | None = None  # by env, those that came as values
     finals: Sequence[m.Final] = ()
-    generators: list[tuple[int, Any]] | None = None
+    saved_states: list[tuple[int, Any]] | None = None
     fingerprints: list[m.Fingerprint] | None = None
     notices: Sequence[str] = ()  # about values that did not arrive as they were
     stand_ins: Sequence[int] = ()  # envs whose rows the server wrote itself
@@ -54,8 +54,8 @@ class Columns(msgspec.Struct):
 
     def infos_by_env(self) -> dict[int, dict[Any, Any]]:
         infos = dict(self.infos or {})
-        for shape, envs, rows in self.info_rows:
-            infos.update(zip(envs, shape.root.values(shape.table(rows, len(envs))), strict=True))
+        for schema, envs, rows in self.info_rows:
+            infos.update(zip(envs, schema.root.values(schema.table(rows, len(envs))), strict=True))
         return infos
 
     def _copies(self, layout: Layout, size: int) -> list[Any]:
@@ -89,9 +89,9 @@ def observation_columns(columns: Sequence[Any], codec: Codec = PLAIN) -> list[An
     ]
 
 
-Reply: TypeAlias = Columns | m.Failure | m.Returned
+Reply: TypeAlias = ClientBatch | m.Failure | m.Returned
 
 
-def idle_columns(seq: int, count: int, observations: list[Any]) -> Columns:
+def idle_batch(seq: int, count: int, observations: list[Any]) -> ClientBatch:
     """With the rewards and flags of `count` steps in which nothing happened."""
-    return Columns(seq, bytes(8 * count), bytes(count), bytes(count), observations)
+    return ClientBatch(seq, bytes(8 * count), bytes(count), bytes(count), observations)

@@ -14,7 +14,7 @@ from stepwire._wire.layout import Layout
 from stepwire._wire.observations import unpack_observations
 from stepwire._wire.values import Codec
 from stepwire.server._dialects.base import Dialect, Dismissal
-from stepwire.server._dialects.client_batch import Columns, Reply, idle_columns
+from stepwire.server._dialects.client_batch import ClientBatch, Reply, idle_batch
 
 
 class NativeDialect(Dialect):
@@ -46,7 +46,7 @@ class NativeDialect(Dialect):
 
     @staticmethod
     def stop_message(code: Dismissal, reason: str) -> tuple[bytes, str]:
-        return m.frame(m.Stop("done" if code == "failed" else code, reason)), ""
+        return m.pack_message(m.Stop("done" if code == "failed" else code, reason)), ""
 
     def can_give(self, offered: Layout, wanted: Layout) -> bool:
         return offered.fits(wanted)
@@ -70,7 +70,7 @@ class NativeDialect(Dialect):
         return f"It serves a VectorEnv whose autoreset mode is {mode!r}. {advice}"
 
     def encode(self, request: m.Request) -> bytes:
-        return m.frame(request)
+        return m.pack_message(request)
 
     def decode(self, parts: Sequence[Buffer], request: m.Request | None) -> Reply | m.Leave:
         header, rest = m.split(parts)
@@ -80,7 +80,7 @@ class NativeDialect(Dialect):
         if kind is m.Leave:
             pass
         elif request is None or reply.seq != request.seq:
-            return idle_columns(reply.seq, 0, [])
+            return idle_batch(reply.seq, 0, [])
         elif kind is m.Result and isinstance(request, m.Advance):
             return self._read_result(reply, rest, request)
         elif kind is m.Returned and type(request) is m.Call:
@@ -99,32 +99,34 @@ class NativeDialect(Dialect):
             reply.agent_ends = self._checked_ends(reply.agent_ends)
         else:
             raise ProtocolError(f"a {kind.__name__.lower()} does not answer its request")
-        for env, _ in getattr(reply, "generators", None) or ():
+        for env, _ in getattr(reply, "saved_states", None) or ():
             self._check_env(env)
         message: Reply | m.Leave = reply
         return message
 
-    def _read_result(self, result: m.Result, rest: Sequence[Buffer], request: m.Advance) -> Columns:
+    def _read_result(
+        self, result: m.Result, rest: Sequence[Buffer], request: m.Advance
+    ) -> ClientBatch:
         if type(request) is m.Reset:
-            columns = idle_columns(result.seq, self.size, [])
+            batch = idle_batch(result.seq, self.size, [])
         else:
             self._check_outcome(result, request)
-            columns = Columns(result.seq, result.rewards, result.terminated, result.truncated, [])
+            batch = ClientBatch(result.seq, result.rewards, result.terminated, result.truncated, [])
         if not request.quiet:
-            columns.observations = self._read_observations(result.observations, rest, request)
+            batch.observations = self._read_observations(result.observations, rest, request)
         if self._digested:
             if (
                 len(result.digests)
                 != self.size * digests.record_type(m.length_of(request)).itemsize
             ):
                 raise ProtocolError("`digests` must hold one record for each env")
-            columns.digests = result.digests
-        columns.seconds = result.seconds
-        self._read_values(result, columns)
+            batch.digests = result.digests
+        batch.seconds = result.seconds
+        self._read_values(result, batch)
         if type(request) is m.Chunk:
-            self._read_earlier(result.earlier, columns, request)
-        self._check_finals(columns, request)
-        return columns
+            self._read_earlier(result.earlier, batch, request)
+        self._check_finals(batch, request)
+        return batch
 
     def _read_observations(
         self, entries: list[Any], rest: Sequence[Buffer], request: m.Advance
@@ -133,44 +135,44 @@ class NativeDialect(Dialect):
         self.has_compressed = self.has_compressed or m.Compressed in map(type, entries)
         return unpack_observations(self.layout, entries, rest, self.size, placed, self.codec)
 
-    def _read_values(self, sent: Any, columns: Columns) -> None:
+    def _read_values(self, sent: Any, batch: ClientBatch) -> None:
         """Add the infos, finals and the rest that a result or a frame's extras hold as values."""
         if sent.infos is not None:
             if len(sent.infos) != self.size:
                 message = f"it sent {len(sent.infos)} infos for {self.size} envs"
                 raise ProtocolError(message, Topic.SHAPES)
             infos = enumerate(map(self._info, sent.infos))
-            columns.infos = {env: info for env, info in infos if info}
-            self.sent_as_values += len(columns.infos)
+            batch.infos = {env: info for env, info in infos if info}
+            self.sent_as_values += len(batch.infos)
         if sent.finals:
             for final in sent.finals:
                 self._check_env(final.env)
                 final.observation = self.codec.unpack(final.observation)
                 final.info = self._info(final.info)
                 self._check_final(final)
-            columns.finals = sorted([*columns.finals, *sent.finals], key=lambda final: final.env)
+            batch.finals = sorted([*batch.finals, *sent.finals], key=lambda final: final.env)
             self.sent_as_values += len(sent.finals)
         if self._digested:
-            for env, _ in sent.generators or ():
+            for env, _ in sent.saved_states or ():
                 self._check_env(env)
             for fingerprint in sent.fingerprints or ():
                 self._check_env(fingerprint.env)
-            columns.generators, columns.fingerprints = sent.generators, sent.fingerprints
+            batch.saved_states, batch.fingerprints = sent.saved_states, sent.fingerprints
         dropped = [f"leaves {key} out of its infos" for key in sent.dropped or ()]
-        columns.notices = dropped + (sent.notices or [])
+        batch.notices = dropped + (sent.notices or [])
         for env, _ in sent.errors or ():
             self._check_env(env)
-        columns.cut, columns.errors = [env for env, _ in sent.errors or ()], sent.errors or ()
+        batch.cut, batch.errors = [env for env, _ in sent.errors or ()], sent.errors or ()
         if Feature.AGENTS in self.features:
-            self._read_agents(sent, columns)
+            self._read_agents(sent, batch)
 
-    def _read_earlier(self, sent: m.Earlier | None, columns: Columns, request: m.Chunk) -> None:
+    def _read_earlier(self, sent: m.Earlier | None, batch: ClientBatch, request: m.Chunk) -> None:
         if request.quiet or not (request.every_step or (sent and request.success_keys)):
             return
         if sent is None:
             raise ProtocolError("its chunk has `every_step`, and its reply lacks `earlier`")
-        columns.earlier = sub_steps.read(sent, request, self.size, self.layout, self.codec)
-        columns.earlier.infos = list(map(self._info, columns.earlier.infos))
+        batch.earlier = sub_steps.read(sent, request, self.size, self.layout, self.codec)
+        batch.earlier.infos = list(map(self._info, batch.earlier.infos))
 
     def _checked_ends(self, ends: list[m.AgentEnd] | None) -> list[m.AgentEnd]:
         if not ends or Feature.AGENTS not in self.features:
@@ -181,10 +183,10 @@ class NativeDialect(Dialect):
                 raise ProtocolError("an agent's `steps` must be a count")
         return ends
 
-    def _read_agents(self, sent: Any, columns: Columns) -> None:
-        columns.agent_ends = self._checked_ends(sent.agent_ends)
-        columns.others = [(env, self._info(others)) for env, others in sent.others or ()]
-        for env, others in columns.others:
+    def _read_agents(self, sent: Any, batch: ClientBatch) -> None:
+        batch.agent_ends = self._checked_ends(sent.agent_ends)
+        batch.others = [(env, self._info(others)) for env, others in sent.others or ()]
+        for env, others in batch.others:
             self._check_env(env)
             if not all(isinstance(each, dict) for each in others.values()):
                 raise ProtocolError("an env's `others` must be a map of maps")
@@ -212,15 +214,15 @@ class NativeDialect(Dialect):
         except ValueError as error:
             raise ProtocolError(f"env {final.env}'s final {error}", Topic.FINALS) from None
 
-    def _check_finals(self, columns: Columns, request: m.Advance) -> None:
+    def _check_finals(self, batch: ClientBatch, request: m.Advance) -> None:
         if (count := self._slots_per_env) > 1:
-            ends = bytes(map(or_, columns.terminated, columns.truncated))
+            ends = bytes(map(or_, batch.terminated, batch.truncated))
             if any(ends[agent::count] != ends[::count] for agent in range(1, count)):
                 raise ProtocolError("all the slots of an env's agents must end in the same step")
         if self._verified:  # verification names the slot and field instead
             return
-        due = m.due_for_reset(request, columns.terminated, columns.truncated)
-        sent = [final.env for final in columns.finals]
+        due = m.due_for_reset(request, batch.terminated, batch.truncated)
+        sent = [final.env for final in batch.finals]
         if sent != due:
             raise ProtocolError(
                 f"it sent final observations for envs {sent}, but they are due for envs {due}",

@@ -1,6 +1,6 @@
 """The server's side of the native dialect, for clients with the feature `columns`.
 
-Every size comes from the spaces or from a shape that has been checked, and is then held against
+Every size comes from the spaces or from a schema that has been checked, and is then held against
 the length of the message.
 """
 
@@ -15,8 +15,8 @@ from stepwire._wire import frames, space_sizes
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer, decode
 from stepwire._wire.layout import Layout
-from stepwire._wire.shapes import MAX_SHAPES, Node, Shape, shape_of
-from stepwire.server._dialects.client_batch import Columns, InfoRows, Reply
+from stepwire._wire.schemas import MAX_SCHEMAS, Node, Schema, schema_of
+from stepwire.server._dialects.client_batch import ClientBatch, InfoRows, Reply
 from stepwire.server._dialects.native import NativeDialect
 
 _CUT_SHORT = "its frame is shorter than its columns and rows"
@@ -28,8 +28,8 @@ def _fixed_part(size: int, length: int, digested: bool) -> struct.Struct:
     return struct.Struct(frames.REPLY_HEAD.format + "".join(f"{each}s" for each in columns))
 
 
-class ColumnarDialect(NativeDialect):
-    """It owns the shapes that its client has announced."""
+class FramesDialect(NativeDialect):
+    """It owns the schemas that its client has announced."""
 
     def __init__(
         self, size: int, layout: Layout, actions: Layout, *rest: Any, **named: Any
@@ -37,8 +37,8 @@ class ColumnarDialect(NativeDialect):
         super().__init__(size, layout, *rest, **named)
         if actions.fixed:
             self.encode = frames.RequestFrames(size, layout, actions).write  # type: ignore[method-assign]
-        self._shapes: dict[int, Shape] = {}
-        self._fitting: set[Shape] = set()  # any final observation of these fits the space
+        self._schemas: dict[int, Schema] = {}
+        self._fitting: set[Schema] = set()  # any final observation of these fits the space
         self._step_part = _fixed_part(size, 1, self._digested)
         self._zeros, self._no_finals = bytes(size), bytes(2 * size)
         self._envs = range(size)
@@ -61,19 +61,19 @@ class ColumnarDialect(NativeDialect):
         except struct.error:
             raise ProtocolError(_CUT_SHORT, Topic.SHAPES) from None
         extra, seq, seconds, placed, rewards, terminated, truncated, infos, finals, digests = fields
-        columns = Columns(seq, rewards, terminated, truncated, [], digests, seconds)
+        batch = ClientBatch(seq, rewards, terminated, truncated, [], digests, seconds)
         at, extras, zeros = fixed.size + extra, None, self._zeros
         if extra:
             extras = decode(frames.EXTRAS, data[fixed.size : at])
             space_sizes.check_values(data[fixed.size : at], self._max_message_bytes)
-            self._learn(extras.shapes)
+            self._learn(extras.schemas)
         if infos != zeros:
-            at = self._read_infos(columns, infos, data, at)
+            at = self._read_infos(batch, infos, data, at)
         if finals != self._no_finals:
-            at = self._read_finals(columns, finals, data, at)
+            at = self._read_finals(batch, finals, data, at)
         if extras:
-            self._read_values(extras, columns)
-            if any(infos[env] for env in columns.infos or ()):
+            self._read_values(extras, batch)
+            if any(infos[env] for env in batch.infos or ()):
                 raise ProtocolError("it sent an env's info both as a row and as a value")
         if (
             at + self._all_columns == len(data)
@@ -81,15 +81,15 @@ class ColumnarDialect(NativeDialect):
             and not (placed or extras or parts[1:])
         ):
             for place in self._places:
-                columns.observations.append(data[place])
+                batch.observations.append(data[place])
         else:
-            columns.observations = self._find_columns(parts, at, placed, extras, request)
-        if columns.finals or terminated != zeros or truncated != zeros or kind is m.Chunk:
+            batch.observations = self._find_columns(parts, at, placed, extras, request)
+        if batch.finals or terminated != zeros or truncated != zeros or kind is m.Chunk:
             m.check_flags(terminated + truncated)
-            self._check_finals(columns, request)
+            self._check_finals(batch, request)
             if kind is m.Chunk:
-                self._read_earlier(extras.earlier if extras else None, columns, request)
-        return columns
+                self._read_earlier(extras.earlier if extras else None, batch, request)
+        return batch
 
     def _fixed_part(self, request: m.Request | None) -> struct.Struct:
         if not isinstance(request, m.Advance):
@@ -98,53 +98,53 @@ class ColumnarDialect(NativeDialect):
         return _fixed_part(self.size, m.length_of(request), self._digested)
 
     def _learn(self, announced: list[Node]) -> None:
-        if len(self._shapes) + len(announced) > MAX_SHAPES:
-            raise ProtocolError(f"it announced more than {MAX_SHAPES} shapes")
+        if len(self._schemas) + len(announced) > MAX_SCHEMAS:
+            raise ProtocolError(f"it announced more than {MAX_SCHEMAS} schemas")
         if announced:
-            shapes = [shape_of(node, self.codec.depth) for node in announced]
-            self._shapes = self._shapes | dict(enumerate(shapes, len(self._shapes) + 1))
+            schemas = [schema_of(node, self.codec.depth) for node in announced]
+            self._schemas = self._schemas | dict(enumerate(schemas, len(self._schemas) + 1))
 
-    def _shape(self, number: int, of_info: bool) -> Shape:
-        shape = self._shapes.get(number)
-        if shape is None:
-            raise ProtocolError(f"it named shape {number}, and has announced {len(self._shapes)}")
-        if of_info and not shape.root.is_dict:
+    def _schema(self, number: int, of_info: bool) -> Schema:
+        schema = self._schemas.get(number)
+        if schema is None:
+            raise ProtocolError(f"it named schema {number}, and has announced {len(self._schemas)}")
+        if of_info and not schema.root.is_dict:
             raise ProtocolError("an info must be a map")
-        return shape
+        return schema
 
-    def _read_infos(self, columns: Columns, numbers: bytes, data: Buffer, at: int) -> int:
-        """Group the rows that begin at `at` by their shape. Returns where they end."""
+    def _read_infos(self, batch: ClientBatch, numbers: bytes, data: Buffer, at: int) -> int:
+        """Group the rows that begin at `at` by their schema. Returns where they end."""
         if numbers.count(numbers[0]) == self.size:
-            shape = self._shape(numbers[0], True)
-            end = at + shape.size * self.size
-            columns.info_rows = [InfoRows(shape, self._envs, data[at:end])]
+            schema = self._schema(numbers[0], True)
+            end = at + schema.size * self.size
+            batch.info_rows = [InfoRows(schema, self._envs, data[at:end])]
             return end
-        groups: dict[int, tuple[Shape, list[int], list[Buffer]]] = {}
+        groups: dict[int, tuple[Schema, list[int], list[Buffer]]] = {}
         for env, number in enumerate(numbers):
             if number:
                 if number not in groups:
-                    groups[number] = self._shape(number, True), [], []
-                shape, envs, rows = groups[number]
+                    groups[number] = self._schema(number, True), [], []
+                schema, envs, rows = groups[number]
                 envs.append(env)
-                rows.append(data[at : at + shape.size])
-                at += shape.size
-        columns.info_rows = [
-            InfoRows(shape, envs, b"".join(rows)) for shape, envs, rows in groups.values()
+                rows.append(data[at : at + schema.size])
+                at += schema.size
+        batch.info_rows = [
+            InfoRows(schema, envs, b"".join(rows)) for schema, envs, rows in groups.values()
         ]
         return at
 
-    def _read_finals(self, columns: Columns, numbers: bytes, data: Buffer, at: int) -> int:
+    def _read_finals(self, batch: ClientBatch, numbers: bytes, data: Buffer, at: int) -> int:
         """Read the final observations and infos that begin at `at`. Returns where they end."""
-        finals = columns.finals = []
+        finals = batch.finals = []
         for env in compress(self._envs, numbers):
-            shape, info = self._shape(numbers[env], False), {}
-            observation, at = shape.read(data, at), at + shape.size
+            schema, info = self._schema(numbers[env], False), {}
+            observation, at = schema.read(data, at), at + schema.size
             if number := numbers[self.size + env]:
-                info_shape = self._shape(number, True)
-                info, at = info_shape.read(data, at), at + info_shape.size
+                info_schema = self._schema(number, True)
+                info, at = info_schema.read(data, at), at + info_schema.size
             finals.append(m.Final(env, observation, info))
-            if shape not in self._fitting and self._check_final(finals[-1]):
-                self._fitting.add(shape)
+            if schema not in self._fitting and self._check_final(finals[-1]):
+                self._fitting.add(schema)
         return at
 
     def _find_columns(

@@ -22,7 +22,7 @@ from stepwire._wire.layout import Layout
 from stepwire._wire.values import PLAIN
 from stepwire._wording import printable
 from stepwire.server._dialects.base import Dialect, Dismissal
-from stepwire.server._dialects.client_batch import Columns, idle_columns, observation_columns
+from stepwire.server._dialects.client_batch import ClientBatch, idle_batch, observation_columns
 from stepwire.server._dialects.plugrl_data import (
     Observation,
     Selection,
@@ -121,7 +121,8 @@ class PlugRLDialect(Dialect):
         self._infer, self._order = infer, self._order_of(infer)
         self._current: list[Any] = []  # what the next action is for
         self._terminal: dict[int, list[Any]] = {}  # shown instead, until the trainer resets
-        self._feedback: tuple[list[Any], Columns] | None = None  # its observations, and the rest
+        # Its observations, and the rest.
+        self._feedback: tuple[list[Any], ClientBatch] | None = None
         # What a client with one env has been sent in this episode: chunks, and the actions in them.
         self._chunks_sent = self._actions_sent = 0
         chunks = {Feature.SUMMED_CHUNK} if self.size == 1 else set()
@@ -166,14 +167,14 @@ class PlugRLDialect(Dialect):
         with _first_observation():
             self._current = self._selection.columns(self._infer.data, self.size, observations)
 
-    def encode(self, request: m.Request) -> bytes | Columns:
+    def encode(self, request: m.Request) -> bytes | ClientBatch:
         """The action message, or for a reset the answer itself."""
         size = self.size
         if not isinstance(request, (m.Step, m.Chunk)):
             assert isinstance(request, m.Reset)
             ops = request.ops
             self._terminal = {e: row for e, row in self._terminal.items() if ops and not ops[e]}
-            return self._with_observations(idle_columns(request.seq, size, []))
+            return self._with_observations(idle_batch(request.seq, size, []))
         batch = size, m.length_of(request)
         (action,) = unpack_actions(self.actions, request.actions, batch, PLAIN)
         if self._flat:
@@ -185,7 +186,7 @@ class PlugRLDialect(Dialect):
         data = {"env_ids": self._infer.env_indices, "action": pack_array(action.swapaxes(0, 1))}
         return m.to_msgpack({"message_type": "action", "data": data})
 
-    def unfinished(self) -> Columns | None:
+    def unfinished(self) -> ClientBatch | None:
         """A feedback that no infer has followed, with a final for each episode that it ended."""
         if self._feedback is None:
             return None
@@ -193,7 +194,7 @@ class PlugRLDialect(Dialect):
         result.finals = [self._final(env, last, result) for env in self._ended(result)]
         return result
 
-    def decode(self, parts: Sequence[Buffer], request: m.Request | None) -> Columns | None:
+    def decode(self, parts: Sequence[Buffer], request: m.Request | None) -> ClientBatch | None:
         message = decode(_DECODER, parts[0])
         due: Any = None if request is None else Infer if self._feedback else Feedback
         if request is None or type(message) is not due:
@@ -214,7 +215,7 @@ class PlugRLDialect(Dialect):
 
     def _read_feedback(
         self, feedback: Feedback, order: list[int] | None, request: m.Request
-    ) -> tuple[list[Any], Columns]:
+    ) -> tuple[list[Any], ClientBatch]:
         data = feedback.data
         outcome = [
             self._vector(data.rewards, "rewards", "fiu").astype("<f8", copy=False),
@@ -235,7 +236,7 @@ class PlugRLDialect(Dialect):
             self._actions_sent = 0 if ended else self._actions_sent + length
         rewards, terminated, truncated = (column.tobytes() for column in outcome)
         m.check_flags(terminated + truncated)
-        result = Columns(request.seq, rewards, terminated, truncated, [])
+        result = ClientBatch(request.seq, rewards, terminated, truncated, [])
         if infos:
             result.infos = dict(enumerate(infos))
             self.sent_as_values += self.size
@@ -253,22 +254,22 @@ class PlugRLDialect(Dialect):
             return (steps - 1 - self._actions_sent) % length
         return min((steps - 1) % self._chunks_sent, length - 1)
 
-    def _ended(self, result: Columns) -> list[int]:
+    def _ended(self, result: ClientBatch) -> list[int]:
         if 1 not in result.terminated and 1 not in result.truncated:
             return []
         flags = np.frombuffer(result.terminated + result.truncated, bool)
         ended: list[int] = np.flatnonzero(flags.reshape(2, self.size, -1).any(axis=(0, 2))).tolist()
         return ended
 
-    def _final(self, env: int, last: list[Any], result: Columns) -> m.Final:
+    def _final(self, env: int, last: list[Any], result: ClientBatch) -> m.Final:
         """The feedback's info moves here, since it is not about the next episode."""
         parts = [c[env].copy() if isinstance(c, np.ndarray) else c[env] for c in last]
         info = result.infos.pop(env, {}) if result.infos else {}
         return m.Final(env, self.layout.join(parts), info)
 
     def _read_infer(
-        self, infer: Infer, last: list[Any], result: Columns, request: m.Request
-    ) -> Columns:
+        self, infer: Infer, last: list[Any], result: ClientBatch, request: m.Request
+    ) -> ClientBatch:
         ended = self._ended(result)
         self._current = self._next_observations(infer, last, ended)
         if result.infos:
@@ -294,7 +295,7 @@ class PlugRLDialect(Dialect):
         sent = self._selection.columns(infer.data, len(fresh), self.layout)
         return _replace_rows(last, {env: [c[row] for c in sent] for row, env in enumerate(fresh)})
 
-    def _with_observations(self, result: Columns) -> Columns:
+    def _with_observations(self, result: ClientBatch) -> ClientBatch:
         shown = _replace_rows(self._current, self._terminal) if self._terminal else self._current
         result.observations = observation_columns(shown)
         return result

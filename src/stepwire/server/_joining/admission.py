@@ -24,7 +24,7 @@ from stepwire.server._joining.introductions import (
     read_join,
     welcome,
 )
-from stepwire.server._joining.spaces import RunSpaces
+from stepwire.server._joining.run_spaces import RunSpaces
 from stepwire.server._notices import Notices
 from stepwire.server._options import Options
 from stepwire.server._state import Core, NoRoom, Presence, Seat

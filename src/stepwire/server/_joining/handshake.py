@@ -13,7 +13,6 @@ from stepwire._wire import auth
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer
 from stepwire._wording import printable
-from stepwire.server._connection import dismiss
 from stepwire.server._dialects import plugrl
 from stepwire.server._dialects.base import Dialect
 from stepwire.server._dialects.native import NativeDialect
@@ -22,6 +21,7 @@ from stepwire.server._joining.introductions import TokenExchange
 from stepwire.server._joining.resyncs import Resyncs
 from stepwire.server._joining.tokenless import check_tokenless
 from stepwire.server._options import Options
+from stepwire.server._seat_connection import dismiss
 from stepwire.server._state import NoRoom
 
 log = logging.getLogger("stepwire")
@@ -124,7 +124,7 @@ class Handshake:
             return
         try:
             if self._dialect is NativeDialect:
-                self._shake_hands(m.unframe(m.FROM_STRANGER, parts))
+                self._shake_hands(m.unpack_message(m.FROM_STRANGER, parts))
             else:
                 self._pending.admission.admit_infer(
                     self._link, self._scheme, parts[0], self._api_key
@@ -146,14 +146,14 @@ class Handshake:
         if isinstance(message, m.Hello) == bool(exchange.nonces):
             raise ProtocolError("it must send one hello, and then a join")
         if isinstance(message, m.Hello):
-            self._link.send(m.frame(exchange.challenge(message)))
+            self._link.send(m.pack_message(exchange.challenge(message)))
             self._allow(_JOIN_BYTES)
             return
         token = admission.token_of(partial(exchange.proves, proof=message.proof))
         exchange.check(token, message.proof)
         self._check_owner(token, wants_slots=isinstance(message, m.Join))
         if isinstance(message, m.Watch):
-            self._link.send(m.frame(m.Status(self._pending.status(), exchange.proof(token))))
+            self._link.send(m.pack_message(m.Status(self._pending.status(), exchange.proof(token))))
             self._link.close()
         else:
             self._allow(self._options.max_message_bytes)

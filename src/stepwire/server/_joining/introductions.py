@@ -17,9 +17,9 @@ from stepwire._wire.values import Codec
 from stepwire._wording import printable
 from stepwire.server._client_info import ClientInfo
 from stepwire.server._dialects.native import NativeDialect
-from stepwire.server._dialects.native_frames import ColumnarDialect
+from stepwire.server._dialects.native_frames import FramesDialect
 from stepwire.server._dialects.plugrl import PlugRLDialect
-from stepwire.server._joining.spaces import RunSpaces
+from stepwire.server._joining.run_spaces import RunSpaces
 from stepwire.server._options import Options
 
 
@@ -113,7 +113,7 @@ def read_join(
         "max_message_bytes": options.max_message_bytes,
     }
     dialect = (
-        ColumnarDialect(size, observations, actions, **checks)
+        FramesDialect(size, observations, actions, **checks)
         if Feature.COLUMNS in granted
         else NativeDialect(size, observations, **checks)
     )
@@ -162,7 +162,7 @@ def platform_notices(join: m.Join) -> list[str]:
 
 def welcome(run: bytes, granted: Collection[str], options: Options, *proofs: bytes) -> bytes:
     limits = options.max_message_bytes, options.max_depth
-    return m.frame(m.Welcome(run, sorted(granted), *limits, *proofs))
+    return m.pack_message(m.Welcome(run, sorted(granted), *limits, *proofs))
 
 
 def read_infer(infer: Buffer, peer: str, options: Options, run_spaces: RunSpaces) -> ClientInfo:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from stepwire._records.entries import Entry, ScriptedRequest, only, part, with_states
 from stepwire._wire import messages as m
 from stepwire._wording import name_slots, printable
-from stepwire.server._dialects.client_batch import Columns, Reply
+from stepwire.server._dialects.client_batch import ClientBatch, Reply
 
 _ENTRY_BYTES = 512  # the Python objects around a request
 _replace = msgspec.structs.replace
@@ -64,8 +64,8 @@ class Journal:
             size = len(m.to_msgpack(entry)) + _ENTRY_BYTES
             self._recent.append(_Kept(self._count, entry, size))
             self._bytes += size
-        if entry.generators and kind is not m.Call:
-            for env, _ in entry.generators:
+        if entry.saved_states and kind is not m.Call:
+            for env, _ in entry.saved_states:
                 self._start[env] = self._count
                 self._forgotten.discard(env)
                 self._failed.discard(env)
@@ -171,7 +171,7 @@ class Journal:
                 continue
             if envs := [env for env in called if self._first[env] == kept.number]:
                 request = self._reset(entry, envs)
-                unseeded = {} if starts else {"seeds": None, "generators": None}
+                unseeded = {} if starts else {"seeds": None, "saved_states": None}
                 yield ScriptedRequest(_replace(request, **unseeded), entry, [])
             if starts and (envs := self._going_on(kept)):
                 yield ScriptedRequest(only(entry.request, envs, self.size), entry, envs)
@@ -205,12 +205,12 @@ class Journal:
 
 def entries_of(request: Any, reply: Reply, step: int, size: int) -> list[Entry]:
     """A request that failed part-way is two: what was carried out, and what failed."""
-    if isinstance(reply, Columns):
-        if not reply.generators:
+    if isinstance(reply, ClientBatch):
+        if not reply.saved_states:
             return [Entry(step, request, reply.digests)]
         fingerprints = reply.fingerprints or []
-        return [Entry(step, request, reply.digests, reply.generators, fingerprints=fingerprints)]
-    whole = Entry(step, request, generators=reply.generators or [])
+        return [Entry(step, request, reply.digests, reply.saved_states, fingerprints=fingerprints)]
+    whole = Entry(step, request, saved_states=reply.saved_states or [])
     if isinstance(reply, m.Returned):
         return [replace(whole, replaceable=request.op in m.SETS and not reply.ran_setter)]
     envs, done = whole.envs(size), reply.carried_out

@@ -19,7 +19,7 @@ from stepwire._wire import messages as m
 from stepwire._wire.env_errors import make_error
 from stepwire._wire.features import Feature
 from stepwire._wording import printable
-from stepwire.server._dialects.client_batch import Columns, Reply
+from stepwire.server._dialects.client_batch import ClientBatch, Reply
 from stepwire.server._recovery.journal import entries_of
 from stepwire.server._recovery.regrouping import Placed, joined, narrowed, rows
 from stepwire.server._state import Seat
@@ -49,7 +49,7 @@ def _repeat(
     if Feature.FINGERPRINT not in seat.client.features and type(request) is m.Reset:
         request.logbooks = None
         if entry.fingerprints:  # a client of another kind has saved the states
-            request.generators = None
+            request.saved_states = None
     if sub_steps.are_asked_for(request) and Feature.SUB_STEPS not in seat.client.features:
         text = "lacks the feature 'sub_steps', with which the chunks to be repeated were run."
         raise seat.error(ClientLost, text, seat.step)
@@ -78,7 +78,7 @@ def play(
             books = [book if env in envs else None for env, book in enumerate(logbooks)]
             request = _replace(request, logbooks=books)
         reply = yield from _repeat(seat, request, entry, listener)
-        if envs and isinstance(reply, Columns):
+        if envs and isinstance(reply, ClientBatch):
             _compare_results(request, entry, reply, envs)
             if checks_state and type(request) is m.Reset:
                 _compare_fingerprints(entry, reply, envs)
@@ -86,7 +86,7 @@ def play(
     return compared
 
 
-def _compare_results(request: m.Request, entry: Entry, reply: Columns, envs: list[int]) -> None:
+def _compare_results(request: m.Request, entry: Entry, reply: ClientBatch, envs: list[int]) -> None:
     expected = expected_records(entry)[envs]
     found = digests.read_records(reply.digests, m.length_of(request))[envs]
     if type(request) is m.Reset:  # the entry may also hold the step before the reset
@@ -100,7 +100,7 @@ def _compare_results(request: m.Request, entry: Entry, reply: Columns, envs: lis
         raise Mismatch(entry.step, f"the {field} differs", envs[row])
 
 
-def _compare_fingerprints(entry: Entry, reply: Columns, envs: list[int]) -> None:
+def _compare_fingerprints(entry: Entry, reply: ClientBatch, envs: list[int]) -> None:
     given = {each.env: each for each in reply.fingerprints or ()}
     for expected in entry.fingerprints:
         if expected.env in envs and not expected.unseen:
@@ -134,7 +134,7 @@ def play_history(seat: Seat, blocks: Iterable[Block], listener: Listener) -> Pla
             found = None
             if ours:
                 reply = yield from _repeat(seat, with_states(ours, seat.size), ours, listener)
-                if has_results and isinstance(reply, Columns):
+                if has_results and isinstance(reply, ClientBatch):
                     found, compared = rows([(reply.digests, seat.slots)], old), compared + 1
             if has_results:
                 stretch.note_repeated(entry, found)

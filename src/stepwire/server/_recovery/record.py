@@ -81,7 +81,7 @@ class Record:
             entries = self._worth_keeping(seat, request, reply, entries)
         journal = self.journals.get(seat) or self.of(seat)
         for entry in entries:
-            if entry.generators:
+            if entry.saved_states:
                 self.add_to_logbooks(seat, entry)
             journal.add(entry)
             self.add_to_history(seat, entry)

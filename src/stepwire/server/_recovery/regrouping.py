@@ -10,7 +10,7 @@ from stepwire._wire import messages as m
 
 _replace = msgspec.structs.replace
 _BYTES_BY_ENV = ("ops", "reset_if")
-_LISTS_BY_ENV = ("seeds", "options", "generators", "logbooks")
+_LISTS_BY_ENV = ("seeds", "options", "saved_states", "logbooks")
 
 
 class Placed(NamedTuple):
@@ -58,7 +58,7 @@ def joined(parts: Sequence[Placed], new: range) -> Entry:
         first,
         request=_replace(request, **changes),
         digests=rows(((entry.digests, old) for entry, old in parts), new) or b"",
-        generators=[(old[env] - new.start, s) for e, old in parts for env, s in e.generators],
+        saved_states=[(old[env] - new.start, s) for e, old in parts for env, s in e.saved_states],
         fingerprints=[
             _replace(each, env=old[each.env] - new.start)
             for entry, old in parts
@@ -69,8 +69,10 @@ def joined(parts: Sequence[Placed], new: range) -> Entry:
 
 def _joined_actions(parts: Sequence[Any], leaf: int, new: range) -> Any:
     given = [(entry.request.actions[leaf], old) for entry, old in parts]
-    if isinstance(first := given[0][0], m.Column):
-        return m.Column(first.dtype, rows(((each.data, old) for each, old in given), new) or b"")
+    if isinstance(first := given[0][0], m.ActionArray):
+        return m.ActionArray(
+            first.dtype, rows(((each.data, old) for each, old in given), new) or b""
+        )
     return rows(given, new)
 
 

@@ -11,7 +11,7 @@ from stepwire._wire import digests
 from stepwire._wire import messages as m
 from stepwire._wire.agents import ALIVE
 from stepwire._wire.features import Feature
-from stepwire.server._dialects.client_batch import Columns, Reply, idle_columns
+from stepwire.server._dialects.client_batch import ClientBatch, Reply, idle_batch
 from stepwire.server._recovery.playing import remote_error
 from stepwire.server._recovery.policy import Policy, for_replacement
 from stepwire.server._recovery.restoring import REPLACING, Restorer
@@ -68,7 +68,7 @@ class Truncate(Policy):
     def recover(self, seat: Seat) -> Recovery:
         yield from self.restorer.repeat_calls(seat, self._record.of(seat).calls_alone(), REPLACING)
         first = yield (reset := self._new_episodes(seat))
-        if not isinstance(first, Columns):
+        if not isinstance(first, ClientBatch):
             assert isinstance(first, m.Failure)
             error = remote_error(seat, first, f"to reset when it {REPLACING.why},")
             raise ClientLost(str(error), error.client, seat.slots, seat.step)
@@ -98,12 +98,12 @@ class Truncate(Policy):
             request = msgspec.structs.replace(task, ops=others)
         reply = self._rewritten = yield request
         self._record.add(seat, request, reply)
-        if not isinstance(reply, Columns):
+        if not isinstance(reply, ClientBatch):
             return reply
         if type(request) is not type(task):
             loss.first_infos = reply.infos_by_env()
             count = seat.size * m.length_of(task)
-            reply = self._rewritten = idle_columns(reply.seq, count, reply.observations)
+            reply = self._rewritten = idle_batch(reply.seq, count, reply.observations)
             reply.digests = digests.no_records(seat.size, m.length_of(task))
 
         idle = {env for env in loss.hidden if ops[env] == m.SKIP}
@@ -122,14 +122,14 @@ def _resets(task: m.Request) -> bool:
 
 
 def _show_lost_envs(
-    seat: Seat, task: m.Advance, reply: Columns, cut: set[int], loss: _Loss
+    seat: Seat, task: m.Advance, reply: ClientBatch, cut: set[int], loss: _Loss
 ) -> None:
     """Change a replacement's reply into what the trainer must see of the lost envs."""
     assert seat.last
     layout, length = seat.client.dialect.layout, m.length_of(task)
     last_seen = seat.last.rows(layout, seat.size)
     # A client that answers in two messages may have ended episodes with the first.
-    unfinished = seat.unfinished or idle_columns(0, seat.size * length, [])
+    unfinished = seat.unfinished or idle_batch(0, seat.size * length, [])
     real_ends = {final.env: final for final in unfinished.finals}
     outcomes, real_outcomes = reply.outcomes(seat.size), unfinished.outcomes(seat.size)
     infos, finals = reply.infos or {}, list(reply.finals)

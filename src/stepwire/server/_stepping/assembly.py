@@ -11,7 +11,7 @@ from stepwire._wire.arrays import Array
 from stepwire._wire.layout import Layout
 from stepwire._wire.observations import ValueColumn
 from stepwire.server._batch import Batch, InfoColumns
-from stepwire.server._dialects.client_batch import Columns
+from stepwire.server._dialects.client_batch import ClientBatch
 from stepwire.server._state import Seat
 from stepwire.server._stepping.buffers import BatchBuffers
 
@@ -23,7 +23,7 @@ _REWARDS, _TERMINATED, _TRUNCATED = map(attrgetter, ("rewards", "terminated", "t
 
 def assemble(
     layout: Layout,
-    replies: Mapping[Seat, Columns],
+    replies: Mapping[Seat, ClientBatch],
     shape: tuple[int, ...],
     buffers: BatchBuffers | None,
 ) -> Batch:
@@ -55,7 +55,7 @@ def assemble(
     return Batch(layout.join(columns), rewards, terminated, truncated, infos, finals, {})
 
 
-def _add_infos(infos: InfoColumns, seat: Seat, reply: Columns) -> None:
+def _add_infos(infos: InfoColumns, seat: Seat, reply: ClientBatch) -> None:
     for shape, envs, rows in reply.info_rows:
         slots = seat.slots if len(envs) == seat.size else [seat.start + env for env in envs]
         if group := infos.rows.get(shape):

@@ -34,7 +34,7 @@ from stepwire.server._stepping.arguments import (
 )
 from stepwire.server._stepping.copies import check_no_copies
 from stepwire.server._stepping.episodes import Episodes
-from stepwire.server._stepping.features import require_of, require_of_all
+from stepwire.server._stepping.requirements import require_of, require_of_all
 
 log = logging.getLogger("stepwire")
 

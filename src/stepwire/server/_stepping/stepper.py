@@ -14,11 +14,11 @@ from stepwire._wire.arrays import Array
 from stepwire._wire.layout import Layout
 from stepwire._wording import name_slots
 from stepwire.server._batch import Batch, Episode
-from stepwire.server._dialects.client_batch import Columns, idle_columns
+from stepwire.server._dialects.client_batch import ClientBatch, idle_batch
 from stepwire.server._notices import Notices
 from stepwire.server._recovery.playing import remote_error
 from stepwire.server._state import PendingStep, Seat
-from stepwire.server._stepping import sub_steps
+from stepwire.server._stepping import chunk_parts
 from stepwire.server._stepping.assembly import assemble, join_outcomes
 from stepwire.server._stepping.buffers import BatchBuffers
 from stepwire.server._stepping.episodes import Episodes
@@ -61,7 +61,7 @@ class Stepper:
     def finish(self, pending: PendingStep, replies: dict[Seat, Any]) -> Batch:
         """Raises RemoteError if an env has raised."""
         for seat, reply in replies.items():
-            if type(reply) is not Columns:
+            if type(reply) is not ClientBatch:
                 self.abandon(pending, replies)
                 when = "in a reset" if pending.actions is None else "in a step"
                 raise remote_error(seat, reply, when)
@@ -73,7 +73,7 @@ class Stepper:
             replies = {seat: replies.get(seat) or _repeated(seat) for seat in self._seats}
         batch = assemble(self._layout, replies, pending.shape, self._buffers)
         if pending.success_keys or pending.every_step:
-            batch.sub_steps = sub_steps.gather(self._layout, pending, replies, batch)
+            batch.sub_steps = chunk_parts.gather(self._layout, pending, replies, batch)
         if self.verifier:
             self.verifier.check_batch(batch, replies, pending.step)
         if pending.actions is None:
@@ -83,7 +83,7 @@ class Stepper:
         return batch
 
     def run_in_parts(self, whole: PendingStep, run_part: Callable[[int, Array], Batch]) -> Batch:
-        batch, lost = sub_steps.run_in_parts(self._layout, whole, run_part)
+        batch, lost = chunk_parts.run_in_parts(self._layout, whole, run_part)
         if self.verifier:
             self.verifier.note_joined(batch, lost)
         return batch
@@ -116,7 +116,7 @@ class Stepper:
             episodes.write()
         return batch
 
-    def _take_note(self, seat: Seat, reply: Columns) -> None:
+    def _take_note(self, seat: Seat, reply: ClientBatch) -> None:
         """Of its warnings, its agents' ends, and episodes that were cut and so are not logged."""
         self._notices.warn(f"Client {seat}", reply.notices or ())
         self._note_agent_ends(seat, reply)
@@ -129,11 +129,11 @@ class Stepper:
                 traceback,
             )
 
-    def _note_agent_ends(self, seat: Seat, reply: Columns | m.Failure) -> None:
+    def _note_agent_ends(self, seat: Seat, reply: ClientBatch | m.Failure) -> None:
         for end in reply.agent_ends or ():
             self._episodes.agent_lengths[seat.start + end.env] = end.steps
 
-    def _discount_unrun_steps(self, seat: Seat, reply: Columns) -> None:
+    def _discount_unrun_steps(self, seat: Seat, reply: ClientBatch) -> None:
         """Chunks count in full, until a client says at an episode's end that it ran less."""
         for final in reply.finals:
             if length := seat.client.dialect.reported_length(final.info):
@@ -197,13 +197,13 @@ class Stepper:
         for seat in self._seats:
             reply = replies.get(seat)
             if reply is None or len(reply.terminated) != seat.size * length:
-                parts.append(idle_columns(0, seat.size * length, []))
+                parts.append(idle_batch(0, seat.size * length, []))
                 continue
             parts.append(reply)
             heard[seat.rows] = True
             if isinstance(reply, m.Failure):
                 self._note_agent_ends(seat, reply)
-            if isinstance(reply, Columns):
+            if isinstance(reply, ClientBatch):
                 self._take_note(seat, reply)
                 if length > 1:
                     self._discount_unrun_steps(seat, reply)
@@ -224,11 +224,11 @@ def _step_ops(asked: tuple[Seat, m.Advance]) -> bytes:
     return bytes(seat.size) if type(request) is m.Reset else request.ops or _STEP * seat.size
 
 
-def _repeated(seat: Seat) -> Columns:
+def _repeated(seat: Seat) -> ClientBatch:
     """The part of a seat that was not asked: its last observations, and nothing else."""
     assert seat.last
-    columns = idle_columns(seat.seq, seat.size, seat.last.observations)
-    columns.stand_ins = seat.last.stand_ins
+    batch = idle_batch(seat.seq, seat.size, seat.last.observations)
+    batch.stand_ins = seat.last.stand_ins
     if seat.last.digests:
-        columns.digests = digests.of_idle_envs(seat.last.digests, seat.size)
-    return columns
+        batch.digests = digests.of_idle_envs(seat.last.digests, seat.size)
+    return batch

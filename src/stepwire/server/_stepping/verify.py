@@ -13,7 +13,7 @@ from stepwire._wire.arrays import Array
 from stepwire._wire.layout import Layout
 from stepwire._wire.sub_steps import FINAL_OR_EARLIER
 from stepwire.server._batch import Batch, SubSteps
-from stepwire.server._dialects.client_batch import Columns
+from stepwire.server._dialects.client_batch import ClientBatch
 from stepwire.server._state import PendingStep, Seat
 
 Outcomes = tuple[Array | None, Array | None, Array | None]
@@ -40,7 +40,9 @@ class Verifier:
             given = digests.of_those_that_step(given, ops)
         self._noted.update(zip(pending.slots or range(len(given)), given, strict=True))
 
-    def check_batch(self, batch: Batch, replies: Mapping[Seat, Columns], step: int | None) -> None:
+    def check_batch(
+        self, batch: Batch, replies: Mapping[Seat, ClientBatch], step: int | None
+    ) -> None:
         """Without a `step`, each seat is at its own."""
         records = b"".join([reply.digests for reply in replies.values()])
         self._slots = [slot for seat in replies for slot in seat.slots]

@@ -20,10 +20,10 @@ from stepwire._wire.arrays import Buffer
 from stepwire._wire.frames import MARK, RequestFrames
 from stepwire._wording import printable
 
-_connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+_connections: "weakref.WeakSet[TrainerConnection]" = weakref.WeakSet()
 
 
-class Connection:
+class TrainerConnection:
     """It owns the link, if there is one, and the messages that have come and not been read."""
 
     def __init__(
@@ -131,7 +131,7 @@ class Connection:
     def _ask(self, message: m.Message) -> Any:
         deadline = time.monotonic() + self.settings.handshake_timeout
         if self.link:
-            self.link.send(m.frame(message))
+            self.link.send(m.pack_message(message))
         while self.link and not self.inbox:
             if time.monotonic() > deadline:
                 self.why_down = "the server did not answer"
@@ -160,7 +160,7 @@ class Connection:
             if self.frames and parts[0][:4] == MARK:
                 self.inbox.append(self.frames.read(parts[0]))
             else:
-                self.inbox.append(m.unframe(m.FROM_SERVER, parts))
+                self.inbox.append(m.unpack_message(m.FROM_SERVER, parts))
         except ProtocolError as error:
             self.on_protocol_error(error)
 

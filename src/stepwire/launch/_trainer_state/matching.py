@@ -40,7 +40,7 @@ class Change(NamedTuple):
     fresh: Members  # as this client's import had left them
 
 
-class Restorer:
+class Matcher:
     """Owns the changes that it has made, and the pairs of objects that are not yet checked."""
 
     def __init__(

@@ -9,12 +9,12 @@ from stepwire._wire.arrays import Array
 from stepwire._wire.layout import Layout
 from stepwire._wire.sub_steps import success_in
 from stepwire.server._batch import Batch, Infos, SubSteps
-from stepwire.server._dialects.client_batch import Columns
+from stepwire.server._dialects.client_batch import ClientBatch
 from stepwire.server._state import PendingStep, Seat
 
 
 def gather(
-    layout: Layout, pending: PendingStep, replies: Mapping[Seat, Columns], batch: Batch
+    layout: Layout, pending: PendingStep, replies: Mapping[Seat, ClientBatch], batch: Batch
 ) -> SubSteps:
     successes, steps = np.zeros(pending.shape, np.uint8), pending.shape[1] - 1
     last_infos = {**batch.infos, **{slot: final[1] for slot, final in batch.finals.items()}}
@@ -33,7 +33,7 @@ def gather(
     return SubSteps(successes, _observations(layout, replies, batch), _infos(replies, steps))
 
 
-def _observations(layout: Layout, replies: Mapping[Seat, Columns], batch: Batch) -> list[Any]:
+def _observations(layout: Layout, replies: Mapping[Seat, ClientBatch], batch: Batch) -> list[Any]:
     count, steps = len(batch.rewards), batch.rewards.shape[1] - 1
     columns = [np.empty((steps, count, *leaf.shape), leaf.dtype) for leaf in layout.leaves]
     for seat, reply in replies.items():
@@ -57,7 +57,7 @@ def _objects(values: Sequence[Any]) -> Array:
     return np.fromiter(values, object, len(values))
 
 
-def _infos(replies: Mapping[Seat, Columns], steps: int) -> list[Infos]:
+def _infos(replies: Mapping[Seat, ClientBatch], steps: int) -> list[Infos]:
     infos: list[Infos] = [{} for _ in range(steps)]
     for seat, reply in replies.items():
         for row, info in enumerate(reply.earlier.infos if reply.earlier else ()):

@@ -1,7 +1,7 @@
-"""Shapes: the keys, types and nesting of a value, apart from its numbers.
+"""Schemas: the keys, types and nesting of a value, apart from its numbers.
 
-A client announces each shape of info or final observation once. After that, such a value travels
-as the shape's number and a *row*: its numbers, end to end. docs/protocol.md is the specification.
+A client announces each schema of info or final observation once. After that, such a value travels
+as the schema's number and a *row*: its numbers, end to end. docs/protocol.md is the specification.
 """
 
 import math
@@ -26,14 +26,14 @@ from stepwire._wire.arrays import (
 from stepwire._wire.messages import is_unicode
 from stepwire._wording import printable
 
-MAX_SHAPES = 255  # for each client, so that a shape's number is one byte
-MAX_NODES = 256  # in one shape
+MAX_SCHEMAS = 255  # for each client, so that a schema's number is one byte
+MAX_NODES = 256  # in one schema
 MAX_KEY_LENGTH = 256
 _NUMERIC = "biufc"
 
 
 class Node(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A shape, or a part of one, as it is announced."""
+    """A schema, or a part of one, as it is announced."""
 
     type: Literal[
         "nil", "bool", "int", "float", "scalar", "array", "dict", "ordered", "tuple", "list"
@@ -65,11 +65,11 @@ _NUMPY = {
 }
 
 
-class _NoShape(Exception):
+class _NoSchema(Exception):
     """The value holds something that has no place in a row, such as text."""
 
 
-class FlatShape(NamedTuple):
+class FlatSchema(NamedTuple):
     """A dict of plain numbers, as most infos are, which one call turns into a row."""
 
     number: int
@@ -77,31 +77,31 @@ class FlatShape(NamedTuple):
     float32_keys: list[str]  # struct takes them through a float64, which changes some NaNs
 
 
-class ShapeWriter:
-    """A client's table of shapes. It owns their numbers, and which the server has yet to hear."""
+class SchemaWriter:
+    """A client's table of schemas. It owns their numbers, and which the server has yet to hear."""
 
     def __init__(self, depth: int) -> None:
         self.unannounced: list[Node] = []
         # By a dict's keys, followed by its values' types.
-        self.flat: dict[tuple[Any, ...], FlatShape] = {}
+        self.flat: dict[tuple[Any, ...], FlatSchema] = {}
         self._numbers: dict[Node, int] = {}
         self._depth = depth
 
     def write(self, value: Any) -> tuple[int, bytes] | None:
-        """The number of the value's shape and its row, or None if it must travel as a value."""
+        """The number of the value's schema and its row, or None if it must travel as a value."""
         row: list[bytes] = []
         try:
             node = _describe(value, row, self._depth)
-        except (_NoShape, struct.error):
+        except (_NoSchema, struct.error):
             return None
         number = self._numbers.get(node) or self._add(node, value)
         return (number, b"".join(row)) if number else None
 
     def _add(self, node: Node, value: Any) -> int:
-        if len(self._numbers) == MAX_SHAPES:
+        if len(self._numbers) == MAX_SCHEMAS:
             return 0
         try:
-            shape_of(node, self._depth)
+            schema_of(node, self._depth)
         except ProtocolError:
             return 0
         number = self._numbers[node] = len(self._numbers) + 1
@@ -110,12 +110,12 @@ class ShapeWriter:
         if all(kind in _CODES for kind in kinds):
             pack = struct.Struct("<" + "".join([_CODES[kind] for kind in kinds if kind])).pack
             narrow = [key for key in value if type(value[key]) is np.float32]
-            self.flat[(*value, *kinds)] = FlatShape(number, pack, narrow)
+            self.flat[(*value, *kinds)] = FlatSchema(number, pack, narrow)
         return number
 
 
 def _describe(value: Any, row: list[bytes], depth: int) -> Node:
-    """The value's shape. `row` gets an entry for each node, which also counts them."""
+    """The value's schema. `row` gets an entry for each node, which also counts them."""
     kind = type(value)
     if kind is np.ndarray and value.dtype.kind in _NUMERIC:
         row.append(value.tobytes())
@@ -128,20 +128,20 @@ def _describe(value: Any, row: list[bytes], depth: int) -> Node:
         row.append(value.tobytes())
         return _NUMPY[kind]
     if kind not in _CONTAINER_NAMES or depth <= 0 or len(row) + len(value) >= MAX_NODES:
-        raise _NoShape
+        raise _NoSchema
     row.append(b"")
     keys: tuple[str, ...] = ()
     if isinstance(value, dict):
         keys, value = tuple(value), value.values()
         for key in keys:
             if type(key) is not str:
-                raise _NoShape
+                raise _NoSchema
     items = tuple([_describe(item, row, depth - 1) for item in value])
     return Node(_CONTAINER_NAMES[kind], "", (), keys, items)
 
 
 class Part:
-    """A place in a shape, and how to read what a table of rows holds there."""
+    """A place in a schema, and how to read what a table of rows holds there."""
 
     def __init__(self, node: Node, field: str, parts: list["Part"]) -> None:
         self.node = node
@@ -170,8 +170,8 @@ class Part:
         return list(map(container, rows))
 
 
-class Shape:
-    """An announced shape that has been checked. It owns the dtype through which rows are read."""
+class Schema:
+    """An announced schema that has been checked. It owns the dtype through which rows are read."""
 
     def __init__(self, node: Node, depth: int) -> None:
         self._fields: list[tuple[str, np.dtype[Any], tuple[int, ...]]] = []
@@ -180,28 +180,28 @@ class Shape:
         try:
             self._dtype = np.dtype(self._fields)
         except (ValueError, OverflowError):
-            raise ProtocolError("a shape's rows are too large") from None
+            raise ProtocolError("a schema's rows are too large") from None
         self.size = self._dtype.itemsize
 
     def _part(self, node: Node, depth: int) -> Part:
         self._nodes_left -= 1
         if self._nodes_left < 0:
-            raise ProtocolError(f"a shape has more than {MAX_NODES} parts")
+            raise ProtocolError(f"a schema has more than {MAX_NODES} parts")
         if node.type in _CONTAINERS:
             if depth <= 0:
                 raise ProtocolError(
-                    "a shape is nested too deeply; raise max_depth if that is meant"
+                    "a schema is nested too deeply; raise max_depth if that is meant"
                 )
             part = Part(node, "", [self._part(item, depth - 1) for item in node.items])
             if not len(node.keys) == len(part.by_key) == len(node.items) * part.is_dict:
                 raise ProtocolError(
-                    "a dict's shape, and no other, needs a distinct key for each item"
+                    "a dict's schema, and no other, needs a distinct key for each item"
                 )
             if not all(len(key) <= MAX_KEY_LENGTH and is_unicode(key) for key in node.keys):
-                raise ProtocolError(f"a shape has a key of more than {MAX_KEY_LENGTH} characters")
+                raise ProtocolError(f"a schema has a key of more than {MAX_KEY_LENGTH} characters")
             return part
         if node.keys or node.items or (node.shape and node.type != "array"):
-            raise ProtocolError(f"a shape of the type {node.type} has parts")
+            raise ProtocolError(f"a schema of the type {node.type} has parts")
         return Part(node, "" if node.type == "nil" else self._field(node), [])
 
     def _field(self, node: Node) -> str:
@@ -228,5 +228,5 @@ class Shape:
         return self.root.values(np.ndarray(1, self._dtype, row))[0]
 
 
-# Clients of one env announce equal shapes. As one object, their rows make one table.
-shape_of = lru_cache(maxsize=4 * MAX_SHAPES)(Shape)
+# Clients of one env announce equal schemas. As one object, their rows make one table.
+schema_of = lru_cache(maxsize=4 * MAX_SCHEMAS)(Schema)
