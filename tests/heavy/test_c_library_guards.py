@@ -18,8 +18,8 @@ from stepwire._check.harness import Harness
 from stepwire._check.peer import RunSettings
 from stepwire._check.verdicts import Fault
 from stepwire._links.address import Address
+from stepwire._options import Options
 from stepwire.server._joining.run_spaces import RunSpaces
-from stepwire.server._options import Options
 from tests.helpers.c_programs import BUILD, PROBE
 from tests.helpers.proxy import Proxy
 from tests.helpers.raw import frame

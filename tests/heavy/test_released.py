@@ -161,12 +161,12 @@ def test_every_released_name_argument_and_flag_is_still_there():
 
 
 def test_every_released_server_option_is_taken_with_its_default():
-    source = ast.parse((RELEASE / "src/stepwire/server/_options.py").read_text())
+    source = ast.parse((RELEASE / "src/stepwire/_options.py").read_text())
     (options,) = [node for node in source.body if getattr(node, "name", "") == "Options"]
     names = [node.target.id for node in options.body if isinstance(node, ast.AnnAssign)]
     names = [name for name in names if name not in ("addresses", "counts_envs")]  # not options
     script = (
-        "import sys; from stepwire.server._options import Options; options = Options(1); "
+        "import sys; from stepwire._options import Options; options = Options(1); "
         "print({name: getattr(options, name) for name in sys.argv[1:]})"
     )
     old, new = (ast.literal_eval(run_python(each, "-c", script, *names)) for each in (OLD, NEW))

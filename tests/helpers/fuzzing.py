@@ -24,6 +24,7 @@ from stepwire._errors import ProtocolError
 from stepwire._links.base import Link
 from stepwire._links.readiness import READ
 from stepwire._links.websocket import _ServerSide
+from stepwire._options import Options
 from stepwire._wire import digests, frames
 from stepwire._wire import messages as m
 from stepwire._wire.actions import pack_actions
@@ -37,7 +38,6 @@ from stepwire.server._dialects.native_frames import FramesDialect
 from stepwire.server._joining.admission import Admission
 from stepwire.server._joining.handshake import PendingConnections
 from stepwire.server._notices import Notices
-from stepwire.server._options import Options
 from stepwire.server._recovery.policy import Raise
 from stepwire.server._state import Core, Presence, Seat
 from stepwire.server._status import StatusTracker

@@ -5,12 +5,12 @@ from contextlib import ExitStack
 from stepwire._client.serving import worker
 from stepwire._client.serving.envs import EnvList
 from stepwire._client.session import introduction
+from stepwire._options import Options
 from stepwire._wire import messages as m
 from stepwire._wire.frames import MARK, RequestFrames
 from stepwire.server._joining.introductions import read_join
 from stepwire.server._joining.run_spaces import RunSpaces
 from stepwire.server._notices import Notices
-from stepwire.server._options import Options
 from stepwire.server._policies import choose_policy
 from stepwire.server._state import Core, Presence
 from stepwire.server._stepping.episodes import Episodes

@@ -10,9 +10,9 @@ import re
 import pytest
 
 from stepwire._cli import _COMMANDS
+from stepwire._options import Options
 from stepwire.rlinf._config import _DEFAULTS
 from stepwire.rlinf._observations import PARTS
-from stepwire.server._options import Options
 from tests.helpers.manual import prose, sections
 from tests.helpers.support import ROOT
 

@@ -8,8 +8,8 @@ import pytest
 from websockets.asyncio.client import connect
 
 from stepwire import BridgeError, BridgeServer, BridgeTimeout, ClientLost
+from stepwire._options import Options
 from stepwire.server._joining import handshake
-from stepwire.server._options import Options
 from tests.helpers import plugrl_client as plugrl
 from tests.helpers.plugrl_client import Camera, Probe, start_client
 from tests.helpers.support import until

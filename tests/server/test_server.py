@@ -20,8 +20,8 @@ import zmq
 from gymnasium import spaces
 
 from stepwire import BridgeError, BridgeServer, BridgeTimeout, ClientLost, RemoteError
+from stepwire._options import AdapterOptions, Options
 from stepwire.launch import Local
-from stepwire.server._options import AdapterOptions, Options
 from tests.helpers.envs import Counter, Sampler, Troubled
 from tests.helpers.faults import kill
 from tests.helpers.raw import BOX, RawClient, frame

@@ -13,8 +13,8 @@ from stepwire._links.address import Address
 from stepwire._links.base import Link, LinkSettings, Listener
 from stepwire._links.poller import Poller
 from stepwire._links.stream import Stream
+from stepwire._options import Options
 from stepwire._wire import messages as m
-from stepwire.server._options import Options
 
 _TICK = 0.01
 _LAST_WORDS = 0.5

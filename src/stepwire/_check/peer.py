@@ -8,6 +8,7 @@ from typing import Any, cast
 from stepwire._check.verdicts import Fault
 from stepwire._errors import BridgeError, ProtocolError
 from stepwire._links.base import Link
+from stepwire._options import Options
 from stepwire._wire import frames
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer, decode
@@ -21,7 +22,6 @@ from stepwire.server._dialects.client_batch import Reply
 from stepwire.server._dialects.native import NativeDialect
 from stepwire.server._joining.introductions import TokenExchange, read_infer, read_join, welcome
 from stepwire.server._joining.run_spaces import RunSpaces
-from stepwire.server._options import Options
 from stepwire.server._seat_connection import dismiss
 
 _RANDOM_BYTES = 16

@@ -17,10 +17,10 @@ from stepwire._check.verdicts import Status, Verdict
 from stepwire._cli import common_flags
 from stepwire._errors import BridgeError
 from stepwire._links.address import Address
+from stepwire._options import Options
 from stepwire._wire import auth
 from stepwire._wording import printable
 from stepwire.server._joining.run_spaces import RunSpaces
-from stepwire.server._options import Options
 
 _MOST_ACTIONS = 1 << 20
 

@@ -10,6 +10,7 @@ import msgspec
 from stepwire import _compat
 from stepwire._errors import AddressInUse, BridgeError
 from stepwire._launcher import Launcher
+from stepwire._options import AdapterOptions, EnvCount, Options, ServerOptions
 from stepwire._records.position import LogPosition
 from stepwire._wire.agents import Agents
 from stepwire._wire.features import Feature
@@ -19,7 +20,6 @@ from stepwire.server._bridge import BridgeServer
 from stepwire.server._checkpoint import Unsettled, check_version
 from stepwire.server._event_loop import WaitTimeout
 from stepwire.server._interrupts import interruptible_call, interruptible_step
-from stepwire.server._options import AdapterOptions, EnvCount, Options, ServerOptions
 from stepwire.server._stepping.arguments import check_mask, check_slots, pack_seeds
 from stepwire.server._stepping.episodes import EpisodeCounts
 from stepwire.server._stepping.requirements import require_of

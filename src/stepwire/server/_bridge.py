@@ -14,6 +14,7 @@ import numpy as np
 from gymnasium import Space
 
 from stepwire._errors import BridgeError, RemoteError
+from stepwire._options import Options, ServerOptions
 from stepwire._records.log_writer import EpisodeLog
 from stepwire._records.order import OrderFiles
 from stepwire._wire import messages as m
@@ -28,7 +29,6 @@ from stepwire.server._first_ready import FirstReady
 from stepwire.server._interrupts import interruptible_call, interruptible_step
 from stepwire.server._loading import Loading
 from stepwire.server._notices import Notices
-from stepwire.server._options import Options, ServerOptions
 from stepwire.server._policies import choose_policy
 from stepwire.server._recovery.restoring import Restorer
 from stepwire.server._state import RUN_STATES, Core, PendingStep, Phase, RunState, Seat

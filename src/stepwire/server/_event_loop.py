@@ -18,6 +18,7 @@ from stepwire._launcher import LaunchSpec
 from stepwire._links.address import Address
 from stepwire._links.base import Listener
 from stepwire._links.poller import TICK, BackgroundPoller, Poller
+from stepwire._options import Options
 from stepwire._processes import cores
 from stepwire._wire.features import Feature
 from stepwire._wording import name_slots
@@ -27,7 +28,6 @@ from stepwire.server._joining.admission import Admission
 from stepwire.server._joining.handshake import PendingConnections
 from stepwire.server._joining.prompt import JoinPrompt, join_command
 from stepwire.server._notices import Notices
-from stepwire.server._options import Options
 from stepwire.server._state import Core, Phase, Presence, Seat
 from stepwire.server._status import StatusTracker
 

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from contextlib import ExitStack
 
+from stepwire._options import Options
 from stepwire._progress import progress_bar
-from stepwire.server._options import Options
 from stepwire.server._recovery.policy import Policy, Raise
 from stepwire.server._recovery.record import Record
 from stepwire.server._recovery.replay import Replay

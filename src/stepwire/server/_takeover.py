@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 
 from stepwire._errors import BridgeError
 from stepwire._links.address import Address
+from stepwire._options import Options
 from stepwire.server._event_loop import EventLoop
-from stepwire.server._options import Options
 from stepwire.server._state import Core, RunState
 from stepwire.server._stepping.episodes import Episodes
 

@@ -8,6 +8,7 @@ from functools import partial
 from stepwire._errors import BridgeError, IncompatibleClient, OptionError, ProtocolError
 from stepwire._launcher import Share
 from stepwire._links.base import Link
+from stepwire._options import Options
 from stepwire._wire import auth
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer
@@ -26,7 +27,6 @@ from stepwire.server._joining.introductions import (
 )
 from stepwire.server._joining.run_spaces import RunSpaces
 from stepwire.server._notices import Notices
-from stepwire.server._options import Options
 from stepwire.server._state import Core, NoRoom, Presence, Seat
 
 _ID_BYTES = 16

@@ -1,8 +1,8 @@
 """Keeps the slots of one env's agents together, from the first client that has any."""
 
 from stepwire._errors import BridgeError, IncompatibleClient
+from stepwire._options import Options
 from stepwire.server._client_info import ClientInfo
-from stepwire.server._options import Options
 from stepwire.server._state import Core, NoRoom
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from stepwire._errors import IncompatibleClient, ProtocolError, TooLarge
 from stepwire._links.base import Link
+from stepwire._options import Options
 from stepwire._wire import auth
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer
@@ -20,7 +21,6 @@ from stepwire.server._joining.admission import Admission
 from stepwire.server._joining.introductions import TokenExchange
 from stepwire.server._joining.resyncs import Resyncs
 from stepwire.server._joining.tokenless import check_tokenless
-from stepwire.server._options import Options
 from stepwire.server._seat_connection import dismiss
 from stepwire.server._state import NoRoom
 

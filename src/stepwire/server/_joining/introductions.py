@@ -7,6 +7,7 @@ from typing import Any
 
 from stepwire import _compat
 from stepwire._errors import IncompatibleClient, ProtocolError, TooLarge
+from stepwire._options import Options
 from stepwire._wire import auth, space_sizes
 from stepwire._wire import messages as m
 from stepwire._wire.agents import Agents, Spaces
@@ -20,7 +21,6 @@ from stepwire.server._dialects.native import NativeDialect
 from stepwire.server._dialects.native_frames import FramesDialect
 from stepwire.server._dialects.plugrl import PlugRLDialect
 from stepwire.server._joining.run_spaces import RunSpaces
-from stepwire.server._options import Options
 
 
 class TokenExchange:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from stepwire._links.address import Address
-from stepwire.server._options import Options
+from stepwire._options import Options
 
 log = logging.getLogger("stepwire")
 

@@ -7,6 +7,7 @@ from functools import lru_cache
 from gymnasium.spaces import Box
 
 from stepwire._errors import IncompatibleClient, OptionError
+from stepwire._options import Options
 from stepwire._wire import messages as m
 from stepwire._wire.agents import Agents
 from stepwire._wire.arrays import decode
@@ -15,7 +16,6 @@ from stepwire._wire.values import Codec
 from stepwire._wording import printable
 from stepwire.server._client_info import ClientInfo
 from stepwire.server._dialects.plugrl_data import Selection
-from stepwire.server._options import Options
 
 # A space that cannot fit is still built if it is this small, so that the refusal can show it.
 _QUICK_TO_BUILD = 4 << 20

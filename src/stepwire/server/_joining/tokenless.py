@@ -3,7 +3,7 @@
 from stepwire._errors import IncompatibleClient
 from stepwire._links import owners
 from stepwire._links.base import Link
-from stepwire.server._options import Options
+from stepwire._options import Options
 
 
 def check_tokenless(options: Options, link: Link, *, wants_slots: bool) -> None:

@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from stepwire._numbers import check_number
+from stepwire._options import Options
 from stepwire._wire import messages as m
 from stepwire._wire.actions import check_actions, pack_actions
 from stepwire._wire.arrays import Array
@@ -21,7 +22,6 @@ from stepwire._wire.layout import Layout
 from stepwire._wire.resets import PER_ENV, ResetCall
 from stepwire._wire.values import Codec
 from stepwire._wording import name_slots
-from stepwire.server._options import Options
 from stepwire.server._state import Core, PendingStep, Seat
 from stepwire.server._stepping.arguments import (
     check_call,

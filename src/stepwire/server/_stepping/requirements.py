@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from stepwire._errors import Unsupported
+from stepwire._options import Options
 from stepwire._wire.features import Feature
-from stepwire.server._options import Options
 from stepwire.server._state import Core, Seat
 
 _PURPOSES: dict[str, str] = {
