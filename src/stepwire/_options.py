@@ -1,11 +1,25 @@
-"""The server's options. docs/reference.md explains each."""
+"""The server's options, each with its type, default and range. docs/reference.md explains them."""
 
 import difflib
+import math
 import os
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal, TypedDict
+from dataclasses import dataclass, field
+from types import NoneType, UnionType
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    NamedTuple,
+    TypeAlias,
+    TypedDict,
+    Union,
+    cast,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from gymnasium import Space
 
@@ -18,257 +32,220 @@ from stepwire._numbers import check_number
 from stepwire._wire import auth, messages, values
 
 _MIB = 1 << 20
-_MOST_ENVS = 1 << 20
+
+_Path: TypeAlias = str | os.PathLike[str]
+_Names: TypeAlias = str | Sequence[str]
+
+
+class Default(NamedTuple):
+    """An option's value if it is left out, and what its type does not say of the others."""
+
+    value: Any
+    least: float = 0  # if it is a number
+    most: float = math.inf
+    must_be: str = ""  # its classes in words, if they are to be checked
+
+
+_A_PATH, _A_SPACE = Default(None, must_be="a path"), Default(None, must_be="a Gymnasium space")
+_A_LAUNCHER = Default(None, must_be="a launcher, such as stepwire.launch.Local(env)")
 
 
 class ServerOptions(TypedDict, total=False):
-    """The keywords of `BridgeServer`, for editors and type checkers."""
+    """The keywords of `BridgeServer`."""
 
-    listen: str | Sequence[str] | None
-    host: str | None
-    port: int | None
-    launcher: Launcher | None
-    timeout: float | None
-    episode_log: str | os.PathLike[str] | Literal[False] | None
-    record_order: str | os.PathLike[str] | None
-    follow_order: str | os.PathLike[str] | None
+    listen: Annotated[_Names | None, Default(None)]
+    host: Annotated[str | None, Default(None)]
+    port: Annotated[int | None, Default(None, 0, 65535)]
+    take_over_address: Annotated[bool, Default(True)]
+    launcher: Annotated[Launcher | None, _A_LAUNCHER]
+    count_whole_envs: Annotated[bool, Default(False)]
+    timeout: Annotated[float | None, Default(600.0)]
+    episode_log: Annotated[_Path | Literal[False] | None, _A_PATH]
+    record_order: Annotated[_Path | None, _A_PATH]
+    follow_order: Annotated[_Path | None, _A_PATH]
 
-    action_space: Space[Any] | None
-    observation_space: Space[Any] | None
-    state_keys: str | Sequence[str] | None
-    image_key: str | Sequence[str] | None
-    action_horizon: int
-    flat_actions: bool
+    action_space: Annotated[Space[Any] | None, _A_SPACE]
+    default_action_space: Annotated[Space[Any] | None, _A_SPACE]
+    observation_space: Annotated[Space[Any] | None, _A_SPACE]
+    state_keys: Annotated[_Names | None, Default(None)]
+    optional_state_keys: Annotated[_Names | None, Default(None)]
+    image_key: Annotated[_Names | None, Default(None)]
+    action_horizon: Annotated[int, Default(1, least=1)]
+    flat_actions: Annotated[bool, Default(False)]
 
-    on_client_lost: Literal["raise", "replay", "truncate"]
-    on_env_error: Literal["raise", "truncate"]
-    step_timeout: float | None
-    replay_from: Literal["auto", "episode", "start"]
-    checkpoints: bool
-    read_only_calls: Sequence[str]
-    verify: bool
-    compression: Literal["lz4"] | None
-    keepalive: float
-    reconnect_timeout: float
-    max_restarts: int
-    max_replay_bytes: int
-    max_history_bytes: int
+    on_client_lost: Annotated[Literal["raise", "replay", "truncate"], Default("raise")]
+    on_env_error: Annotated[Literal["raise", "truncate"], Default("raise")]
+    step_timeout: Annotated[float | None, Default(None, least=0.001)]
+    replay_from: Annotated[Literal["auto", "episode", "start"], Default("auto")]
+    checkpoints: Annotated[bool, Default(False)]
+    read_only_calls: Annotated[Sequence[str], Default(())]
+    verify: Annotated[bool, Default(False)]
+    compression: Annotated[Literal[None, "lz4"], Default(None)]
+    keepalive: Annotated[float, Default(KEEPALIVE, *KEEPALIVE_RANGE)]
+    reconnect_timeout: Annotated[float, Default(RECONNECT_TIMEOUT)]
+    max_restarts: Annotated[int, Default(5)]
+    max_replay_bytes: Annotated[int, Default(256 * _MIB, least=1)]
+    max_history_bytes: Annotated[int, Default(4096 * _MIB, least=1)]
 
-    token: str | None
-    insecure: bool
-    tls_cert: str | None
-    tls_key: str | None
-    curve_key: str | None
-    allowed_origins: Sequence[str]
+    token: Annotated[str | None, Default(None, must_be="a str")]
+    insecure: Annotated[bool, Default(False)]
+    tls_cert: Annotated[str | None, Default(None)]
+    tls_key: Annotated[str | None, Default(None)]
+    curve_key: Annotated[str | None, Default(None)]
+    allowed_origins: Annotated[Sequence[str], Default(())]
 
-    max_message_bytes: int
-    max_depth: int
-    max_envs_per_client: int
-    max_pending: int
-    join_timeout: float
+    max_message_bytes: Annotated[int, Default(256 * _MIB, 1024, (1 << 32) - 1)]
+    max_depth: Annotated[int, Default(values.MAX_DEPTH, 4, 128)]
+    max_envs_per_client: Annotated[int, Default(65536, least=1)]
+    max_pending: Annotated[int, Default(512, least=1)]
+    join_timeout: Annotated[float, Default(60.0, 0, 86400)]
 
 
 class AdapterOptions(ServerOptions, total=False):
-    num_envs: int
+    """The keywords of an adapter, whose first argument need not be the number of slots."""
+
+    num_envs: Annotated[int, Default(None, 1, 1 << 20)]
 
 
-class EnvCount(int):
-    """A `num_envs` that counts envs, so that there are more slots if they have several agents."""
+@dataclass(frozen=True)
+class RunToken:
+    """The token that a run goes by, wherever it has come from."""
+
+    text: str | None = field(repr=False)
+    is_made: bool  # by a launcher, which gives each of its programs a token of its own
+    is_required: bool  # of every peer
 
 
-@dataclass
-class Options:
-    """The same with their defaults, once they have been checked."""
+class Options(AdapterOptions):
+    """All of those, checked and with their defaults filled in, and what follows from them."""
 
-    num_envs: int
-    listen: str | Sequence[str] | None = None
-    host: str | None = None
-    port: int | None = None
-    launcher: Launcher | None = None
-    timeout: float | None = 600.0
-    episode_log: str | os.PathLike[str] | Literal[False] | None = None
-    record_order: str | os.PathLike[str] | None = None
-    follow_order: str | os.PathLike[str] | None = None
+    addresses: list[Address]
+    run_token: RunToken
+    link_settings: LinkSettings
+    records_steps: bool
 
-    action_space: Space[Any] | None = None
-    observation_space: Space[Any] | None = None
-    state_keys: str | Sequence[str] | None = None
-    image_key: str | Sequence[str] | None = None
-    action_horizon: int = 1
-    flat_actions: bool = False
 
-    on_client_lost: Literal["raise", "replay", "truncate"] = "raise"
-    on_env_error: Literal["raise", "truncate"] = "raise"
-    step_timeout: float | None = None
-    replay_from: Literal["auto", "episode", "start"] = "auto"
-    checkpoints: bool = False
-    read_only_calls: Sequence[str] = ()
-    verify: bool = False
-    compression: Literal["lz4"] | None = None
-    keepalive: float = KEEPALIVE
-    reconnect_timeout: float = RECONNECT_TIMEOUT
-    max_restarts: int = 5
-    max_replay_bytes: int = 256 * _MIB
-    max_history_bytes: int = 4096 * _MIB
+_DECLARED = {
+    name: get_args(hint)
+    for name, hint in get_type_hints(AdapterOptions, include_extras=True).items()
+}
+DEFAULTS: Mapping[str, Any] = {name: default.value for name, (_, default) in _DECLARED.items()}
 
-    token: str | None = field(default=None, repr=False)
-    insecure: bool = False
-    tls_cert: str | None = None
-    tls_key: str | None = None
-    curve_key: str | None = None
-    allowed_origins: Sequence[str] = ()
 
-    max_message_bytes: int = 256 * _MIB
-    max_depth: int = values.MAX_DEPTH
-    max_envs_per_client: int = 65536
-    max_pending: int = 512
-    join_timeout: float = 60.0
-
-    addresses: list[Address] = field(init=False)
-    counts_envs: bool = field(init=False)
-
-    @classmethod
-    def names(cls) -> list[str]:
-        return [option.name for option in fields(cls) if option.init]
-
-    @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> "Options":
-        for name in given.keys() - cls.names():
-            close = difflib.get_close_matches(name, cls.names(), 1)
-            hint = (
-                f"Did you mean '{close[0]}'?" if close else f"There are: {', '.join(cls.names())}."
-            )
-            raise TypeError(f"stepwire has no option '{name}'. {hint}")
-        return cls(**given)
-
-    def __post_init__(self) -> None:
-        self._check_kinds()
-        self.counts_envs = self.num_envs is None or isinstance(self.num_envs, EnvCount)
-        if self.num_envs is None and self.launcher:
-            self.num_envs = self.launcher.num_envs
-        self._check_numbers()
-        self._check_recovery()
-        self.num_envs = int(self.num_envs)
-        if self.episode_log is not False:
-            self.episode_log = (
-                self.episode_log
-                or os.environ.get("STEPWIRE_EPISODE_LOG")
-                or os.environ.get("PLUGRL_BRIDGES_EPISODE_LOG")
-            )
-        self.token = auth.find_token(self.token)
-        self.token_is_made = bool(not self.token and self.launcher and self.launcher.makes_token)
-        self.requires_token = bool(self.token) or self.token_is_made  # of every peer
-        if self.launcher and not self.token:
-            # Even where others need none, it is how the launcher's clients and the server know
-            # each other.
-            self.token = secrets.token_urlsafe(32)
-        self.addresses = [Address.parse(text) for text in self._listen()]
-        self._check_protection()
-
-    def _check_kinds(self) -> None:
-        for name, choices in (
-            ("on_client_lost", ("raise", "replay", "truncate")),
-            ("on_env_error", ("raise", "truncate")),
-            ("replay_from", ("auto", "episode", "start")),
-            ("checkpoints", (False, True)),
-            ("compression", (None, "lz4")),
-            ("verify", (False, True)),
-            ("flat_actions", (False, True)),
-            ("insecure", (False, True)),
-        ):
-            if getattr(self, name) not in choices:
-                allowed = " or ".join(map(repr, choices))
-                raise ValueError(f"{name} must be {allowed}, not {getattr(self, name)!r}")
-        for name, kind, what in (
-            ("launcher", Launcher, "a launcher, such as stepwire.launch.Local(env)"),
-            ("action_space", Space, "a Gymnasium space"),
-            ("observation_space", Space, "a Gymnasium space"),
-            ("token", str, "a str"),
-            ("episode_log", (str, os.PathLike), "a path"),
-            ("record_order", (str, os.PathLike), "a path"),
-            ("follow_order", (str, os.PathLike), "a path"),
-        ):
-            value = getattr(self, name)
-            unset = value is None or (value is False and name == "episode_log")
-            if not unset and not isinstance(value, kind):
-                raise TypeError(f"{name} must be {what}, not a {type(value).__name__}")
-        if isinstance(self.allowed_origins, str):
-            self.allowed_origins = [self.allowed_origins]
-        names = self.read_only_calls
-        self.read_only_calls = [names] if isinstance(names, str) else list(names)
-        if not all(isinstance(name, str) for name in self.read_only_calls):
-            raise TypeError("read_only_calls must be the names of methods, each a str")
-
-    def _check_recovery(self) -> None:
-        if self.replay_from == "start" and not self.records_steps:
-            raise ValueError(
-                "replay_from='start' is for on_client_lost='replay' or checkpoints=True"
-            )
-
-    def _check_numbers(self) -> None:
-        if self.num_envs is None:
-            raise ValueError("num_envs is required: how many envs the clients have in all")
-        check_number("num_envs", self.num_envs, 1, _MOST_ENVS, whole=True)
-        check_number("port", self.port, 0, 65535, whole=True, optional=True)
-        check_number("timeout", self.timeout, 0, optional=True)
-        check_number("step_timeout", self.step_timeout, 0.001, optional=True)
-        check_number("keepalive", self.keepalive, *KEEPALIVE_RANGE)
-        check_number("max_message_bytes", self.max_message_bytes, 1024, (1 << 32) - 1, whole=True)
-        check_number("max_depth", self.max_depth, 4, 128, whole=True)
-        check_number("max_restarts", self.max_restarts, 0, whole=True)
-        check_number("reconnect_timeout", self.reconnect_timeout, 0)
-        check_number("join_timeout", self.join_timeout, 0, 86400)
-        limits = "max_replay_bytes", "max_history_bytes", "max_envs_per_client", "max_pending"
-        for name in ("action_horizon", *limits):
-            check_number(name, getattr(self, name), 1, whole=True)
-
-    def _listen(self) -> list[str]:
-        if self.host is not None or self.port is not None:
-            if self.listen is not None:
-                raise ValueError("give either listen, or host and port, which are short for it")
-            usual = Address.parse(address.DEFAULT)
-            port = usual.port if self.port is None else self.port
-            return [str(Address("ws", self.host or usual.host, port))]
-        if self.listen is None:
-            return [self.launcher.default_listen() if self.launcher else address.DEFAULT]
-        if isinstance(self.listen, Sequence) and not isinstance(self.listen, str) and self.listen:
-            return list(self.listen)
-        return [str(self.listen)]
-
-    def _check_protection(self) -> None:
-        schemes = {each.scheme for each in self.addresses}
-        if "wss" in schemes and not self.tls_cert:
-            raise ValueError("wss:// needs tls_cert, and tls_key unless the key is in that file")
-        for name, scheme in (("tls_cert", "wss"), ("tls_key", "wss"), ("curve_key", "tcp")):
-            if getattr(self, name) and scheme not in schemes:
-                raise ValueError(f"{name} is for {scheme}://, and listen has no such address")
-        for each in self.addresses:
-            try:
-                local = each.is_local
-            except OSError as error:
-                raise BridgeError(f"Cannot listen on {each}: {error.strerror}.") from None
-            if not local and not self.requires_token and not self.insecure:
-                keyless = " A PlugRL client that cannot send an API key needs one of the last two."
-                raise BridgeError(
-                    f"Other machines can reach {each}, and any of them could join. Set a token "
-                    "(token=..., or STEPWIRE_TOKEN on both sides), or listen on 127.0.0.1 and let "
-                    "clients in through an SSH tunnel, or pass insecure=True if you trust the "
-                    f"whole network.{keyless if each.scheme in ('ws', 'wss') else ''}"
-                )
-
-    @property
-    def records_steps(self) -> bool:
-        return self.checkpoints or self.on_client_lost == "replay"
-
-    @property
-    def link_settings(self) -> LinkSettings:
-        return LinkSettings(
-            messages.SUBPROTOCOL,
-            max_message_bytes=self.max_message_bytes,
-            keepalive=self.keepalive,
-            handshake_timeout=self.join_timeout,
-            origins=self.allowed_origins,
-            tls_cert=self.tls_cert and os.fspath(self.tls_cert),
-            tls_key=self.tls_key and os.fspath(self.tls_key),
-            curve_key=self.curve_key and os.fspath(self.curve_key),
+def parse_options(**given: Any) -> Options:
+    for name in given.keys() - DEFAULTS.keys():
+        close = difflib.get_close_matches(name, DEFAULTS, 1)
+        hint = f"Did you mean '{close[0]}'?" if close else f"There are: {', '.join(DEFAULTS)}."
+        raise TypeError(f"stepwire has no option '{name}'. {hint}")
+    for name, value in given.items():
+        if name != "num_envs":  # which the launcher may imply
+            _check(name, value)
+    options = cast(Options, {**DEFAULTS, **given})
+    _count_envs(options)
+    _list_names(options)
+    options["records_steps"] = options["checkpoints"] or options["on_client_lost"] == "replay"
+    if options["replay_from"] == "start" and not options["records_steps"]:
+        raise ValueError("replay_from='start' is for on_client_lost='replay' or checkpoints=True")
+    if options["episode_log"] is not False:
+        options["episode_log"] = (
+            options["episode_log"]
+            or os.environ.get("STEPWIRE_EPISODE_LOG")
+            or os.environ.get("PLUGRL_BRIDGES_EPISODE_LOG")
         )
+    options["run_token"] = _run_token(options)
+    options["addresses"] = [Address.parse(text) for text in _listen(options)]
+    _check_protection(options)
+    options["link_settings"] = _link_settings(options)
+    return options
+
+
+def _check(name: str, value: Any) -> None:
+    """Hold a value against its option's declaration."""
+    hint, (_, least, most, must_be) = _DECLARED[name]
+    kinds = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+    literals = [each for kind in kinds if get_origin(kind) is Literal for each in get_args(kind)]
+    if must_be:
+        classes = tuple(get_origin(k) or k for k in kinds if get_origin(k) is not Literal)
+        if not isinstance(value, classes) and not any(value is each for each in literals):
+            raise TypeError(f"{name} must be {must_be}, not a {type(value).__name__}")
+    elif int in kinds or float in kinds:
+        check_number(name, value, least, most, whole=int in kinds, optional=NoneType in kinds)
+    elif (choices := (False, True) if hint is bool else literals) and value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+
+
+def _count_envs(options: Options) -> None:
+    count: int | None = options["num_envs"]
+    if count is None and options["launcher"]:
+        count, options["count_whole_envs"] = options["launcher"].num_envs, True
+    if count is None:
+        raise ValueError("num_envs is required: how many envs the clients have in all")
+    _check("num_envs", count)
+    options["num_envs"] = int(count)
+
+
+def _list_names(options: Options) -> None:
+    """A single name stands for a list of it."""
+    origins, calls = options["allowed_origins"], options["read_only_calls"]
+    options["allowed_origins"] = [origins] if isinstance(origins, str) else origins
+    options["read_only_calls"] = [calls] if isinstance(calls, str) else list(calls)
+    if not all(isinstance(name, str) for name in options["read_only_calls"]):
+        raise TypeError("read_only_calls must be the names of methods, each a str")
+
+
+def _run_token(options: Options) -> RunToken:
+    chosen, launcher = auth.find_token(options["token"]), options["launcher"]
+    if chosen or not launcher:
+        return RunToken(chosen, is_made=False, is_required=bool(chosen))
+    # Even where others need none, it is how the launcher's clients and the server know each other.
+    return RunToken(secrets.token_urlsafe(32), launcher.makes_token, launcher.makes_token)
+
+
+def _listen(options: Options) -> list[str]:
+    listen, host, port = options["listen"], options["host"], options["port"]
+    if host is not None or port is not None:
+        if listen is not None:
+            raise ValueError("give either listen, or host and port, which are short for it")
+        usual = Address.parse(address.DEFAULT)
+        return [str(Address("ws", host or usual.host, usual.port if port is None else port))]
+    if listen is None:
+        return [options["launcher"].default_listen() if options["launcher"] else address.DEFAULT]
+    if isinstance(listen, Sequence) and not isinstance(listen, str) and listen:
+        return list(listen)
+    return [str(listen)]
+
+
+def _check_protection(options: Options) -> None:
+    schemes = {each.scheme for each in options["addresses"]}
+    if "wss" in schemes and not options["tls_cert"]:
+        raise ValueError("wss:// needs tls_cert, and tls_key unless the key is in that file")
+    for name, scheme in (("tls_cert", "wss"), ("tls_key", "wss"), ("curve_key", "tcp")):
+        if options.get(name) and scheme not in schemes:
+            raise ValueError(f"{name} is for {scheme}://, and listen has no such address")
+    for each in options["addresses"]:
+        try:
+            local = each.is_local
+        except OSError as error:
+            raise BridgeError(f"Cannot listen on {each}: {error.strerror}.") from None
+        if not local and not options["run_token"].is_required and not options["insecure"]:
+            keyless = " A PlugRL client that cannot send an API key needs one of the last two."
+            raise BridgeError(
+                f"Other machines can reach {each}, and any of them could join. Set a token "
+                "(token=..., or STEPWIRE_TOKEN on both sides), or listen on 127.0.0.1 and let "
+                "clients in through an SSH tunnel, or pass insecure=True if you trust the "
+                f"whole network.{keyless if each.scheme in ('ws', 'wss') else ''}"
+            )
+
+
+def _link_settings(options: Options) -> LinkSettings:
+    cert, key, curve_key = options["tls_cert"], options["tls_key"], options["curve_key"]
+    return LinkSettings(
+        messages.SUBPROTOCOL,
+        max_message_bytes=options["max_message_bytes"],
+        keepalive=options["keepalive"],
+        handshake_timeout=options["join_timeout"],
+        origins=options["allowed_origins"],
+        tls_cert=cert and os.fspath(cert),
+        tls_key=key and os.fspath(key),
+        curve_key=curve_key and os.fspath(curve_key),
+    )

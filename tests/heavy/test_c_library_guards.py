@@ -18,7 +18,7 @@ from stepwire._check.harness import Harness
 from stepwire._check.peer import RunSettings
 from stepwire._check.verdicts import Fault
 from stepwire._links.address import Address
-from stepwire._options import Options
+from stepwire._options import parse_options
 from stepwire.server._joining.run_spaces import RunSpaces
 from tests.helpers.c_programs import BUILD, PROBE
 from tests.helpers.proxy import Proxy
@@ -246,7 +246,7 @@ def step_frame(length=0, into=b""):
 
 @contextlib.contextmanager
 def after_a_reset(link):
-    options = Options(1)
+    options = parse_options(num_envs=1)
     settings = RunSettings(options, RunSpaces(options), bytes(16))
     harness = Harness(shlex.join([*PROBE, "serve"]), Address.parse(address(link)), 30, settings)
     with contextlib.closing(harness):

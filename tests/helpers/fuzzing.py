@@ -24,7 +24,7 @@ from stepwire._errors import ProtocolError
 from stepwire._links.base import Link
 from stepwire._links.readiness import READ
 from stepwire._links.websocket import _ServerSide
-from stepwire._options import Options
+from stepwire._options import parse_options
 from stepwire._wire import digests, frames
 from stepwire._wire import messages as m
 from stepwire._wire.actions import pack_actions
@@ -80,7 +80,10 @@ class _Sink(Link):
 
 
 def _pending(size=2, **given):
-    options, core = Options(size, max_message_bytes=1 << 20, **given), Core(size, Raise(), 0)
+    options, core = (
+        parse_options(num_envs=size, max_message_bytes=1 << 20, **given),
+        Core(size, Raise(), 0),
+    )
     clients = Clients(core, 0, None)
     status = partial(StatusTracker(core, Episodes(size)).figures, clients.connections, [])
     return (

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from stepwire._client.serving import worker
 from stepwire._client.serving.envs import EnvList
 from stepwire._client.session import introduction
-from stepwire._options import Options
+from stepwire._options import parse_options
 from stepwire._wire import messages as m
 from stepwire._wire.frames import MARK, RequestFrames
 from stepwire.server._joining.introductions import read_join
@@ -28,7 +28,10 @@ class SocketlessServer:
     """
 
     def __init__(self, num_envs, policy, choose):
-        self.options, self.choose = Options(num_envs, verify=True, on_client_lost=policy), choose
+        self.options, self.choose = (
+            parse_options(num_envs=num_envs, verify=True, on_client_lost=policy),
+            choose,
+        )
         self.episodes = Episodes(num_envs)
         self.core = Core(
             num_envs, choose_policy(self.options, self.episodes.over, ExitStack()), 1000

@@ -2,7 +2,6 @@
 
 import argparse
 import ast
-import dataclasses
 import importlib
 import inspect
 import re
@@ -10,7 +9,7 @@ import re
 import pytest
 
 from stepwire._cli import _COMMANDS
-from stepwire._options import Options
+from stepwire._options import DEFAULTS
 from stepwire.rlinf._config import _DEFAULTS
 from stepwire.rlinf._observations import PARTS
 from tests.helpers.manual import prose, sections
@@ -124,11 +123,7 @@ def test_every_member_is_named_and_every_method_has_its_defaults(module):
 
 
 def test_the_server_s_options_are_those_of_the_code():
-    assert documented(*SERVER) == {
-        each.name: REQUIRED if each.default is dataclasses.MISSING else each.default
-        for each in dataclasses.fields(Options)
-        if each.init
-    }
+    assert documented(*SERVER) == {**DEFAULTS, "num_envs": REQUIRED}
 
 
 def test_rlinf_s_keys_are_those_of_the_code():

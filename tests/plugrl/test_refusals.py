@@ -8,7 +8,7 @@ import pytest
 from websockets.asyncio.client import connect
 
 from stepwire import BridgeError, BridgeServer, BridgeTimeout, ClientLost
-from stepwire._options import Options
+from stepwire._options import parse_options
 from stepwire.server._joining import handshake
 from tests.helpers import plugrl_client as plugrl
 from tests.helpers.plugrl_client import Camera, Probe, start_client
@@ -172,4 +172,4 @@ def test_the_prompt_for_a_replacement_can_be_followed(closing, caplog):
 
 def test_the_refusal_of_an_open_address_has_advice_for_clients_without_a_key():
     with pytest.raises(BridgeError, match=r"SSH tunnel.*insecure=True.*PlugRL client that cannot"):
-        Options(1, host="0.0.0.0")
+        parse_options(num_envs=1, host="0.0.0.0")

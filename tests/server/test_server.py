@@ -20,7 +20,7 @@ import zmq
 from gymnasium import spaces
 
 from stepwire import BridgeError, BridgeServer, BridgeTimeout, ClientLost, RemoteError
-from stepwire._options import AdapterOptions, Options
+from stepwire._options import DEFAULTS, AdapterOptions
 from stepwire.launch import Local
 from tests.helpers.envs import Counter, Sampler, Troubled
 from tests.helpers.faults import kill
@@ -408,6 +408,13 @@ def test_an_address_in_use_is_a_clear_error_and_frees_the_others(link, spawn, tm
         ({"listen": "tcp://127.0.0.1:0", "port": 1}, ValueError, "either listen"),
         ({"on_client_lost": "retry"}, ValueError, "'raise' or 'replay' or 'truncate'"),
         ({"timeout": -1}, ValueError, "timeout must be"),
+        ({"max_depth": 3}, ValueError, "max_depth must be a whole number from 4 to 128"),
+        ({"keepalive": None}, ValueError, "keepalive must be a number"),
+        ({"verify": "yes"}, ValueError, "verify must be False or True"),
+        ({"compression": "zip"}, ValueError, "None or 'lz4'"),
+        ({"episode_log": True}, TypeError, "episode_log must be a path, not a bool"),
+        ({"record_order": False}, TypeError, "record_order must be a path, not a bool"),
+        ({"action_space": 3}, TypeError, "action_space must be a Gymnasium space"),
         ({"launcher": "Pendulum-v1"}, TypeError, r"Local\(env\)"),
         ({"episode_log": os.devnull + "/log"}, BridgeError, "Cannot write the episode log"),
         ({"host": "0.0.0.0"}, BridgeError, "STEPWIRE_TOKEN.*insecure=True"),
@@ -419,9 +426,9 @@ def test_a_wrong_option_says_what_to_do(options, error, complaint):
 
 
 def test_editors_see_every_option_with_its_type():
-    derived = {"addresses", "counts_envs"}
-    checked = {name: kind for name, kind in get_type_hints(Options).items() if name not in derived}
-    assert get_type_hints(AdapterOptions) == checked
+    hints = get_type_hints(AdapterOptions)
+    assert hints.keys() == DEFAULTS.keys()
+    assert (hints["timeout"], hints["num_envs"], hints["verify"]) == (float | None, int, bool)
 
 
 def test_the_default_address_is_loopback(closing):

@@ -148,11 +148,11 @@ def summed_chunk(context: CheckContext) -> None:
     first, harness = context.reference(), context.harness
     if first.size > 1:
         raise NotSupported("in lockstep, only a client with one env can take chunks")
-    harness.settings.options.action_horizon = HORIZON
+    harness.settings.options["action_horizon"] = HORIZON
     try:
         rollout = Rollout(harness.seat(harness.new_connection()), first.mode).begin()
     finally:
-        harness.settings.options.action_horizon = 1
+        harness.settings.options["action_horizon"] = 1
     for _ in range(context.steps // HORIZON + FEW):
         rollout.chunk(HORIZON, _AT_THE_END)
 

@@ -13,7 +13,7 @@ from stepwire._links.address import Address
 from stepwire._links.base import Link, LinkSettings, Listener
 from stepwire._links.poller import Poller
 from stepwire._links.stream import Stream
-from stepwire._options import Options
+from stepwire._options import DEFAULTS
 from stepwire._wire import messages as m
 
 _TICK = 0.01
@@ -37,7 +37,7 @@ class Harness:
         self.address = self._listener.address
 
     def _listen(self, address: Address) -> Listener:
-        settings = LinkSettings(m.SUBPROTOCOL, Options.max_message_bytes)
+        settings = LinkSettings(m.SUBPROTOCOL, DEFAULTS["max_message_bytes"])
         try:
             return _links.listen(address, self._poller, settings, self._accept)
         except OSError as error:

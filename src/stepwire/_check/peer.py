@@ -67,7 +67,7 @@ class Peer:
         self.native, self.authorization = native, authorization
         if not native:
             horizon, dim = (
-                self._settings.options.action_horizon,
+                self._settings.options["action_horizon"],
                 self._settings.spaces.action_dim([]),
             )
             self.link.send(plugrl.metadata(None, horizon, dim))

@@ -17,7 +17,7 @@ from stepwire._check.verdicts import Status, Verdict
 from stepwire._cli import common_flags
 from stepwire._errors import BridgeError
 from stepwire._links.address import Address
-from stepwire._options import Options
+from stepwire._options import parse_options
 from stepwire._wire import auth
 from stepwire._wording import printable
 from stepwire.server._joining.run_spaces import RunSpaces
@@ -90,7 +90,8 @@ def _action_space(text: str) -> Any:
 def run(args: argparse.Namespace) -> int:
     try:
         keys = {"state_keys": args.state_keys, "image_key": args.image_key}
-        options = Options(1, action_space=args.action_space, flat_actions=args.flat_actions, **keys)
+        actions = {"action_space": args.action_space, "flat_actions": args.flat_actions}
+        options = parse_options(num_envs=1, **keys, **actions)
         settings = RunSettings(options, RunSpaces(options), auth.nonce())
     except ValueError:
         raise BridgeError("--state-keys and --image-key must not share a name.") from None

@@ -17,16 +17,17 @@ from gymnasium import spaces
 from stepwire._errors import AddressInUse, OptionError
 from stepwire._links.address import Address
 from stepwire._numbers import check_number
+from stepwire._options import DEFAULTS as SERVER_DEFAULTS
+from stepwire._options import parse_options
 from stepwire.launch import Local
 from stepwire.rlinf._ignored_keys import warn_of_ignored_keys
 from stepwire.rlinf._observations import PARTS
-from stepwire.server._adapters import Options
-from stepwire.server._dialects.plugrl_data import TEXT
 
 log = logging.getLogger("stepwire")
 
 VIDEO = "video_cfg.save_video"
 _EVAL_PORT = 8900
+_TEXT = "text"  # the name among state_keys of a PlugRL client's text
 _SWITCHES = {
     "auto_reset": True,
     "ignore_terminations": False,
@@ -53,15 +54,11 @@ _DEFAULTS: dict[str, Any] = {
 }
 
 
-class _AssumedBox(spaces.Box):
-    assumed = True  # so it yields to a space that a client declares
-
-
 class Config:
     """One instance's view of the config. `cfg` is a mapping, or has the keys as attributes."""
 
     clips = True  # whether actions are clipped to `bounds`
-    # The states that PlugRL clients are asked for when `image_key` is the only key that is set.
+    # The states that are read, if a PlugRL client sends them, when only `image_key` is set.
     states_beside_image: tuple[str, ...] = ()
 
     def __init__(self, cfg: Any, num_envs: int, offset: int, instances: int) -> None:
@@ -121,23 +118,24 @@ class Config:
 
     def server_options(self) -> dict[str, Any]:
         given = self._given
-        options = {name: given[name] for name in Options.names() if name in given}
+        options = {name: given[name] for name in SERVER_DEFAULTS if name in given}
         options.update(self._plugrl_keys(), num_envs=self.num_envs, action_horizon=self.horizon)
         if self.action_dim:
-            box = _AssumedBox(-np.inf, np.inf, (self.action_dim,), np.float32)
-            options.setdefault("action_space", box)
+            box = spaces.Box(-np.inf, np.inf, (self.action_dim,), np.float32)
+            options.setdefault("default_action_space", box)
+        options["take_over_address"] = False  # one worker holds training's and evaluation's envs
         if "launch" in given:
             options["launcher"] = _launcher(given["launch"])
         if self.is_eval and not options.keys() & {"listen", "port", "launcher"}:
             options["port"] = _EVAL_PORT
 
         # The server's own reading, defaults and variables included, moved to this instance.
-        common = Options.parse(options)
+        common = parse_options(**options)
         number = f"-{self.offset}" if self.instances > 1 or self.offset else ""
         options.update(host=None, port=None)
-        options["listen"] = [str(self._moved(address, number)) for address in common.addresses]
-        if common.episode_log:
-            path = Path(os.fspath(common.episode_log))
+        options["listen"] = [str(self._moved(address, number)) for address in common["addresses"]]
+        if common["episode_log"]:
+            path = Path(os.fspath(common["episode_log"]))
             options["episode_log"] = path.with_stem(path.stem + "-eval" * self.is_eval + number)
         return options
 
@@ -168,20 +166,24 @@ class Config:
     def _plugrl_keys(self) -> dict[str, Any]:
         """What the server should take from PlugRL clients, each part under its own name."""
         images = [name for key, names in self.keys.items() if "image" in key for name in names]
-        states = self.keys.get("state_keys", self._implied_states() if images else ["obs"])
+        states = self.keys.get("state_keys", [] if images else ["obs"])
         if states == ["obs"] and not images and not self.keys.get("text_key"):
             return {"state_keys": states, "image_key": None}  # one array, as a native client has
-        return {"state_keys": [*states, TEXT], "image_key": list(dict.fromkeys(images))}
+        return {
+            "state_keys": [*states, _TEXT],
+            "optional_state_keys": self._implied_states(),
+            "image_key": list(dict.fromkeys(images)),
+        }
 
     def _implied_states(self) -> list[str]:
-        if self.keys.keys() != {"image_key"}:
+        if self.keys.keys() != {"image_key"} or not self.keys["image_key"]:
             return []
         return [name for name in self.states_beside_image if name not in self.keys["image_key"]]
 
 
 def _read(cfg: Any) -> dict[str, Any]:
     """Only our keys, since another may hold an interpolation that does not resolve here."""
-    known = [*_DEFAULTS, *PARTS.values(), *Options.names()]
+    known = [*_DEFAULTS, *PARTS.values(), *SERVER_DEFAULTS]
     entries = cfg if isinstance(cfg, Mapping) else {} if cfg is None else vars(cfg)
     warn_of_ignored_keys(entries)
     given = {}

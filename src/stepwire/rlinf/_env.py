@@ -19,9 +19,7 @@ from stepwire.rlinf._seeds import Seeds
 from stepwire.rlinf._successes import Successes
 from stepwire.server import Batch, BridgeServer
 from stepwire.server._adapters import (
-    Options,
     check_handed,
-    check_no_takeover,
     interruptible_step,
     is_verifying,
     require_chunks,
@@ -62,7 +60,7 @@ class RLinfEnv:
         self._owns_server, self._fitted = server is None, False
         self._closed = threading.Event()
         with config.explaining():
-            self.server = server or _new_server(config.server_options())
+            self.server = server or BridgeServer(**config.server_options())
         with self._closing_on_failure():
             close_with_script(self.close, self._closed)
         if self._waits_when_made():
@@ -298,8 +296,3 @@ def _cannot_record(config: Config) -> Unsupported:
         f"a chunk of {config.horizon}. Turn it off, use chunks of one, or serve the envs with "
         f"`stepwire client`.{for_video * (config.recorder == VIDEO)}"
     )
-
-
-def _new_server(options: dict[str, Any]) -> BridgeServer:
-    check_no_takeover(Options.parse(options))  # one worker holds training's and evaluation's envs
-    return BridgeServer(**options)

@@ -13,12 +13,11 @@ from stepwire.rlinf._config import Config
 from stepwire.rlinf._env import ChunkResult, Infos, RLinfEnv
 from stepwire.server import BridgeServer
 from stepwire.server._adapters import interruptible_step
-from stepwire.server._dialects.plugrl_data import IfSent
 
 
 class _PlugRLConfig(Config):
     clips = False
-    states_beside_image = (IfSent("obs"),)
+    states_beside_image = ("obs",)
 
 
 class PlugRLEnv(RLinfEnv, gymnasium.Env[Any, Any]):

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import msgspec
 
 from stepwire import _compat
-from stepwire._errors import AddressInUse, BridgeError
+from stepwire._errors import BridgeError
 from stepwire._launcher import Launcher
-from stepwire._options import AdapterOptions, EnvCount, Options, ServerOptions
+from stepwire._options import AdapterOptions, ServerOptions
 from stepwire._records.position import LogPosition
 from stepwire._wire.agents import Agents
 from stepwire._wire.features import Feature
@@ -24,20 +24,17 @@ from stepwire.server._stepping.arguments import check_mask, check_slots, pack_se
 from stepwire.server._stepping.episodes import EpisodeCounts
 from stepwire.server._stepping.requirements import require_of
 from stepwire.server._stepping.verify import Outcomes
-from stepwire.server._takeover import holders
 
 __all__ = [
     "AdapterOptions",
     "Factories",
     "InfoColumns",
-    "Options",
     "ServerOptions",
     "Unsettled",
     "WaitTimeout",
     "abandon",
     "check_handed",
     "check_mask",
-    "check_no_takeover",
     "check_slots",
     "check_version",
     "client_slots",
@@ -101,7 +98,11 @@ def open_one_env(
     server: BridgeServer | None, options: Mapping[str, Any]
 ) -> tuple[BridgeServer, Agents]:
     """The same for one env with agents, which takes as many slots as it turns out to need."""
-    sized = options if isinstance(server, BridgeServer) else {"num_envs": EnvCount(1), **options}
+    sized = (
+        options
+        if isinstance(server, BridgeServer)
+        else {"num_envs": 1, "count_whole_envs": True, **options}
+    )
     opened = _open(server, sized, "disabled")
     agents = opened._seats()[0].client.agents
     with closed_on_failure(opened, server):
@@ -167,12 +168,6 @@ def default_mode(server: BridgeServer) -> str:
     """Gymnasium's autoreset mode, unless some clients can only reset in the same step."""
     usable = server.supports(_compat.STOCK_MODE)
     return _compat.STOCK_MODE if usable or not server.supports("same_step") else "same_step"
-
-
-def check_no_takeover(options: Options) -> None:
-    """For an adapter whose bridges are meant to run side by side."""
-    for _, address in holders(options):
-        raise AddressInUse(f"Cannot listen on {address}: it is in use by another bridge.")
 
 
 @contextlib.contextmanager
@@ -270,7 +265,7 @@ def varied_spaces(server: BridgeServer) -> set[str]:
 
 
 def is_verifying(server: BridgeServer) -> bool:
-    return server._options.verify
+    return server._options["verify"]
 
 
 def save_log(server: BridgeServer) -> bytes | None:

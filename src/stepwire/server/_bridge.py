@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium import Space
 
 from stepwire._errors import BridgeError, RemoteError
-from stepwire._options import Options, ServerOptions
+from stepwire._options import ServerOptions, parse_options
 from stepwire._records.log_writer import EpisodeLog
 from stepwire._records.order import OrderFiles
 from stepwire._wire import messages as m
@@ -64,12 +64,12 @@ class BridgeServer:
     _first_ready: FirstReady  # likewise
 
     def __init__(self, num_envs: int | None = None, **options: "Unpack[ServerOptions]") -> None:
-        self._options = chosen = Options.parse({"num_envs": num_envs, **options})
-        self.num_envs = chosen.num_envs
+        self._options = chosen = parse_options(num_envs=num_envs, **options)
+        self.num_envs = chosen["num_envs"]
         self._episodes = Episodes(self.num_envs)
         self._files = ExitStack()
         self._policy = choose_policy(chosen, self._episodes.over, self._files)
-        self._core = Core(self.num_envs, self._policy, chosen.max_restarts)
+        self._core = Core(self.num_envs, self._policy, chosen["max_restarts"])
         self._notices, status = Notices(), StatusTracker(self._core, self._episodes)
         self._loop = EventLoop(chosen, self._core, status, self._notices)
         self._clients, self._lock = self._loop.clients, self._loop.lock
@@ -82,10 +82,10 @@ class BridgeServer:
         atexit.register(self._close_at_exit)
         self._guard(take_over, chosen)
         self._holdings = Holdings(self._core, self._loop, self._episodes, self._close)
-        orders = chosen.record_order, chosen.follow_order, chosen.records_steps
+        orders = chosen["record_order"], chosen["follow_order"], chosen["records_steps"]
         self._order = self._guard(OrderFiles, *orders, self._files)
-        if chosen.episode_log:
-            self._episodes.log = self._guard(EpisodeLog, chosen.episode_log)
+        if chosen["episode_log"]:
+            self._episodes.log = self._guard(EpisodeLog, chosen["episode_log"])
         self._guard(self._loop.open)
 
     def __del__(self) -> None:
@@ -113,12 +113,12 @@ class BridgeServer:
     @property
     def host(self) -> str:
         """Of the first address."""
-        return self._options.addresses[0].host
+        return self._options["addresses"][0].host
 
     @property
     def port(self) -> int:
         """Of the first address, as it was asked for, so 0 if a free one was to be picked."""
-        return self._options.addresses[0].port
+        return self._options["addresses"][0].port
 
     @property
     def bound_port(self) -> int:
@@ -312,7 +312,7 @@ class BridgeServer:
 
     def _start(self) -> None:
         observations, actions = self._layouts()
-        verifier = Verifier(observations, actions) if self._options.verify else None
+        verifier = Verifier(observations, actions) if self._options["verify"] else None
         # A client that has been replaced might wake up and write into a batch, unless it is dead.
         private = self._policy.needs_observations or (
             self._policy.replaces and not self._clients.fleet
@@ -424,7 +424,7 @@ class BridgeServer:
             position, order = log.position() if log else None, self._order.position()
             saved = _checkpoint.Saved(
                 **self._identity(),
-                replay_from=self._options.replay_from,
+                replay_from=self._options["replay_from"],
                 seats=seats,
                 episodes=counts,
                 log=position,
@@ -451,7 +451,7 @@ class BridgeServer:
             return batch
 
     def _restorer(self) -> Restorer:
-        if not self._options.records_steps or not self._policy.restorer:
+        if not self._options["records_steps"] or not self._policy.restorer:
             raise BridgeError(
                 "To save and restore the envs, make the bridge with checkpoints=True."
             )

@@ -52,7 +52,7 @@ class EventLoop:
         self.lock = threading.RLock()
         self.addresses: list[Address] = []
         self._join_command = partial(join_command, options, self.addresses)
-        self.clients = Clients(core, options.reconnect_timeout, self._join_command)
+        self.clients = Clients(core, options["reconnect_timeout"], self._join_command)
         self.admission = Admission(options, core, self.clients, notices)
         self.interrupts = Interrupts(core)
         self.limit: tuple[float, float] | None = None  # seconds to wait at most, and since when
@@ -67,7 +67,7 @@ class EventLoop:
 
     def open(self) -> None:
         options = self._options
-        for address in options.addresses:
+        for address in options["addresses"]:
             self._listeners.append(self._listen(address))
             self.addresses.append(self._listeners[-1].address)
         self._background = BackgroundPoller(self.lock, self._serve_in_background, TICK)
@@ -75,21 +75,21 @@ class EventLoop:
 
     def _launch(self) -> None:
         options = self._options
-        if options.launcher:
-            timing = options.keepalive, options.reconnect_timeout
-            keys = options.link_settings.tls_cert, options.link_settings.curve_key
+        if options["launcher"]:
+            timing = options["keepalive"], options["reconnect_timeout"]
+            keys = options["link_settings"].tls_cert, options["link_settings"].curve_key
             spec = LaunchSpec(
                 tuple(self.addresses),
-                options.num_envs,
-                options.token,
+                options["num_envs"],
+                options["run_token"].text,
                 *timing,
                 *keys,
                 self.admission.secret,
-                self.admission.own_tokens if options.token_is_made else None,
+                self.admission.own_tokens if options["run_token"].is_made else None,
                 self.admission.grouping.slots_per_env,
                 self.admission.grouping.first_slots,
             )
-            self.clients.fleet = options.launcher.start(spec)
+            self.clients.fleet = options["launcher"].start(spec)
 
     def _launch_again(self) -> None:
         self.clients.dismiss_fleet()
@@ -101,7 +101,7 @@ class EventLoop:
     def _listen(self, address: Address, first_try: bool = True) -> Listener:
         accept = partial(self._pending.accept, address.scheme)
         try:
-            return _links.listen(address, self._poller, self._options.link_settings, accept)
+            return _links.listen(address, self._poller, self._options["link_settings"], accept)
         except OSError as error:
             taken = error.errno == errno.EADDRINUSE
             if taken and first_try:
@@ -143,7 +143,7 @@ class EventLoop:
         self._next_timers = now + TICK / 2 + len(self._core.seats) * _TIMERS_PER_CLIENT
 
     def _check_step_timeout(self) -> None:
-        seconds = self._options.step_timeout
+        seconds = self._options["step_timeout"]
         if seconds is None or self._core.ending or not self.clients.overdue(seconds):
             return
         self._read_all_answers()
@@ -191,7 +191,7 @@ class EventLoop:
         check_deadlines(started)
 
     def _has_timed_out(self, since: float) -> bool:
-        timeout = self._options.timeout
+        timeout = self._options["timeout"]
         return timeout is not None and self.clients.pauses.have_passed(timeout, since, monotonic())
 
     def _last_refusal(self) -> str:
@@ -236,7 +236,7 @@ class EventLoop:
             if self.admission.own_tokens:
                 advice = "Its program must connect to STEPWIRE_CONNECT, with STEPWIRE_TOKEN."
             raise BridgeTimeout(
-                f"No client took {name_slots(free)} within {self._options.timeout:g} s (timeout). "
+                f"No client took {name_slots(free)} within {self._options['timeout']:g} s (timeout). "
                 f"{self._last_refusal()}{advice}{self.clients.output(free[0])}",
                 slots=free,
             )
@@ -293,7 +293,7 @@ class EventLoop:
             if seat.phase is Phase.AWAITING_REPLACEMENT:
                 self._check_descriptors()
                 if self._has_timed_out(max(started, connection.down_since)):
-                    seconds = f"{self._options.timeout:g}"
+                    seconds = f"{self._options['timeout']:g}"
                     core.give_up(seat, f"{self._last_refusal()}None took its place in {seconds} s.")
             elif seat.request and self._has_timed_out(max(started, connection.asked_at)):
                 late.append(seat)
@@ -304,7 +304,7 @@ class EventLoop:
             if late := [
                 s for s in late if s.request and self._has_timed_out(connections[s].asked_at)
             ]:
-                raise self._timeout(late, self._options.timeout, BridgeTimeout)
+                raise self._timeout(late, self._options["timeout"], BridgeTimeout)
 
     def _raise_loss(self, started: float) -> None:
         """Unless it is worth waiting a little for other clients' answers, or for the cause."""

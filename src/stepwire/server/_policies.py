@@ -14,13 +14,13 @@ from stepwire.server._recovery.truncate import Truncate
 
 def choose_policy(options: Options, ended: Collection[int], files: ExitStack) -> Policy:
     """`ended` is always the slots that await a reset. `files` is closed with the run."""
-    if options.on_client_lost == "raise" and not options.checkpoints:
+    if options["on_client_lost"] == "raise" and not options["checkpoints"]:
         return Raise()
-    replay_from = options.replay_from if options.records_steps else None
-    limits = options.max_replay_bytes, options.max_history_bytes
-    record = Record(replay_from, *limits, options.read_only_calls)
+    replay_from = options["replay_from"] if options["records_steps"] else None
+    limits = options["max_replay_bytes"], options["max_history_bytes"]
+    record = Record(replay_from, *limits, options["read_only_calls"])
     files.callback(record.close)
-    restorer = Restorer(record, options.launcher is not None, progress_bar)
-    if options.on_client_lost == "truncate":
+    restorer = Restorer(record, options["launcher"] is not None, progress_bar)
+    if options["on_client_lost"] == "truncate":
         return Truncate(restorer, ended)
-    return (Replay if options.on_client_lost == "replay" else Raise)(restorer)
+    return (Replay if options["on_client_lost"] == "replay" else Raise)(restorer)

@@ -8,7 +8,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator
 
-from stepwire._errors import BridgeError
+from stepwire._errors import AddressInUse, BridgeError
 from stepwire._links.address import Address
 from stepwire._options import Options
 from stepwire.server._event_loop import EventLoop
@@ -58,17 +58,19 @@ class Holdings:
 
 def take_over(options: Options) -> None:
     """Free what a bridge with these options is about to open."""
-    for older, address in holders(options):
-        older.give_up_address(address, with_clients=not options.launcher)
-    if options.episode_log and options.launcher:
+    for older, address in _holders(options):
+        if not options["take_over_address"]:
+            raise AddressInUse(f"Cannot listen on {address}: it is in use by another bridge.")
+        older.give_up_address(address, with_clients=not options["launcher"])
+    if options["episode_log"] and options["launcher"]:
         for older in list(_holdings):
-            older.give_up_log(options.episode_log)
+            older.give_up_log(options["episode_log"])
 
 
-def holders(options: Options) -> Iterator[tuple[Holdings, Address]]:
+def _holders(options: Options) -> Iterator[tuple[Holdings, Address]]:
     """The bridges of this process that listen at any of these options' addresses, and where."""
     for older in list(_holdings):
-        for address in options.addresses:
+        for address in options["addresses"]:
             if older.listens_at(address):
                 yield older, address
 

@@ -19,10 +19,6 @@ TEXT = "text"
 _USUAL = {typestr: np.dtype(typestr) for typestr in ("<i8", "<f4", "<f8", "|b1")}
 
 
-class IfSent(str):
-    """An adapter's name among `state_keys` that is left out if the client has no such state."""
-
-
 class Observation(msgspec.Struct):
     images: dict[str, Any] = {}
     states: dict[str, Any] = {}
@@ -69,8 +65,11 @@ class Selection:
         state_keys: str | Sequence[str] | None,
         image_key: str | Sequence[str] | None,
         space: Space[Any] | None,
+        optional_state_keys: str | Sequence[str] | None = None,
     ) -> None:
-        self.states, self.images = _names(state_keys), _names(image_key)
+        required, self.images = _names(state_keys), _names(image_key)
+        self._optional = [key for key in _names(optional_state_keys) if key not in required]
+        self.states = self._optional + required
         self.by_name = (
             isinstance(space, spaces.Dict)
             or TEXT in self.states
@@ -88,7 +87,7 @@ class Selection:
         if not self.by_name and len(self.states) == 1:
             return {(): _state(observation, self.states[0], count)}
         sent = observation.states
-        states = [key for key in self.states if key in sent or not isinstance(key, IfSent)]
+        states = [key for key in self.states if key in sent or key not in self._optional]
         states += [key for key in self.either if key not in observation.images]
         images = self.images + [key for key in self.either if key in observation.images]
         parts = {key: _image(observation, key, count) for key in images}

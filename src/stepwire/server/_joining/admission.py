@@ -54,13 +54,13 @@ class Admission:
         self.run_spaces = RunSpaces(options)
         self.grouping = Grouping(options, core)
         self.settled = False
-        trusting = options.launcher and options.launcher.trusts_clients
+        trusting = options["launcher"] and options["launcher"].trusts_clients
         self.secret = secrets.token_urlsafe(32) if trusting else None
         self.own_tokens: dict[str, Share] = {}  # of launched programs
         self._notices = notices
         self._codecs = {
             trusted: Codec(
-                options.max_depth, trusted, lambda what: notices.warn("The trainer", [what])
+                options["max_depth"], trusted, lambda what: notices.warn("The trainer", [what])
             )
             for trusted in (False, True)
         }
@@ -68,11 +68,11 @@ class Admission:
             Feature.RESUME: True,
             Feature.COLUMNS: True,
             Feature.AGENTS: True,
-            Feature.LZ4: options.compression == "lz4",
-            Feature.REPLAY: options.records_steps,
-            Feature.FINGERPRINT: options.records_steps,
-            Feature.DIGEST: options.records_steps or options.verify,
-            Feature.CONTAIN_ERRORS: options.on_env_error == "truncate",
+            Feature.LZ4: options["compression"] == "lz4",
+            Feature.REPLAY: options["records_steps"],
+            Feature.FINGERPRINT: options["records_steps"],
+            Feature.DIGEST: options["records_steps"] or options["verify"],
+            Feature.CONTAIN_ERRORS: options["on_env_error"] == "truncate",
         }
         self._wanted: set[str] = {feature for feature in wanted if wanted[feature]}
 
@@ -86,8 +86,11 @@ class Admission:
     def token_of(self, is_shown: Callable[[str], bool]) -> str | None:
         """The token that a client shows, or else the one that it lacks, if it needs one."""
         options = self._options
-        known = filter(None, [*self.own_tokens, options.token])
-        return next(filter(is_shown, known), options.token if options.requires_token else None)
+        known = filter(None, [*self.own_tokens, options["run_token"].text])
+        return next(
+            filter(is_shown, known),
+            options["run_token"].text if options["run_token"].is_required else None,
+        )
 
     def admit_join(
         self, link: Link, scheme: str, join: m.Join, exchange: TokenExchange, token: str | None
@@ -99,7 +102,7 @@ class Admission:
             check = partial(self._check_sizes, join.num_envs, link)
             client = read_join(join, link.peer, options, self.run_spaces, granted, codec, check)
             self._check_room_for_finals(join.num_envs, link, client.observations.nbytes)
-            rebuilds = options.records_steps and Feature.REBUILD in client.features
+            rebuilds = options["records_steps"] and Feature.REBUILD in client.features
             client.is_stale, client.has_had_other_envs = bool(rebuilds and join.used), join.remade
             seat = self._seat(client, join.first_slot, token)
             self._notices.warn(f"Client {seat}", join.notices)
@@ -113,7 +116,7 @@ class Admission:
 
     def _loses_something(self, client: ClientInfo) -> bool:
         """Whether its replacement would lack what earlier episodes have left behind."""
-        policy, past = self._options.on_client_lost, self._options.replay_from
+        policy, past = self._options["on_client_lost"], self._options["replay_from"]
         has_logbooks = Feature.FINGERPRINT in client.features
         return policy == "truncate" or (
             (policy, past) == ("replay", "episode") and not has_logbooks
@@ -127,12 +130,12 @@ class Admission:
     def _check_room_for_finals(self, size: int, link: Link, observation: int) -> None:
         """If all its episodes end together, one reply holds two observations for each env."""
         options = self._options
-        in_the_batch = link.region and options.on_client_lost != "truncate"
+        in_the_batch = link.region and options["on_client_lost"] != "truncate"
         needed = size * (observation * (1 if in_the_batch else 2) + _ENV_BYTES)
-        if needed > options.max_message_bytes:
+        if needed > options["max_message_bytes"]:
             raise IncompatibleClient(
                 f"when the episodes of its {size} envs end together, its reply has about {needed} "
-                f"bytes. Raise the server's max_message_bytes from {options.max_message_bytes}, or "
+                f"bytes. Raise the server's max_message_bytes from {options['max_message_bytes']}, or "
                 "give each client fewer envs"
             )
 

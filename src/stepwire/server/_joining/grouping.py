@@ -15,8 +15,8 @@ class Grouping:
 
     def __init__(self, options: Options, core: Core) -> None:
         self._options, self._core = options, core
-        self._given = options.num_envs
-        self._factories = listed = options.launcher and options.launcher.num_envs
+        self._given = options["num_envs"]
+        self._factories = listed = options["launcher"] and options["launcher"].num_envs
         self._launched_for = self._given // listed if listed and not self._given % listed else 1
         self._known: int | None = None
         self._turning_away = False  # the launcher's clients, which are to be started again
@@ -35,7 +35,7 @@ class Grouping:
 
     def check(self, client: ClientInfo, first_slot: int | None, settled: bool) -> None:
         """Until the run is `settled`, a client that has left binds no later one."""
-        count, launcher = len(client.agents or (None,)), self._options.launcher
+        count, launcher = len(client.agents or (None,)), self._options["launcher"]
         if not (settled or self._core.seats or (launcher and self._known)):
             self._learn(count)
         if self._known not in (None, count):
@@ -51,10 +51,10 @@ class Grouping:
             raise NoRoom("the clients are being started again, each with whole envs", code="done")
 
     def _learn(self, count: int) -> None:
-        if self._options.counts_envs:
+        if self._options["count_whole_envs"]:
             self._turning_away = count > 1 and self._given > 1
-            self._options.num_envs = self._given * count
-            self._core.resize(self._options.num_envs)
+            self._options["num_envs"] = self._given * count
+            self._core.resize(self._options["num_envs"])
         elif count > 1 and (advice := self._advice(count)):
             reason = (
                 f"num_envs is {self._given}, but each env takes a slot for each of its {count} "

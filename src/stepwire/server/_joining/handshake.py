@@ -43,16 +43,16 @@ class PendingConnections:
     ) -> None:
         self.options, self.admission, self.status = options, admission, status
         self.handshakes: dict[Handshake, float] = {}  # and their deadlines, oldest first
-        self.resyncs = Resyncs(options.num_envs)
+        self.resyncs = Resyncs(options["num_envs"])
         self.last_refusal = ""
         self._warned_at: deque[float] = deque(maxlen=_WARNINGS_A_MINUTE)
 
     def accept(self, scheme: str, link: Link) -> "Handshake":
-        if len(self.handshakes) >= self.options.max_pending:
+        if len(self.handshakes) >= self.options["max_pending"]:
             # The oldest goes, so that idle connections cannot keep a real client out.
             self._put_off(next(iter(self.handshakes)), "too many are joining (max_pending)")
         handshake = Handshake(self, link, scheme)
-        self.handshakes[handshake] = time.monotonic() + self.options.join_timeout
+        self.handshakes[handshake] = time.monotonic() + self.options["join_timeout"]
         return handshake
 
     def check_timers(self, now: float) -> None:
@@ -102,7 +102,7 @@ class Handshake:
         self._allow(_HELLO_BYTES)
 
     def _allow(self, size: int) -> None:
-        self._link.limit = min(size, self._options.max_message_bytes)
+        self._link.limit = min(size, self._options["max_message_bytes"])
 
     def on_upgrade(self, native: bool, authorization: str) -> bool:
         options = self._options
@@ -113,10 +113,10 @@ class Handshake:
                 return False
             self._check_owner(self._api_key, wants_slots=True)
             self._dialect = plugrl.PlugRLDialect
-            self._allow(options.max_message_bytes)
-            self._link.tolerate_silence(options.link_settings.silence * _PLUGRL_PATIENCE)
+            self._allow(options["max_message_bytes"])
+            self._link.tolerate_silence(options["link_settings"].silence * _PLUGRL_PATIENCE)
             dim = self._pending.admission.action_dim()
-            self._link.send(plugrl.metadata(options.num_envs, options.action_horizon, dim))
+            self._link.send(plugrl.metadata(options["num_envs"], options["action_horizon"], dim))
         return True
 
     def on_message(self, parts: Sequence[Buffer]) -> None:
@@ -156,7 +156,7 @@ class Handshake:
             self._link.send(m.pack_message(m.Status(self._pending.status(), exchange.proof(token))))
             self._link.close()
         else:
-            self._allow(self._options.max_message_bytes)
+            self._allow(self._options["max_message_bytes"])
             admission.admit_join(self._link, self._scheme, message, exchange, token)
         del self._pending.handshakes[self]
 
@@ -173,7 +173,7 @@ class Handshake:
                 self.peer, error, time.monotonic()
             )
             self.turn_away("refused" if in_vain else "resync", str(error))
-        elif self._link.limit < self._options.max_message_bytes:
+        elif self._link.limit < self._options["max_message_bytes"]:
             self.turn_away(
                 "refused", f"its handshake is past the limit of {self._link.limit} bytes"
             )

@@ -69,8 +69,8 @@ def read_join(
 
     Before anything is built, `check_sizes` is told how many bytes its values have at the least.
     """
-    codec = codec or Codec(options.max_depth)
-    size, most = join.num_envs, options.max_envs_per_client
+    codec = codec or Codec(options["max_depth"])
+    size, most = join.num_envs, options["max_envs_per_client"]
     if not 1 <= size <= most:
         raise IncompatibleClient(
             f"it has {size} envs, and a client may have 1 to {most} (max_envs_per_client)"
@@ -92,7 +92,7 @@ def read_join(
     except TooLarge:
         raise IncompatibleClient(
             f"the spaces of its {size} envs are too large for one message. Raise the "
-            f"server's max_message_bytes from {options.max_message_bytes}, or give each "
+            f"server's max_message_bytes from {options['max_message_bytes']}, or give each "
             "client fewer envs"
         ) from None
     except ProtocolError as error:
@@ -107,10 +107,10 @@ def read_join(
         "codec": codec,
         "features": frozenset(join.features) - barred,
         "digested": Feature.DIGEST in granted,
-        "verified": options.verify,
+        "verified": options["verify"],
         "vector_mode": vector_mode,
         "slots_per_env": len(agents or (None,)),
-        "max_message_bytes": options.max_message_bytes,
+        "max_message_bytes": options["max_message_bytes"],
     }
     dialect = (
         FramesDialect(size, observations, actions, **checks)
@@ -135,11 +135,11 @@ def _measure(join: m.Join, options: Options) -> tuple[int, int]:
         holding_values.append(bytes(join.agents))
 
     def measure(description: bytes, root: str) -> space_sizes.Size:
-        limits = options.max_depth, options.max_message_bytes // join.num_envs
+        limits = options["max_depth"], options["max_message_bytes"] // join.num_envs
         return space_sizes.measure(decode(m.ANYTHING, description), *limits)
 
     sizes = chain(starmap(measure, declared), *map(space_sizes.measure_values, holding_values))
-    space_sizes.check_together(sizes, options.max_message_bytes)
+    space_sizes.check_together(sizes, options["max_message_bytes"])
     observation, action = starmap(measure, of_a_slot)
     return observation.in_arrays, action.in_arrays
 
@@ -161,13 +161,13 @@ def platform_notices(join: m.Join) -> list[str]:
 
 
 def welcome(run: bytes, granted: Collection[str], options: Options, *proofs: bytes) -> bytes:
-    limits = options.max_message_bytes, options.max_depth
+    limits = options["max_message_bytes"], options["max_depth"]
     return m.pack_message(m.Welcome(run, sorted(granted), *limits, *proofs))
 
 
 def read_infer(infer: Buffer, peer: str, options: Options, run_spaces: RunSpaces) -> ClientInfo:
     """A PlugRL client's first message."""
-    limits = options.max_depth, options.max_envs_per_client
-    dialect = PlugRLDialect(infer, run_spaces.selection, *limits, options.flat_actions)
-    dialect.check_horizon(options.action_horizon)
+    limits = options["max_depth"], options["max_envs_per_client"]
+    dialect = PlugRLDialect(infer, run_spaces.selection, *limits, options["flat_actions"])
+    dialect.check_horizon(options["action_horizon"])
     return ClientInfo(peer, dialect, Layout(dialect.space, "observation"))

@@ -20,12 +20,12 @@ def join_command(
 ) -> str:
     """What a user runs to fill slots. `first_slot` is that of a lost client."""
     address = addresses[0].reachable(socket.gethostname())
-    words = ["STEPWIRE_TOKEN=..."] if options.requires_token else []
+    words = ["STEPWIRE_TOKEN=..."] if options["run_token"].is_required else []
     words += ["stepwire client ENV --num-envs", str(num_envs)]
     words += ["--connect", shlex.quote(str(address))]
     if first_slot is not None:
         words += ["--first-slot", str(first_slot)]
-    if address.scheme == "tcp" and options.curve_key:
+    if address.scheme == "tcp" and options["curve_key"]:
         words.append("--curve-key SERVER.key")
     return " ".join(words) + _for_plugrl(options, addresses, num_envs, first_slot is not None)
 
@@ -36,17 +36,17 @@ def _for_plugrl(
     """Further lines for the users of PlugRL clients, if those can serve this run."""
     # ws:// comes first, since some of them dial nothing else.
     usable = [each for scheme in ("ws", "wss") for each in addresses if each.scheme == scheme]
-    if not usable or options.verify or options.records_steps:
+    if not usable or options["verify"] or options["records_steps"]:
         return ""
     envs = f"{num_envs} env{'s' * (num_envs > 1)}"
     if replacing:
         clients = f"if it was a PlugRL client, start another with {envs}"
-    elif options.action_horizon > 1:
+    elif options["action_horizon"] > 1:
         clients = f"start PlugRL clients with one env each, {envs} in all"
     else:
         clients = f"start PlugRL clients with {envs} in all"
     text = f"\nOr {clients}, for the server {usable[0].reachable(socket.gethostname())}"
-    if options.requires_token:
+    if options["run_token"].is_required:
         text += (
             "\nA PlugRL client must send the token as its API key. If it cannot, give the trainer "
             "no token, and use an SSH tunnel or insecure=True."
@@ -60,11 +60,11 @@ class JoinPrompt:
     def __init__(self, options: Options, addresses: Sequence[Address]) -> None:
         self._options, self._addresses = options, addresses
         self._shown: int | None = None
-        self._quiet_until = time.monotonic() + (_LAUNCHER_PATIENCE if options.launcher else 0)
+        self._quiet_until = time.monotonic() + (_LAUNCHER_PATIENCE if options["launcher"] else 0)
 
     def show(self, filled: int, output: Callable[[], str]) -> None:
         """`output` gives what a launched client that has not joined has printed."""
-        total = self._options.num_envs
+        total = self._options["num_envs"]
         if filled == self._shown:
             return
         if filled < total:
@@ -73,7 +73,7 @@ class JoinPrompt:
             self._quiet_until = time.monotonic() + _PAUSE
             where = ", ".join(map(str, self._addresses))
             text = f"Waiting for clients at {where}: {filled} of {total} slots are filled."
-            if self._options.launcher:
+            if self._options["launcher"]:
                 text += output()
             else:
                 text += (

@@ -25,34 +25,34 @@ class RunSpaces:
     """It owns the run's spaces: the trainer's, else those that a client declares, else inferred."""
 
     def __init__(self, options: Options) -> None:
-        observations, actions = options.observation_space, options.action_space
+        observations, actions = options["observation_space"], options["action_space"]
         self.observations = None if observations is None else Layout(observations, "observation")
         self.actions = None if actions is None else Layout(actions, "action")
         self._was_declared = observations is not None
-        self._assumed = None
-        if getattr(actions, "assumed", False):  # an adapter's guess, which yields to a client's
-            self._assumed, self.actions = self.actions, None
-        self.selection = Selection(options.state_keys, options.image_key, observations)
+        default = options["default_action_space"]  # which yields to a client's
+        self._default = None if default is None else Layout(default, "action")
+        keys = options["state_keys"], options["image_key"]
+        self.selection = Selection(*keys, observations, options["optional_state_keys"])
         self._options = options
         # Clients nearly always send the same description, and a large Box is slow to build.
         self.declared = lru_cache(maxsize=4)(self._declared)
 
     def _declared(self, description: bytes, root: str, envs: int, codec: Codec) -> Layout:
         """Raises TooLarge, before it is built, if a batch of `envs` would not fit a message."""
-        limits = self._options.max_depth, self._options.max_message_bytes // envs
+        limits = self._options["max_depth"], self._options["max_message_bytes"] // envs
         return Layout(codec.build_space(decode(m.ANYTHING, description), *limits), root)
 
     def so_far(self, seated: Sequence[ClientInfo]) -> tuple[Layout | None, Layout | None]:
         leader = max(seated, key=lambda client: client.dialect.declares_spaces, default=None)
         return (
             self.observations or (leader.observations if leader else None),
-            self.actions or (leader.actions if leader else None) or self._assumed,
+            self.actions or (leader.actions if leader else None) or self._default,
         )
 
     def action_dim(self, seated: Sequence[ClientInfo]) -> int | None:
         actions = self.so_far(seated)[1]
         leaf = actions.plain if actions else None
-        sized = leaf and (self._options.flat_actions or isinstance(leaf.space, Box))
+        sized = leaf and (self._options["flat_actions"] or isinstance(leaf.space, Box))
         return math.prod(leaf.shape) if leaf and sized else None
 
     def check_sizes(self, observation: int, action: int, seated: Sequence[ClientInfo]) -> None:
@@ -62,7 +62,7 @@ class RunSpaces:
         for what, its, run in zip(
             ("observation", "action"), (observation, action), ours, strict=True
         ):
-            if run and run is not self._assumed and its > max(run.nbytes, _QUICK_TO_BUILD):
+            if run and run is not self._default and its > max(run.nbytes, _QUICK_TO_BUILD):
                 raise _disagreement(what, f"of {its} bytes", run)
 
     def check(self, newcomer: ClientInfo, seated: Sequence[ClientInfo]) -> None:

@@ -86,7 +86,7 @@ class RequestBuilder:
     def check_mode(self, autoreset: str) -> None:
         if autoreset not in MODES:
             raise ValueError("autoreset must be 'same_step', 'next_step' or 'disabled'")
-        if autoreset == Feature.NEXT_STEP and self._options.on_client_lost == "truncate":
+        if autoreset == Feature.NEXT_STEP and self._options["on_client_lost"] == "truncate":
             require_of_all(self._core, Feature.MASK, "Truncating under NEXT_STEP needs masks")
         require_of_all(self._core, autoreset)
         self._checked_modes.add(autoreset)
@@ -214,7 +214,7 @@ class RequestBuilder:
     def _can_tell(self, seat: Seat, pending: PendingStep) -> bool:
         """Half of a message is left for the infos, and for observations that are no arrays."""
         observations = seat.size * (pending.shape[1] + 1) * seat.client.dialect.layout.nbytes
-        fits = not pending.every_step or 2 * observations <= self._options.max_message_bytes
+        fits = not pending.every_step or 2 * observations <= self._options["max_message_bytes"]
         return fits and Feature.SUB_STEPS in seat.client.features
 
     def part(self, whole: PendingStep, at: int, ended: Array) -> PendingStep:
@@ -247,7 +247,7 @@ class RequestBuilder:
         clients = f"for {seat.client.dialect.name} clients"
         if (pending.limit or 0) % chunk.length:  # its one summed reward could not be divided
             raise ValueError(f"{clients}, max_episode_steps must be whole chunks")
-        if chunk.length != self._options.action_horizon:
+        if chunk.length != self._options["action_horizon"]:
             raise ValueError(f"{clients}, set action_horizon to {chunk.length}")
         return chunk
 

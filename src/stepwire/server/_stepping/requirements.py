@@ -42,10 +42,10 @@ def require_of_all(core: Core, feature: str, why: str = "") -> None:
 
 
 def require_for_options(core: Core, options: Options) -> None:
-    needed = [Feature.DIGEST, Feature.ANY_DTYPE] if options.verify else []
-    if options.on_env_error == "truncate":
+    needed = [Feature.DIGEST, Feature.ANY_DTYPE] if options["verify"] else []
+    if options["on_env_error"] == "truncate":
         needed.append(Feature.CONTAIN_ERRORS)
-    if options.records_steps:
+    if options["records_steps"]:
         needed += [Feature.REPLAY, Feature.DIGEST, Feature.MASK, Feature.RESET_MASK]
     for feature in needed:
         require_of_all(core, feature)
