@@ -28,7 +28,7 @@ def alone(envs: list[NearFree], actions: Any, batch: Any) -> float:
 
 def bridged(env: BridgeVectorEnv, actions: Any) -> list[float]:
     """The server's own clocks part the step where its request leaves and the answer is checked."""
-    (connection,) = env.server._clients.connections.values()
+    (connection,) = env.server._run.clients.connections.values()
     sending = receiving = 0.0
     in_envs, in_all = connection.env_seconds, connection.total_seconds
     for _ in range(STEPS):

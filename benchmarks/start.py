@@ -64,7 +64,7 @@ def replacement(make: Any, count: int) -> float:
     options = {"on_client_lost": "replay"}
     envs = make(vec_env_kwargs=options) if "vec_env_cls" in make.keywords else make(**options)
     envs.reset()
-    os.kill(int(envs.server.status()["clients"][0]["name"].split()[-1]), signal.SIGKILL)
+    os.kill(envs.server.status()["clients"][0]["pid"], signal.SIGKILL)
     started = time.perf_counter()
     envs.step(np.zeros(count, int))
     seconds = time.perf_counter() - started

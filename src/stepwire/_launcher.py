@@ -35,9 +35,12 @@ class Share:
         }
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class LaunchSpec:
-    """What clients need to know in order to join one server."""
+    """What clients need to know in order to join one server.
+
+    It owns the list of the shares and tokens that it has given out, which the server only reads.
+    """
 
     addresses: tuple[Address, ...]  # as bound, so a host may be a wildcard
     num_envs: int
@@ -48,12 +51,13 @@ class LaunchSpec:
     curve_key: str | None  # the path of the server's secret certificate
     # Whoever proves to have this may send pickles. Only for a launcher that `trusts_clients`.
     secret: str | None = field(default=None, repr=False)
-    # The tokens that `environ` has given out, by which the server knows a client that does not
-    # name its slots. None if the user chose the run's token.
-    own_tokens: dict[str, Share] | None = field(default=None, repr=False)
+    makes_tokens: bool = False  # one for each program, since the user has chosen none for the run
     slots_per_env: int = 1  # one for each agent, once a client has told how many there are
-    # Where `shares` has had each client begin, so that the server can tell if that cuts an env.
-    first_slots: set[int] = field(default_factory=set, repr=False, compare=False)
+
+    # By which the server knows a program that does not name its slots.
+    own_tokens: dict[str, Share] = field(default_factory=dict, init=False, repr=False)
+    # Where the shares begin, so that the server can tell if one cuts an env in two.
+    first_slots: set[int] = field(default_factory=set, init=False, repr=False)
 
     @property
     def address(self) -> str:
@@ -73,7 +77,7 @@ class LaunchSpec:
     def environ(self, share: Share) -> dict[str, str]:
         """The variables with which a program on this machine joins as that client."""
         token = self.token or ""
-        if self.own_tokens is not None:
+        if self.makes_tokens:
             token += f"-{share.first_slot}"
             self.own_tokens[token] = share
         return share.environ | {"STEPWIRE_CONNECT": self.address, "STEPWIRE_TOKEN": token}

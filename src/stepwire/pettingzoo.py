@@ -9,11 +9,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from stepwire._errors import BridgeError, RemoteError
+from stepwire._opening import closed_on_failure, open_any
+from stepwire._options import ServerOptions
 from stepwire._wire.actions import batch_rows
 from stepwire._wire.agents import ALIVE, ORDER
+from stepwire._wire.layout import Layout
 from stepwire._wire.resets import PER_ENV, as_given, with_signature_of
-from stepwire.server import Batch, BridgeServer
-from stepwire.server._adapters import ServerOptions, interruptible_step, open_one_env, unpadded
+from stepwire.server import Batch, BridgeServer, interruptible_step
 
 try:
     from pettingzoo import ParallelEnv
@@ -39,13 +41,23 @@ class BridgeParallelEnv(ParallelEnv):  # type: ignore[misc]
     """
 
     def __init__(self, server: BridgeServer | None = None, **options: "Unpack[ServerOptions]"):
-        self.server, self._declared = open_one_env(server, options)
-        self.possible_agents = list(self._declared.ids)
+        is_sized = isinstance(server, BridgeServer) or "num_envs" in options
+        one_env = {} if is_sized else {"num_envs": 1, "count_whole_envs": True}
+        self.server = opened = open_any(server, {**one_env, **options}, "disabled")
+        own = opened.agent_spaces
+        with closed_on_failure(opened, server):
+            if not own:
+                raise BridgeError("The client's env has no agents. For that, use gym.BridgeEnv.")
+            if len(own) != opened.num_envs:
+                raise ValueError("BridgeParallelEnv is one env; for several, use BridgeVectorEnv")
+        self.possible_agents = list(own)
         self.agents: list[Any] = []
-        self._slots = {agent: slot for slot, agent in enumerate(self.possible_agents)}
-        own = list(zip(self.possible_agents, self._declared.spaces, strict=True))
-        self.observation_spaces = {a: copy.deepcopy(each.observations.space) for a, each in own}
-        self.action_spaces = {a: copy.deepcopy(each.actions.space) for a, each in own}
+        self._slots = {agent: slot for slot, agent in enumerate(own)}
+        self.observation_spaces = {agent: copy.deepcopy(own[agent][0]) for agent in own}
+        self.action_spaces = {agent: copy.deepcopy(own[agent][1]) for agent in own}
+        self._alike = "agents" not in opened.varied_spaces
+        self._observation = Layout(opened.observation_space, "observation")  # of a slot
+        self._action = Layout(opened.action_space, "action")
         self.metadata, self.render_mode = self.server.metadata, self.server.render_mode
 
     def observation_space(self, agent: Any) -> Any:
@@ -65,21 +77,20 @@ class BridgeParallelEnv(ParallelEnv):  # type: ignore[misc]
         return self._first_of_episode(self.server.reset(given.get("seed"), as_given(given)))
 
     def _first_of_episode(self, batch: Batch) -> tuple[ByAgent, ByAgent]:
-        present, (_, others) = self._present(batch), unpadded(self.server)
+        present, others = self._present(batch), batch.others.get(0, {})
         self.agents = self._in_order("agents", present, others)
         return self._observations(batch, present, others), self._infos(batch, present, others)
 
     @interruptible_step
     def step(self, actions: Mapping[Any, Any]) -> tuple[ByAgent, ...]:
         batch = self.server.step(self._padded(actions), autoreset="disabled")
-        present = self._present(batch)
-        early_ends, others = unpadded(self.server)
+        present, others = self._present(batch), batch.others.get(0, {})
         rewards, terminations, truncations = {}, {}, {}
         for agent in present:
             slot = self._slots[agent]
             shown = batch.terminated.item(slot), batch.truncated.item(slot)
             rewards[agent] = batch.rewards.item(slot)
-            terminations[agent], truncations[agent] = early_ends.get(slot, shown)
+            terminations[agent], truncations[agent] = batch.agent_ends.get(slot, shown)
         staying = [a for a in present if not (terminations[a] or truncations[a])]
         self.agents = self._in_order("agents", staying, others)
         return (
@@ -97,9 +108,9 @@ class BridgeParallelEnv(ParallelEnv):  # type: ignore[misc]
         if missing := [agent for agent in self.agents if agent not in actions]:
             raise ValueError(f"every agent in `agents` needs an action, and {missing} have none")
         given = {agent: actions[agent] for agent in self.agents}
-        if not self._declared.alike:
+        if not self._alike:
             return [given.get(agent) for agent in self.possible_agents]
-        layout, filler = self._declared.of_a_slot.actions, given[self.agents[0]]
+        layout, filler = self._action, given[self.agents[0]]
         for action in given.values():
             layout.check(action, cast=False)  # so that an error speaks of one agent's shapes
         return batch_rows(layout, [given.get(agent, filler) for agent in self.possible_agents])
@@ -121,7 +132,7 @@ class BridgeParallelEnv(ParallelEnv):  # type: ignore[misc]
         return ordered | others.get(name, {})
 
     def _observations(self, batch: Batch, present: list[Any], others: Others) -> ByAgent:
-        layout = self._declared.of_a_slot.observations
+        layout = self._observation
         own = {agent: layout.row(batch.observations, self._slots[agent]) for agent in present}
         return self._whole("observations", own, others)
 
@@ -175,7 +186,7 @@ class BridgeParallelEnv(ParallelEnv):  # type: ignore[misc]
             return self._first_of_episode(batch)
         self.agents = [self.possible_agents[slot] for slot in state["agents"]]
         agents = [self.possible_agents[slot] for slot in sorted(state["agents"])]
-        _, others = unpadded(self.server)
+        others = batch.others.get(0, {})
         return self._observations(batch, agents, others), self._infos(batch, agents, others)
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """The bridge as a Tianshou vector env, for its `Collector` and `AsyncCollector`."""
 
 import copy
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,22 +15,14 @@ except ModuleNotFoundError as error:
     ) from None
 
 from stepwire._numbers import check_number
+from stepwire._opening import Factories, client_slots, closed_on_failure, open_server
+from stepwire._options import AdapterOptions
+from stepwire._slot_arguments import check_slots
 from stepwire._wire import turns
 from stepwire._wire.actions import batch_rows
 from stepwire._wire.layout import Layout
-from stepwire._wire.messages import InLayer
 from stepwire._wire.resets import as_given
-from stepwire.server import Batch, BridgeServer
-from stepwire.server._adapters import (
-    AdapterOptions,
-    Factories,
-    check_slots,
-    client_slots,
-    closed_on_failure,
-    interruptible_step,
-    is_abandoned,
-    open_server,
-)
+from stepwire.server import Batch, BridgeServer, interruptible_step
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -82,7 +75,7 @@ class BridgeVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         return self._waiting
 
     def _forget_abandoned_steps(self) -> None:
-        if is_abandoned(self.server):
+        if self.server.abandoned:
             self._waiting = []
 
     @property
@@ -107,8 +100,7 @@ class BridgeVectorEnv(BaseVectorEnv):  # type: ignore[misc]
 
     def set_env_attr(self, key: str, value: Any, id: Any = None) -> None:
         slots = self._ready_slots(id)
-        name: Any = InLayer(key, "innermost")
-        self.server.call("set", name, [value] * len(slots), slots=slots)
+        self.server.call("set", key, [value] * len(slots), slots=slots, layer="innermost")
 
     @interruptible_step
     def seed(self, seed: Any = None) -> list[Any]:
@@ -118,13 +110,13 @@ class BridgeVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         seeds = [None] * self.env_num if seeds is None else list(seeds)
         for space, own in zip(self._known["action_space"], seeds, strict=True):
             space.seed(own)
-        name: Any = InLayer("seed", "outermost")
+        call = partial(self.server.call, layer="outermost")
         can_tell = self.server.supports("layers")
-        has_method = self.server.call("has", name) if can_tell else [False] * self.env_num
+        has_method = call("has", "seed") if can_tell else [False] * self.env_num
         if not all(has_method):
             self.server.reset(seeds, as_given({"seed": None}), np.logical_not(has_method))
         return [
-            self.server.call("call", name, [own], slots=[slot])[0] if has_method[slot] else [own]
+            call("call", "seed", [own], slots=[slot])[0] if has_method[slot] else [own]
             for slot, own in enumerate(seeds)
         ]
 

@@ -260,7 +260,7 @@ def test_a_wait_times_out_as_the_stock_one_and_a_reset_goes_on(bridge, tmp_path)
 def test_closing_by_force_ends_a_stuck_client(tmp_path, how):
     launcher = Local(Troubled, 1)
     envs = BridgeVectorEnv(2, launcher=launcher)
-    fleet, (pid,), calls = envs.server._clients.fleet, pids(envs.server), []
+    fleet, (pid,), calls = envs.server._run.clients.fleet, pids(envs.server), []
     terminate = fleet.terminate
     fleet.terminate = lambda: calls.append(terminate())
     envs.set_attr("trouble", str(tmp_path / "frozen"))

@@ -242,7 +242,7 @@ def test_the_adapter_for_one_plain_env_names_the_one_for_agents():
 def test_possible_agents_may_be_any_sequence_of_plain_keys(ids):
     with BridgeServer(3, launcher=Threads(partial(renamed, ids))) as server:
         server.wait()
-        assert server._seats()[0].client.agents.ids == list(ids)
+        assert server._run.seats()[0].client.agents.ids == list(ids)
 
 
 class Stragglers(Launcher):

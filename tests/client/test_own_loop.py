@@ -236,8 +236,8 @@ def test_it_takes_its_own_place_again_unless_calls_would_be_repeated(called, ser
     mirror.step()
     if called:
         server.call("call", "nudge")
-    with server._loop.lock:
-        server._clients.lose(server._core.seats[0], "it was away for too long")
+    with server._run.loop.lock:
+        server._run.clients.lose(server._run.core.seats[0], "it was away for too long")
     if called:
         assert "Start the program again" in str(mirror.clients[0].outcome())
     else:

@@ -85,8 +85,8 @@ def test_a_link_that_is_down_is_waited_for_during_a_prompt(closing):
     server = closing(BridgeServer(1, launcher=launcher, **options))
     client = RawClient(server.addresses[0], features=["same_step", "resume"])
     server.wait()
-    server._start()
-    (seat,) = server._core.seats
+    server._run.start()
+    (seat,) = server._run.core.seats
     with launcher.at_prompt():
         client.close()
         until(lambda: seat.presence.name == "AWAY")

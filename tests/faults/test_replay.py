@@ -180,7 +180,7 @@ def test_a_launched_replacement_that_finds_its_place_taken_costs_nobody_theirs(r
     Client(Walk, server.addresses[0])
     server.step(STILL)
     (tmp_path / "go").touch()
-    until(lambda: not server._clients.fleet._running)
+    until(lambda: not server._run.clients.fleet._running)
     server.step(STILL)
     assert each_client(server, "restarts") == [1]
 

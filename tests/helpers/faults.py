@@ -274,7 +274,7 @@ def joins_and_leaves(link, warm_up, count):
                     fuse.append(Crash)
                     server.step(np.zeros((1, 2)))
                     server.step(np.zeros((1, 2)))
-                until(lambda: not server._loop._poller.lingering)
+                until(lambda: not server._run.loop._poller.lingering)
                 marks.append(footprint())
             assert each_client(server, "restarts") == [warm_up + count]
         assert client.outcome() is None

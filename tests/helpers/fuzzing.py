@@ -14,6 +14,7 @@ import msgpack
 import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
+from stepwire.server._run.clients import Clients
 from websockets.frames import Frame, Opcode
 
 from stepwire._client.serving import worker
@@ -29,9 +30,6 @@ from stepwire._wire import digests, frames
 from stepwire._wire import messages as m
 from stepwire._wire.actions import pack_actions
 from stepwire._wire.values import Codec
-from stepwire.gym._infos import batch_infos
-from stepwire.server._batch import raw_infos
-from stepwire.server._clients import Clients
 from stepwire.server._dialects.client_batch import ClientBatch
 from stepwire.server._dialects.native import NativeDialect
 from stepwire.server._dialects.native_frames import FramesDialect
@@ -142,7 +140,7 @@ def _replying(dialect, request, message):
         shape = size, m.length_of(request)
         seat = Seat(SimpleNamespace(is_stale=False), size, None)
         batch = assemble(layout, {seat: reply}, shape, None)
-        batch_infos(raw_infos(batch), size, batch.finals)
+        batch.vector_infos()
         assert all(isinstance(info, dict) for info in batch.infos.values())
         if reply.digests:
             ends = {slot: digests.digest(layout, end[0]) for slot, end in batch.finals.items()}

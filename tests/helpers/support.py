@@ -29,7 +29,7 @@ def until(condition, timeout=30):
 
 def pids(server):
     """Of its native clients, in slot order."""
-    return [int(client["name"].rpartition(" ")[2]) for client in server.status()["clients"]]
+    return [client["pid"] for client in server.status()["clients"]]
 
 
 def log_rows(path):

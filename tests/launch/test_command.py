@@ -158,7 +158,7 @@ def test_a_hung_program_is_lost_with_its_output():
     launcher = shell(f"echo $$ > pid; echo stuck in the solver; exec {SIM}")
     with BridgeServer(2, launcher=launcher) as server:
         server.reset()
-        server._options["timeout"] = 0.1
+        server._run.options["timeout"] = 0.1
         os.kill(*numbers("pid", 1), signal.SIGSTOP)
         with pytest.raises(BridgeTimeout, match=r"\| stuck in the solver"):
             server.step([[0], [0]])

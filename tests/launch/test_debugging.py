@@ -92,7 +92,7 @@ class Stopping(Counter):
 launcher = Local(Stopping, 2, start_method=eval(sys.argv[1]))
 with BridgeServer(2, launcher=launcher) as server:
     server.reset()
-    server._options["step_timeout"] = server._options["timeout"] = 2.0
+    server._run.options["step_timeout"] = server._run.options["timeout"] = 2.0
     print("stepped", server.step([[7], [8]]).observations.tolist())
 """
 

@@ -222,7 +222,7 @@ def test_a_client_that_is_sent_sigterm_closes_its_env_and_is_not_said_to_have_su
     with BridgeServer(1, launcher=Local(Holder, env_kwargs={"folder": tmp_path})) as server:
         server.reset()
         (pid,) = pids(server)
-        child = server._clients.fleet._running[0]
+        child = server._run.clients.fleet._running[0]
         os.kill(pid, signal.SIGTERM)
         until(child.has_ended)
         assert child.code == 143

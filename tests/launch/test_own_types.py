@@ -218,7 +218,7 @@ class TestNothingIsUnpickled:
     def test_nor_does_a_client_unpickle_what_a_stranger_sends(self, closing, trap, monkeypatch):
         server = closing(BridgeServer(1, launcher=Threads(Owner)))
         server.wait()
-        monkeypatch.setattr(server._core.seats[0].client.codec, "trusted", True)
+        monkeypatch.setattr(server._run.core.seats[0].client.codec, "trusted", True)
         with pytest.raises(RemoteError, match="pickles pass only between"):
             server.call("call", "echo", [trap])
 

@@ -27,7 +27,7 @@ HERE, AWAY, LOST = Presence
 
 
 def client(name):
-    return ClientInfo(name, SimpleNamespace(features=()), observations=None)
+    return ClientInfo(name, name, SimpleNamespace(features=()), observations=None)
 
 
 class AskAgain(Policy):

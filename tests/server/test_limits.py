@@ -39,7 +39,7 @@ cap = psutil.Process().memory_info().vms + (128 << 20)
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 print(*server.addresses, flush=True)
 sys.stdin.read()
-server.status(), server._core.check_health()
+server.status(), server._run.core.check_health()
 """
 
 

@@ -196,7 +196,7 @@ def test_a_zeromq_peer_does_not_pass_for_whoever_gets_its_descriptor_next(user, 
     caplog.set_level("INFO")
     server = closing(BridgeServer(1, listen=address("tcp")))
     port = int(server.addresses[0].rpartition(":")[2])
-    with server._loop.lock:  # its messages lie unread meanwhile
+    with server._run.loop.lock:  # its messages lie unread meanwhile
         stranger = user(MALLORY, join_and_leave, server.addresses[0])
         ours = [socket.socket() for _ in range(3)]
         before = set(os.listdir("/proc/self/fd"))
@@ -337,8 +337,8 @@ def test_local_s_client_obeys_no_server_but_its_own_even_without_pickles(closing
 
     launcher = Late(tmp_path, pickle=False)
     server = closing(BridgeServer(1, launcher=launcher, listen=address("ws")))
-    with server._loop.lock:
-        server._loop._listeners.pop().close()
+    with server._run.loop.lock:
+        server._run.loop._listeners.pop().close()
     port = int(server.addresses[0].rpartition(":")[2])
     with serve(impostor, "127.0.0.1", port, subprotocols=["stepwire.v1"]) as fake:
         threading.Thread(target=fake.serve_forever, daemon=True).start()

@@ -212,4 +212,4 @@ def test_a_client_whose_slots_are_all_masked_is_not_asked(link, name, closing):
         for part in layout.split(repeated):
             np.asarray(part)[...] = 1  # the trainer may change what it is given
     # Observations that it wrote into the trainer's own batch have to be asked for once.
-    assert server._core.seats[1].seq == 1 + (link == "shm" and name in ("large", "both"))
+    assert server._run.core.seats[1].seq == 1 + (link == "shm" and name in ("large", "both"))

@@ -18,8 +18,8 @@ from stepwire import RemoteError
 from stepwire._errors import ProtocolError
 from stepwire._wire import messages, values
 from stepwire.gym import BridgeVectorEnv
-from stepwire.gym._infos import batch_infos
 from stepwire.sb3 import BridgeVecEnv
+from stepwire.server._vector_infos import batch_infos
 from tests.helpers.envs import Counter, Sampler
 from tests.helpers.support import address, assert_same
 from tests.helpers.threads import Threads

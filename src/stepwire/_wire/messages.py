@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 from itertools import compress, count
 from operator import or_
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 import msgspec
 
@@ -244,13 +244,6 @@ class Returned(Message):
     saved_states: list[tuple[int, Any]] | None = saved_states_field()
     notices: list[str] | None = None
     seconds: float = 0.0
-
-
-class InLayer(NamedTuple):
-    """What an adapter gives `BridgeServer.call` as the name, to look in only one layer."""
-
-    name: str
-    layer: Layer
 
 
 FROM_STRANGER: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(Hello | Join | Watch)

@@ -9,8 +9,8 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.vector.utils import iterate
 
+from stepwire._slot_arguments import check_mask, pack_seeds
 from stepwire._wire.layout import Layout
-from stepwire.server._adapters import check_mask, pack_seeds
 
 
 class WrongType(TypeError, ValueError):

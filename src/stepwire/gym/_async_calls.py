@@ -8,15 +8,7 @@ from gymnasium import error
 
 from stepwire._errors import BridgeError
 from stepwire._numbers import check_number
-from stepwire.server import BridgeServer
-from stepwire.server._adapters import (
-    WaitTimeout,
-    abandon,
-    is_abandoned,
-    is_behind,
-    terminate,
-    time_limit,
-)
+from stepwire.server import BridgeServer, WaitTimeout
 
 Receive = Callable[[], Any]
 
@@ -46,7 +38,7 @@ class AsyncCalls:
     def _pending(self) -> str:
         if self._is_closed:
             raise ClosedEnvironmentError("The bridge is closed: the run is over.")
-        if self._kind and self._is_sent and is_abandoned(self._server):  # by Ctrl-C
+        if self._kind and self._is_sent and self._server.abandoned:  # by Ctrl-C
             self._kind, self._receive = "", None
         return self._kind
 
@@ -63,7 +55,7 @@ class AsyncCalls:
 
         That way, no `_async` method blocks, and the timeout of `wait` covers both.
         """
-        if is_behind(self._server):
+        if self._server.busy:
             kept = deepcopy(arguments)
             self._kind, self._receive, self._is_sent = kind, lambda: send(*kept)(), False
         else:
@@ -86,11 +78,11 @@ class AsyncCalls:
         if timeout is None:
             return receive()
         try:
-            with time_limit(self._server, timeout):
+            with self._server.time_limit(timeout):
                 return receive()
         except WaitTimeout:
             if kind != "call":
-                abandon(self._server)
+                self._server.abandon()
             raise
 
     def close(self, timeout: float | None, at_once: bool) -> None:
@@ -101,7 +93,4 @@ class AsyncCalls:
             at_once = True
         finally:
             self._is_closed = True
-            if at_once:
-                terminate(self._server)
-            else:
-                self._server.close()
+            self._server.close(terminate=at_once)

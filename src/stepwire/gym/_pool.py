@@ -7,21 +7,11 @@ import numpy as np
 
 from stepwire import _compat
 from stepwire._numbers import check_number
+from stepwire._opening import Factories, client_slots, closed_on_failure, open_server
+from stepwire._options import AdapterOptions
+from stepwire._slot_arguments import check_slots
 from stepwire._wire.layout import Layout
-from stepwire.gym._infos import batch_infos
-from stepwire.server import Batch, BridgeServer
-from stepwire.server._adapters import (
-    AdapterOptions,
-    Factories,
-    InfoColumns,
-    check_slots,
-    client_slots,
-    closed_on_failure,
-    interruptible_step,
-    open_server,
-    raw_infos,
-    send_reset,
-)
+from stepwire.server import Batch, BridgeServer, interruptible_step
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -79,7 +69,7 @@ class BridgePool:
     @interruptible_step
     def async_reset(self, seed: Any = None, options: Any = None) -> None:
         """Start a reset of all envs. `recv` gives their first observations."""
-        send_reset(self.server, self._seed if seed is None else seed, options)
+        self.server.send_reset(self._seed if seed is None else seed, options)
         self._seed = None
 
     @interruptible_step
@@ -100,8 +90,7 @@ class BridgePool:
             column[rows] if leaf.fixed else tuple(column[row] for row in rows)
             for leaf, column in zip(layout.leaves, layout.split(batch.observations), strict=True)
         ]
-        infos = {row: batch.infos.get(slot, {}) for row, slot in enumerate(slots)}
-        return layout.join(columns), batch_infos(infos, len(slots)) | self._own_infos(slots)
+        return layout.join(columns), batch.vector_infos(slots) | self._own_infos(slots)
 
     @interruptible_step
     def send(self, action: Any, env_id: Any = None) -> None:
@@ -121,13 +110,7 @@ class BridgePool:
         return self.recv()
 
     def _infos(self, batch: Batch) -> dict[str, Any]:
-        sent = raw_infos(batch)
-        if not sent and not batch.finals:
-            return self._own_infos(batch.slots)
-        row_of = {slot: row for row, slot in enumerate(batch.slots.tolist())}
-        by_row: Any = sent.by_row(row_of) if isinstance(sent, InfoColumns) else {}
-        finals = {row_of[slot]: final for slot, final in batch.finals.items()}
-        return batch_infos(by_row, len(row_of), finals) | self._own_infos(batch.slots)
+        return batch.vector_infos() | self._own_infos(batch.slots)
 
     def _own_infos(self, slots: Any) -> dict[str, Any]:
         elapsed = self.server.episode_lengths[slots].astype(np.int32)

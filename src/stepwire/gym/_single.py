@@ -9,18 +9,12 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from stepwire._errors import RemoteError, Unsupported
+from stepwire._opening import closed_on_failure, open_server
+from stepwire._options import AdapterOptions
 from stepwire._wire import turns
 from stepwire._wire.layout import Layout
 from stepwire._wire.resets import as_given, with_signature_of
-from stepwire.server import BridgeServer
-from stepwire.server._adapters import (
-    AdapterOptions,
-    check_handed,
-    closed_on_failure,
-    interruptible_step,
-    is_verifying,
-    open_server,
-)
+from stepwire.server import BridgeServer, interruptible_step
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -79,9 +73,9 @@ class BridgeEnv(gymnasium.Env[Any, Any]):
         batch = self.server.step(self._actions.batch([action]), autoreset="disabled")
         observation = self._observations.row(batch.observations, 0)
         outcome = batch.rewards.item(), batch.terminated.item(), batch.truncated.item()
-        if is_verifying(self.server):
+        if self.server.verifying:
             columns: Any = tuple(np.array([value]) for value in outcome)
-            check_handed(self.server, self._observations.batch([observation]), {}, columns)
+            self.server.verify(self._observations.batch([observation]), {}, columns)
         return observation, *outcome, batch.infos.get(0, {})
 
     def render(self) -> Any:

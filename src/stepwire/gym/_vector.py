@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
-from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import gymnasium
@@ -11,31 +10,14 @@ from gymnasium.vector.utils import create_empty_array
 
 from stepwire import _compat
 from stepwire._errors import BridgeError
+from stepwire._opening import Factories, closed_on_failure, default_mode, has_factories, open_server
+from stepwire._options import AdapterOptions
+from stepwire._slot_arguments import check_mask
 from stepwire._wire.resets import PER_ENV, as_in_gymnasium, with_signature_of
 from stepwire._wording import name_slots
 from stepwire.gym import _arguments
 from stepwire.gym._async_calls import AsyncCalls
-from stepwire.gym._infos import batch_infos
-from stepwire.server import Batch, BridgeServer
-from stepwire.server._adapters import (
-    AdapterOptions,
-    Factories,
-    check_handed,
-    check_mask,
-    closed_on_failure,
-    default_mode,
-    has_factories,
-    interruptible_call,
-    interruptible_step,
-    is_abandoned,
-    is_verifying,
-    limit_concurrency,
-    open_server,
-    raw_infos,
-    send_call,
-    send_reset,
-    varied_spaces,
-)
+from stepwire.server import Batch, BridgeServer, interruptible_call, interruptible_step
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -86,11 +68,11 @@ class BridgeVectorEnv(_VectorEnv):
         given, server = server, open_server(server, chosen, mode)
         self.server = server
         self._mode: Any = mode or default_mode(server)
-        self._verifying = is_verifying(server)
+        self._verifying = server.verifying
         self._calls = AsyncCalls(server)
         self._observations: Any = None
         if max_concurrency:
-            limit_concurrency(server, max_concurrency)
+            server.max_concurrency = int(max_concurrency)
         spaces = deepcopy((server.observation_space, server.action_space))
         _compat.init_vector_env(self, server.num_envs, *spaces)
         with closed_on_failure(server, given):
@@ -100,7 +82,7 @@ class BridgeVectorEnv(_VectorEnv):
         self.render_mode = server.render_mode
 
     def _use_observation_mode(self, mode: Any) -> None:
-        self.observation_mode, varied = mode, varied_spaces(self.server)
+        self.observation_mode, varied = mode, self.server.varied_spaces
         if "action" in varied:
             raise BridgeError(
                 "The envs' action spaces have different bounds, and a Gymnasium vector env has "
@@ -153,14 +135,14 @@ class BridgeVectorEnv(_VectorEnv):
         self._calls.start("reset", self._send_reset, seed, as_in_gymnasium(options, given), mask)
 
     def _send_reset(self, seed: Any, options: Any, mask: Any) -> Callable[[], Batch]:
-        send_reset(self.server, seed, options, mask)
+        self.server.send_reset(seed, options, mask)
         return self.server.recv
 
     @interruptible_step
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         batch = self._calls.wait("reset", timeout)
         self._observations = batch.observations
-        return batch.observations, batch_infos(raw_infos(batch), self.num_envs)
+        return batch.observations, batch.vector_infos()
 
     @interruptible_step
     def step(self, actions: Any, mask: Any = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
@@ -172,7 +154,7 @@ class BridgeVectorEnv(_VectorEnv):
     def step_async(self, actions: Any, mask: Any = None) -> None:
         server = self.server
         self._calls.check_idle("step_async")
-        if self._mode == "disabled" and not is_abandoned(server):
+        if self._mode == "disabled" and not server.abandoned:
             self._check_none_ended(mask)
         try:
             server.send(actions, mask, self._mode)
@@ -196,16 +178,14 @@ class BridgeVectorEnv(_VectorEnv):
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         batch = self._calls.wait("step", timeout)
         self._observations = batch.observations
-        infos, sent = {}, raw_infos(batch)
-        if sent or batch.finals:
-            infos = batch_infos(sent, self.num_envs, batch.finals)
+        infos = batch.vector_infos()
         if self._episode_stats:
             self._add_episode_stats(infos, batch)
         if self._verifying:
             ended = np.flatnonzero(infos.get(f"_{_compat.FINAL_OBS}", ())).tolist()
             finals = {slot: infos[_compat.FINAL_OBS][slot] for slot in ended}
             outcomes = batch.rewards, batch.terminated, batch.truncated
-            check_handed(self.server, batch.observations, finals, outcomes)
+            self.server.verify(batch.observations, finals, outcomes)
         return batch.observations, batch.rewards, batch.terminated, batch.truncated, infos
 
     def _add_episode_stats(self, infos: dict[str, Any], batch: Batch) -> None:
@@ -242,7 +222,7 @@ class BridgeVectorEnv(_VectorEnv):
     @interruptible_step  # so that, if it raises, nothing is left pending
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         self._calls.check_idle("call_async")
-        self._calls.start("call", partial(send_call, self.server), name, args, kwargs)
+        self._calls.start("call", self.server.send_call, "get_or_call", name, args, kwargs)
 
     @interruptible_call
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:

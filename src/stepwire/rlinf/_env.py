@@ -17,13 +17,7 @@ from stepwire.rlinf._observations import Observations, unround
 from stepwire.rlinf._rewards import Rewards
 from stepwire.rlinf._seeds import Seeds
 from stepwire.rlinf._successes import Successes
-from stepwire.server import Batch, BridgeServer
-from stepwire.server._adapters import (
-    check_handed,
-    interruptible_step,
-    is_verifying,
-    require_chunks,
-)
+from stepwire.server import Batch, BridgeServer, interruptible_step
 
 Infos = dict[str, Any]
 ChunkResult = tuple[list[Any], torch.Tensor, torch.Tensor, torch.Tensor, list[Infos]]
@@ -109,7 +103,9 @@ class RLinfEnv:
             if needed:
                 server.require("chunk", why)
         if config.horizon > 1:
-            require_chunks(server, f"action_horizon is {config.horizon}", bool(config.success_keys))
+            _require_chunks(
+                server, f"action_horizon is {config.horizon}", bool(config.success_keys)
+            )
             if config.recorder and not server.supports("chunk"):
                 raise _cannot_record(config)
             if (config.max_episode_steps or 0) % config.horizon and not server.supports("chunk"):
@@ -262,14 +258,14 @@ class RLinfEnv:
 
     def _verify(self, batch: Batch, observations: Any, final: Any, rewards: Any) -> None:
         """The flags are not shown again: the server has checked them, before they were folded."""
-        if is_verifying(self.server):
+        if self.server.verifying:
             restore = self._observations.restore
             finals = {slot: restore(final, sent, slot) for slot, (sent, _) in batch.finals.items()}
             paid = batch.rewards
             if rewards is not None and self._rewards.unchanged:
                 paid = unround(rewards.numpy(), paid)
             shown = restore(observations, batch.observations, slice(None))
-            check_handed(self.server, shown, finals, (paid, None, None))
+            self.server.verify(shown, finals, (paid, None, None))
 
     def update_reset_state_ids(self) -> None:
         """Give each group a new seed, for its next reset."""
@@ -287,6 +283,15 @@ class RLinfEnv:
         """Tell the clients to stop. RLinf never calls this; see `close_at_exit`."""
         self.server.close()
         self._closed.set()
+
+
+def _require_chunks(server: BridgeServer, why: str, tells_success: bool) -> None:
+    """Raise Unsupported unless every client can run a chunk of several actions."""
+    clients = server.status()["clients"]
+    others = [each["first_slot"] for each in clients if "summed_chunk" not in each["features"]]
+    server.require("chunk", why, others)
+    if tells_success and not server.supports("chunk"):  # so no chunk can be run in parts
+        server.require("sub_steps", f"{why}, and PlugRL clients take part", others)
 
 
 def _cannot_record(config: Config) -> Unsupported:

@@ -11,8 +11,7 @@ from stepwire._links.address import Address
 from stepwire.rlinf._actions import action_bounds, as_array
 from stepwire.rlinf._config import Config
 from stepwire.rlinf._env import ChunkResult, Infos, RLinfEnv
-from stepwire.server import BridgeServer
-from stepwire.server._adapters import interruptible_step
+from stepwire.server import BridgeServer, interruptible_step
 
 
 class _PlugRLConfig(Config):

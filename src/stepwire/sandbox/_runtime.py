@@ -5,13 +5,11 @@ from typing import TYPE_CHECKING
 
 from stepwire._errors import Unsupported
 from stepwire._numbers import check_number
+from stepwire._opening import closed_on_failure
+from stepwire._options import AdapterOptions
 from stepwire.gym import BridgeEnv
 from stepwire.sandbox._env import NOT_RUN, CommandEnv
 from stepwire.server import BridgeServer
-from stepwire.server._adapters import (
-    AdapterOptions,
-    closed_on_failure,
-)
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -19,8 +19,8 @@ import cloudpickle
 from xxhash import xxh3_64
 
 from stepwire._errors import BridgeError
+from stepwire._records.versions import check_version
 from stepwire._wording import printable
-from stepwire.server._adapters import check_version
 
 FORMAT, VERSION = "stepwire sb3", 2
 _DIGEST_SIZE = 16

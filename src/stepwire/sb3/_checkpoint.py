@@ -27,7 +27,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stepwire._errors import BridgeError
 from stepwire.sb3 import _archive, _logger, _model, _pickles, _randomness, _start_up, _wrappers
 from stepwire.sb3._objects import Objects
-from stepwire.server._adapters import Unsettled
+from stepwire.server import Unsettled
 
 _STEP_RESULTS = int, float, np.generic, np.ndarray, torch.Tensor, list, tuple, dict
 

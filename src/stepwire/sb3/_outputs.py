@@ -15,12 +15,11 @@ from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
 
 from stepwire.sb3._files import undone
 from stepwire.sb3._vec_env import BridgeVecEnv
-from stepwire.server._adapters import restore_log, save_log
 
 
 def save(owner: object) -> Any:
     if isinstance(owner, BridgeVecEnv):
-        return save_log(owner.server)
+        return owner.server.save_log()
     if isinstance(owner, CheckpointCallback):
         return [path.name for path in _periodic(owner)]
     files = _evaluations(owner) if isinstance(owner, EvalCallback) else {}
@@ -29,7 +28,7 @@ def save(owner: object) -> Any:
 
 def restore(owner: object, saved: Any) -> None:
     if isinstance(owner, BridgeVecEnv):
-        restore_log(owner.server, saved)
+        owner.server.restore_log(saved)
     elif isinstance(owner, CheckpointCallback):
         for path, timesteps in _periodic(owner).items():
             if path.name not in saved and timesteps > owner.num_timesteps:

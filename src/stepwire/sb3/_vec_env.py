@@ -20,22 +20,12 @@ from stable_baselines3.common.vec_env.base_vec_env import (
 )
 
 from stepwire._errors import BridgeError
+from stepwire._opening import Factories, closed_on_failure, open_server
+from stepwire._options import AdapterOptions
 from stepwire._wire.layout import Layout
 from stepwire._wire.messages import class_name
-from stepwire._wire.resets import ResetCall
 from stepwire.sb3._actions import batch_actions
-from stepwire.server import Batch, BridgeServer
-from stepwire.server._adapters import (
-    AdapterOptions,
-    Factories,
-    abandon,
-    check_handed,
-    closed_on_failure,
-    interruptible_step,
-    is_verifying,
-    open_server,
-)
-from stepwire.server._dialects.plugrl import PlugRLDialect
+from stepwire.server import Batch, BridgeServer, ResetCall, interruptible_step
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -68,7 +58,7 @@ class BridgeVecEnv(VecEnv):
     @interruptible_step
     def reset(self) -> VecEnvObs:
         if self.waiting:  # Ctrl-C has come between the two halves of a wrapper's step
-            abandon(self.server)
+            self.server.abandon()
         call = ResetCall([options or None for options in self._options], {"seed": None})
         batch = self.server.reset(self._seeds, call)
         self.waiting = False
@@ -100,7 +90,7 @@ class BridgeVecEnv(VecEnv):
             self.reset_infos[slot] = batch.infos.get(slot, {})
         rewards, dones = batch.rewards.astype(np.float32), batch.terminated | batch.truncated
         result = _ordered(batch.observations), rewards, dones, infos
-        if is_verifying(self.server):
+        if self.server.verifying:
             self._verify(*result)
         return result
 
@@ -119,7 +109,7 @@ class BridgeVecEnv(VecEnv):
         finals = {slot: info[_TERMINAL] for slot, info in enumerate(infos) if _TERMINAL in info}
         truncated = np.array([info[_TIME_LIMIT] for info in infos])
         outcomes = rewards, dones ^ truncated, truncated
-        check_handed(self.server, observations, finals, outcomes, folded=True)
+        self.server.verify(observations, finals, outcomes, folded=True)
 
     def state_dict(self) -> dict[str, Any]:
         """Every env where it is, as plain data. It needs `checkpoints=True`."""
@@ -215,7 +205,7 @@ class PlugRLVecEnv(BridgeVecEnv):
         self._plugrl_slots = {
             slot
             for client in self.server.status()["clients"]
-            if client["dialect"] == PlugRLDialect.name
+            if client["dialect"] == "plugrl"
             for slot in range(client["first_slot"], client["first_slot"] + client["num_envs"])
         }
         only_plugrl = len(self._plugrl_slots) == self.num_envs

@@ -1,17 +1,15 @@
 """What a reset, step or chunk returns."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 
-from stepwire._wire.arrays import Array, Buffer
-from stepwire._wire.schemas import Schema
-
-Infos = dict[int, dict[Any, Any]]
+from stepwire._wire.arrays import Array
+from stepwire.server._info_columns import InfoColumns, Infos
+from stepwire.server._vector_infos import batch_infos
 
 
 class Episode(NamedTuple):
@@ -26,36 +24,6 @@ class SubSteps(NamedTuple):
     successes: Array  # uint8 [slots, sub-steps]: 0 if the info does not say, 1 for no, 2 for yes
     observations: list[Any]  # with `every_step`, a batch for each sub-step before the last
     infos: list[Infos]  # those that go with them
-
-
-class InfoColumns(msgspec.Struct):
-    """A batch's infos as they came: rows, grouped by their schema, and those that were values."""
-
-    values: Infos
-    rows: dict[Schema, tuple[list[int], list[Buffer]]]  # with slots
-
-    def tables(self) -> Iterator[tuple[Sequence[int], Schema, Array]]:
-        for schema, (slots, rows) in self.rows.items():
-            yield slots, schema, schema.table(b"".join(rows), len(slots))
-
-    def by_slot(self) -> Infos:
-        infos = dict(self.values)
-        for slots, schema, table in self.tables():
-            if schema.root.parts:
-                infos.update(zip(slots, schema.root.values(table), strict=True))
-        return infos if len(self.rows) + bool(self.values) < 2 else dict(sorted(infos.items()))
-
-    def by_row(self, row_of: Mapping[int, int]) -> "InfoColumns":
-        return InfoColumns(
-            {row_of[slot]: info for slot, info in self.values.items()},
-            {
-                schema: ([row_of[slot] for slot in slots], rows)
-                for schema, (slots, rows) in self.rows.items()
-            },
-        )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (self.by_slot(),)
 
 
 @dataclass(init=False)
@@ -97,6 +65,34 @@ class Batch:
         """Only after a chunk with `success_keys` or `every_step`."""
         return None
 
+    @cached_property
+    def agent_ends(self) -> dict[int, tuple[bool, bool]]:
+        """By slot, both flags of an agent that has left in this step, while its env goes on."""
+        return {}
+
+    @cached_property
+    def others(self) -> dict[int, dict[str, Any]]:
+        """By an env's first slot, what its dicts held for no agent that was there."""
+        return {}
+
+    def vector_infos(self, slots: Sequence[int] | None = None) -> dict[Any, Any]:
+        """`infos` and `finals` as a Gymnasium vector env batches them, and without their dicts.
+
+        Each column has an entry for each row, or for each of `slots`.
+        """
+        infos, finals, count = self._infos, self.finals, len(self.rewards)
+        if not infos and not finals:
+            return {}
+        if slots is None and "slots" not in vars(self):  # so each row's number is its slot
+            return batch_infos(infos, count, finals)
+        row_of = {int(slot): row for row, slot in enumerate(self.slots if slots is None else slots)}
+        if slots is None and isinstance(infos, InfoColumns):
+            infos = infos.by_row(row_of)
+        else:
+            infos = {row: self.infos[slot] for slot, row in row_of.items() if slot in self.infos}
+        finals = {row_of[slot]: final for slot, final in finals.items() if slot in row_of}
+        return batch_infos(infos, len(row_of), finals)
+
 
 def _get_infos(batch: Batch) -> Infos:
     if isinstance(batch._infos, InfoColumns):
@@ -110,8 +106,3 @@ def _set_infos(batch: Batch, infos: Infos) -> None:
 
 # The dicts are made on first use. In the class's body, this would be taken for the field's default.
 Batch.infos = property(_get_infos, _set_infos)  # type: ignore[assignment]
-
-
-def raw_infos(batch: Batch) -> Infos | InfoColumns:
-    """For an adapter that can take the columns as they are."""
-    return batch._infos

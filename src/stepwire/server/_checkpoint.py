@@ -11,12 +11,15 @@ from xxhash import xxh3_64_hexdigest
 from stepwire._errors import BridgeError
 from stepwire._records.order_reader import OrderPosition
 from stepwire._records.position import LogPosition
+from stepwire._records.versions import check_version
 from stepwire._wire import messages as m
 from stepwire._wire.agents import Agents
 from stepwire._wire.layout import Layout
 from stepwire._wording import printable
 from stepwire.server._recovery.policy import Policy
 from stepwire.server._recovery.record import Record
+from stepwire.server._recovery.restoring import Restorer
+from stepwire.server._run import Run
 from stepwire.server._state import Seat
 from stepwire.server._stepping.episodes import EpisodeCounts
 
@@ -56,6 +59,52 @@ class Saved(msgspec.Struct):
     logbooks: list[memoryview] = []
 
 
+def save(run: Run) -> dict[str, Any]:
+    record = restorer_of(run).record
+    run.check_allowed("step")
+    seats, log = _save_seats(run.core.seats, run.policy, record), run.episodes.log
+    saved = Saved(
+        **_identity(run),
+        replay_from=run.options["replay_from"],
+        seats=seats,
+        episodes=run.episodes.counts(),
+        log=log.position() if log else None,
+        order=run.order.position(),
+    )
+    return _to_plain(saved, record)
+
+
+def save_log(run: Run) -> bytes | None:
+    log = run.episodes.log
+    return m.to_msgpack((run.episodes.counts(), log.position())) if log else None
+
+
+def restore_log(run: Run, saved: bytes | None) -> None:
+    if saved and run.episodes.log:
+        counts, position = msgspec.msgpack.decode(saved, type=tuple[EpisodeCounts, LogPosition])
+        move_file = run.episodes.plan_log(position)
+        run.episodes.restore(counts)
+        move_file()
+
+
+def restorer_of(run: Run) -> Restorer:
+    if not run.options["records_steps"] or not run.policy.restorer:
+        raise BridgeError("To save and restore the envs, make the bridge with checkpoints=True.")
+    return run.policy.restorer
+
+
+def _identity(run: Run) -> dict[str, Any]:
+    """What a run must have in common with the one whose checkpoint it loads."""
+    observations, actions = map(signature, run.layouts())
+    agents = run.seats()[0].client.agents
+    return {
+        "num_envs": run.num_envs,
+        "observation_space": observations,
+        "action_space": actions,
+        "possible_agents": _agents_signature(agents) if agents else "none",
+    }
+
+
 def signature(layout: Layout) -> str:
     """Text that differs if the spaces do, and not with the version of Gymnasium that has them."""
 
@@ -69,13 +118,13 @@ def signature(layout: Layout) -> str:
     )
 
 
-def agents_signature(agents: Agents) -> str:
+def _agents_signature(agents: Agents) -> str:
     each = "".join(signature(layout) for spaces in agents.spaces for layout in spaces)
     each += "".join(map(str, agents.ids))  # of which a message shows only the first
     return f"{agents} with spaces {xxh3_64_hexdigest(each.encode())[:8]}"
 
 
-def save_seats(seats: list[Seat], policy: Policy, record: Record) -> list[SavedSeat]:
+def _save_seats(seats: list[Seat], policy: Policy, record: Record) -> list[SavedSeat]:
     saved = []
     for seat in seats:
         journal, gap, no_history = (
@@ -95,7 +144,7 @@ def save_seats(seats: list[Seat], policy: Policy, record: Record) -> list[SavedS
     return saved
 
 
-def to_plain(saved: Saved, record: Record) -> dict[str, Any]:
+def _to_plain(saved: Saved, record: Record) -> dict[str, Any]:
     """With the record's files, which are copied only once."""
     with contextlib.ExitStack() as files:
         for name, kept in (("history", record.history), ("logbooks", record.logbooks)):
@@ -115,17 +164,8 @@ def from_plain(state: Any) -> Saved:
     return msgspec.msgpack.decode(data, type=Saved)
 
 
-def check_version(found: object, newest: int) -> None:
-    if found not in range(1, newest + 1):
-        raise BridgeError(
-            f"The checkpoint has the format version {printable(found, 20)}, and this stepwire "
-            f"reads versions up to {newest}. If a newer release wrote it, upgrade."
-        )
-
-
-def check_fits(saved: Saved, run: Mapping[str, Any]) -> None:
-    """`run` has the new run's values of some of `Saved`'s fields."""
-    for name, ours in run.items():
+def check_fits(saved: Saved, run: Run) -> None:
+    for name, ours in _identity(run).items():
         if (theirs := getattr(saved, name)) != ours:
             raise BridgeError(
                 f"The checkpoint is of a run with another {name}: {printable(theirs)}, where this "

@@ -14,7 +14,8 @@ from stepwire.server._dialects.base import Dialect
 class ClientInfo:
     """What a client said of itself, and the dialect that translates for it."""
 
-    name: str
+    name: str  # for messages
+    host: str
     dialect: Dialect
     observations: Layout  # as it offered them
     actions: Layout | None = None  # if it declares them

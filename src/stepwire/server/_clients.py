@@ -7,7 +7,7 @@ from time import monotonic
 
 from stepwire._client.join_policy import HANDED_OVER
 from stepwire._errors import ProtocolError, TooLarge
-from stepwire._launcher import Fleet, show_output
+from stepwire._launcher import Fleet, LaunchSpec, Share, show_output
 from stepwire._links.base import Link
 from stepwire._links.region import Region
 from stepwire._wire import messages as m
@@ -28,13 +28,14 @@ class Clients:
     """It owns each seat's connection, and tells the core what happens to them."""
 
     def __init__(
-        self, core: Core, reconnect_timeout: float, join_command: Callable[[int, int], str]
+        self, core: Core, reconnect_timeout: float, join_command: Callable[[int, int | None], str]
     ) -> None:
         """`join_command` is what a user runs to fill a number of slots from a first one."""
         self.connections: dict[Seat, SeatConnection] = {}
+        self.plan: LaunchSpec | None = None  # that the launcher was given
         self.fleet: Fleet | None = None
         self._core, self._reconnect_timeout = core, reconnect_timeout
-        self._join_command = join_command
+        self.join_command = join_command
         self.banned: set[bytes] = set()  # the ids of clients that hung, which may not come back
         # By first slot, for launched clients that had joined: the restarts before the run's start.
         self._early_restarts: dict[int, int] = {}
@@ -42,6 +43,11 @@ class Clients:
         self.max_concurrency: int | None = None  # how many may work on a step or reset at once
         self.turns: deque[tuple[Seat, m.Request, int]] = deque()  # those that wait because of it
         self.handing_over = False  # whether they are to join a newer bridge when this one closes
+
+    @property
+    def own_tokens(self) -> Mapping[str, Share]:
+        """Those of the launcher's programs."""
+        return self.plan.own_tokens if self.plan else {}
 
     def attach(self, seat: Seat, link: Link, scheme: str) -> None:
         """A client has just taken the seat."""
@@ -168,7 +174,7 @@ class Clients:
         if self.fleet:
             self.fleet.restart(seat.start)
         else:
-            command = self._join_command(seat.size, seat.start)
+            command = self.join_command(seat.size, seat.start)
             log.warning("Waiting for a client to take its place: %s", command)
 
     def output(self, first_slot: int) -> str:

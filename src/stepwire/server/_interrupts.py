@@ -86,9 +86,10 @@ class Interrupts:
 
 
 def interruptible_step(method: Method) -> Method:
-    """For a method of a server or an adapter that moves the envs, or hands over their results.
+    """For a method that moves the envs or hands over their results, of a class with a `server`.
 
-    If Ctrl-C ends it, the envs must be reset before they step again.
+    Ctrl-C then comes only while it waits for clients, or as it returns. If Ctrl-C ends it, the
+    envs must be reset before they step again.
     """
     return _holding(method, True)
 

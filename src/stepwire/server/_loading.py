@@ -1,7 +1,8 @@
 """Loading a checkpoint: it becomes the run's record, from which each seat's envs are restored."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -11,14 +12,41 @@ from stepwire._errors import BridgeError
 from stepwire._records.entries import Entry, ScriptedRequest
 from stepwire._wire import messages as m
 from stepwire._wire.features import Feature
-from stepwire.server._checkpoint import Saved, SavedSeat
+from stepwire.server._batch import Batch
+from stepwire.server._checkpoint import Saved, SavedSeat, check_fits, from_plain, restorer_of
 from stepwire.server._recovery.journal import Journal
 from stepwire.server._recovery.policy import for_replacement
 from stepwire.server._recovery.regrouping import regrouped
 from stepwire.server._recovery.restoring import LOADING, Restorer
+from stepwire.server._run import Run
 from stepwire.server._state import PendingStep, Recovery, Seat
 
 _read_entry = msgspec.msgpack.Decoder(Entry).decode
+
+
+def load(run: Run, state: Mapping[str, Any], resets: bool) -> Batch:
+    """All that can be refused is, before anything changes. The run's files are moved last."""
+    restorer, saved = restorer_of(run), from_plain(state)
+    run.check_allowed("reset")
+    check_fits(saved, run)
+    loading = Loading(saved, run.core.seats, restorer, resets)
+    moves = run.episodes.plan_log(saved.log), run.order.plan(saved.order)
+    batch = run.guard(_restore, run, saved, loading)
+    for move_file in moves:
+        run.guard(move_file)
+    return batch
+
+
+def _restore(run: Run, saved: Saved, loading: "Loading") -> Batch:
+    if not run.core.started:
+        run.start()
+    loading.install()
+    run.episodes.restore(saved.episodes)
+    pending = loading.last_step()
+    run.stepper.prepare(pending)
+    run.core.begin_step(pending)
+    run.clients.restore(pending.requests, pending.step, loading.plan)
+    return run.receive()
 
 
 class Loading:

@@ -332,6 +332,10 @@ class Core:
 
     # Who holds which slots.
 
+    def free_slots(self) -> list[int]:
+        taken = {slot for seat in self.seats for slot in seat.slots}
+        return [slot for slot in range(self.num_envs) if slot not in taken]
+
     def resize(self, num_envs: int) -> None:
         """Before anyone is seated: the envs have turned out to take more slots."""
         assert not self.seats

@@ -57,6 +57,9 @@ def _client(connection: SeatConnection, before: _Totals | None, now: float) -> d
     in_envs = min(max(0.0, in_envs), in_all)  # the client's own word, which may be NaN
     return {
         "name": seat.client.name,
+        "host": seat.client.host or None,
+        "pid": (seat.client.join.pid or None) if seat.client.join else None,
+        "features": sorted(map(str, seat.client.features)),
         "dialect": connection.dialect.name,
         "link": connection.scheme,
         "first_slot": seat.start,

@@ -9,13 +9,9 @@ from gymnasium.spaces import Text
 
 from stepwire._errors import Unsupported
 from stepwire._numbers import check_number
+from stepwire._opening import closed_on_failure, open_server
+from stepwire._options import AdapterOptions
 from stepwire.server import BridgeServer
-from stepwire.server._adapters import (
-    AdapterOptions,
-    closed_on_failure,
-    finish_episodes,
-    open_server,
-)
 from stepwire.trl._chat import Chat, Dialogue, Message
 
 if TYPE_CHECKING:
@@ -147,7 +143,7 @@ class BridgeRollout:
             elif not chat.observe(episode, batch.observations[slot]):
                 episode.end = "max_tokens"
         if cut := [slot for slot, episode in playing.items() if episode.end.startswith("max_")]:
-            finish_episodes(server, cut)
+            server.finish_episodes(cut)
 
     def _check_groups(self, episodes: list[Dialogue]) -> None:
         openings = {episode.seed: episode.messages[0] for episode in episodes}

@@ -52,11 +52,10 @@ class Admission:
         self._options, self._core, self._clients = options, core, clients
         self._run = auth.nonce()
         self.run_spaces = RunSpaces(options)
-        self.grouping = Grouping(options, core)
+        self.grouping = Grouping(options, core, clients)
         self.settled = False
         trusting = options["launcher"] and options["launcher"].trusts_clients
         self.secret = secrets.token_urlsafe(32) if trusting else None
-        self.own_tokens: dict[str, Share] = {}  # of launched programs
         self._notices = notices
         self._codecs = {
             trusted: Codec(
@@ -80,13 +79,17 @@ class Admission:
     def _seated(self) -> list[ClientInfo]:
         return [seat.client for seat in self._core.seats]
 
+    @property
+    def num_envs(self) -> int:
+        return self._core.num_envs
+
     def action_dim(self) -> int | None:
         return self.run_spaces.action_dim(self._seated)
 
     def token_of(self, is_shown: Callable[[str], bool]) -> str | None:
         """The token that a client shows, or else the one that it lacks, if it needs one."""
         options = self._options
-        known = filter(None, [*self.own_tokens, options["run_token"].text])
+        known = filter(None, [*self._clients.own_tokens, options["run_token"].text])
         return next(
             filter(is_shown, known),
             options["run_token"].text if options["run_token"].is_required else None,
@@ -132,10 +135,10 @@ class Admission:
         options = self._options
         in_the_batch = link.region and options["on_client_lost"] != "truncate"
         needed = size * (observation * (1 if in_the_batch else 2) + _ENV_BYTES)
-        if needed > options["max_message_bytes"]:
+        if needed > (limit := options["max_message_bytes"]):
             raise IncompatibleClient(
                 f"when the episodes of its {size} envs end together, its reply has about {needed} "
-                f"bytes. Raise the server's max_message_bytes from {options['max_message_bytes']}, or "
+                f"bytes. Raise the server's max_message_bytes from {limit}, or "
                 "give each client fewer envs"
             )
 
@@ -194,7 +197,7 @@ class Admission:
         core, size = self._core, client.dialect.size
         if core.ending:
             raise NoRoom("the run is over")
-        share = self.own_tokens.get(token or "")
+        share = self._clients.own_tokens.get(token or "")
         self.grouping.check(client, share.first_slot if share else first_slot, self.settled)
         if share:
             self._check_share(share, size, first_slot)

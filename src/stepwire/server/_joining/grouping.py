@@ -3,6 +3,7 @@
 from stepwire._errors import BridgeError, IncompatibleClient
 from stepwire._options import Options
 from stepwire.server._client_info import ClientInfo
+from stepwire.server._clients import Clients
 from stepwire.server._state import Core, NoRoom
 
 
@@ -13,24 +14,24 @@ class Grouping:
     envs where there are more slots, its clients are started again.
     """
 
-    def __init__(self, options: Options, core: Core) -> None:
-        self._options, self._core = options, core
+    def __init__(self, options: Options, core: Core, clients: Clients) -> None:
+        self._options, self._core, self._clients = options, core, clients
         self._given = options["num_envs"]
         self._factories = listed = options["launcher"] and options["launcher"].num_envs
-        self._launched_for = self._given // listed if listed and not self._given % listed else 1
+        self._implied = self._given // listed if listed and not self._given % listed else 1
         self._known: int | None = None
         self._turning_away = False  # the launcher's clients, which are to be started again
-        self.first_slots: set[int] = set()  # of the launcher's clients
 
     @property
     def slots_per_env(self) -> int:
-        return self._known or self._launched_for
+        return self._known or self._implied
 
     @property
     def must_relaunch(self) -> bool:
         # Clients round their share up, so some can fill the run before the others have come.
-        full = self._core.filled == self._core.num_envs
-        cut = full and any(first % self.slots_per_env for first in self.first_slots)
+        plan, full = self._clients.plan, self._core.filled == self._core.num_envs
+        first_slots = list(plan.first_slots) if plan and full else []
+        cut = any(first % self.slots_per_env for first in first_slots)
         return self._turning_away or cut
 
     def check(self, client: ClientInfo, first_slot: int | None, settled: bool) -> None:
@@ -41,7 +42,8 @@ class Grouping:
         if self._known not in (None, count):
             raise IncompatibleClient(f"the run's envs have {self._known} agents, unlike its own")
         if (first_slot or 0) % count and self._known:
-            if settled or not launcher or self._launched_for == count:
+            plan = self._clients.plan
+            if settled or not plan or plan.slots_per_env == count:
                 raise IncompatibleClient(
                     f"its first slot is {first_slot}, but each env takes a slot for each of its "
                     f"{count} agents. Make it a multiple of {count}"
@@ -53,8 +55,7 @@ class Grouping:
     def _learn(self, count: int) -> None:
         if self._options["count_whole_envs"]:
             self._turning_away = count > 1 and self._given > 1
-            self._options["num_envs"] = self._given * count
-            self._core.resize(self._options["num_envs"])
+            self._core.resize(self._given * count)
         elif count > 1 and (advice := self._advice(count)):
             reason = (
                 f"num_envs is {self._given}, but each env takes a slot for each of its {count} "
@@ -78,6 +79,5 @@ class Grouping:
         one = ". For one env as it is, use stepwire.pettingzoo.BridgeParallelEnv"
         return advice + one * (self._given == 1)
 
-    def relaunched(self) -> None:
-        self._turning_away, self._launched_for = False, self.slots_per_env
-        self.first_slots.clear()
+    def launched(self) -> None:
+        self._turning_away = False

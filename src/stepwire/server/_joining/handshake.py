@@ -115,8 +115,9 @@ class Handshake:
             self._dialect = plugrl.PlugRLDialect
             self._allow(options["max_message_bytes"])
             self._link.tolerate_silence(options["link_settings"].silence * _PLUGRL_PATIENCE)
-            dim = self._pending.admission.action_dim()
-            self._link.send(plugrl.metadata(options["num_envs"], options["action_horizon"], dim))
+            admission = self._pending.admission
+            dim = admission.action_dim()
+            self._link.send(plugrl.metadata(admission.num_envs, options["action_horizon"], dim))
         return True
 
     def on_message(self, parts: Sequence[Buffer]) -> None:

@@ -62,9 +62,8 @@ class JoinPrompt:
         self._shown: int | None = None
         self._quiet_until = time.monotonic() + (_LAUNCHER_PATIENCE if options["launcher"] else 0)
 
-    def show(self, filled: int, output: Callable[[], str]) -> None:
+    def show(self, filled: int, total: int, output: Callable[[], str]) -> None:
         """`output` gives what a launched client that has not joined has printed."""
-        total = self._options["num_envs"]
         if filled == self._shown:
             return
         if filled < total:

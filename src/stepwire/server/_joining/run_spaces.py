@@ -115,6 +115,20 @@ class RunSpaces:
         client.dialect.bind(self.observations, self.actions)
 
 
+def varied_spaces(clients: Sequence[ClientInfo]) -> set[str]:
+    """Those of "observation" and "action" in whose bounds they differ, and "agents"."""
+    declaring = [client for client in clients if client.join]
+    varied = {name for client in declaring if client.join for name in client.join.varied}
+    for client in declaring:
+        if not client.observations.equals(declaring[0].observations):
+            varied.add("observation")
+        if client.actions and not client.actions.equals(declaring[0].actions or client.actions):
+            varied.add("action")
+    if clients[0].agents and not clients[0].agents.alike:
+        varied.add("agents")
+    return varied
+
+
 def _check_agents(its: Agents | None, ours: Agents | None) -> None:
     if not (its.equals(ours) if its and ours else its is ours):
         raise IncompatibleClient(

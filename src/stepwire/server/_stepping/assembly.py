@@ -10,8 +10,9 @@ import numpy as np
 from stepwire._wire.arrays import Array
 from stepwire._wire.layout import Layout
 from stepwire._wire.observations import ValueColumn
-from stepwire.server._batch import Batch, InfoColumns
+from stepwire.server._batch import Batch
 from stepwire.server._dialects.client_batch import ClientBatch
+from stepwire.server._info_columns import InfoColumns
 from stepwire.server._state import Seat
 from stepwire.server._stepping.buffers import BatchBuffers
 

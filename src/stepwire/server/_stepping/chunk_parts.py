@@ -8,8 +8,9 @@ import numpy as np
 from stepwire._wire.arrays import Array
 from stepwire._wire.layout import Layout
 from stepwire._wire.sub_steps import success_in
-from stepwire.server._batch import Batch, Infos, SubSteps
+from stepwire.server._batch import Batch, SubSteps
 from stepwire.server._dialects.client_batch import ClientBatch
+from stepwire.server._info_columns import Infos
 from stepwire.server._state import PendingStep, Seat
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from stepwire._numbers import check_number
 from stepwire._options import Options
+from stepwire._slot_arguments import check_mask, check_slots, pack_seeds
 from stepwire._wire import messages as m
 from stepwire._wire.actions import check_actions, pack_actions
 from stepwire._wire.arrays import Array
@@ -23,18 +24,15 @@ from stepwire._wire.resets import PER_ENV, ResetCall
 from stepwire._wire.values import Codec
 from stepwire._wording import name_slots
 from stepwire.server._state import Core, PendingStep, Seat
-from stepwire.server._stepping.arguments import (
-    check_call,
-    check_mask,
-    check_options,
-    check_reachable,
-    check_slots,
-    pack_seeds,
-    pack_value,
-)
 from stepwire.server._stepping.copies import check_no_copies
 from stepwire.server._stepping.episodes import Episodes
-from stepwire.server._stepping.requirements import require_of, require_of_all
+from stepwire.server._stepping.requirements import require, require_of
+from stepwire.server._stepping.sent_values import (
+    check_call,
+    check_options,
+    check_reachable,
+    pack_value,
+)
 
 log = logging.getLogger("stepwire")
 
@@ -83,12 +81,10 @@ class RequestBuilder:
             log.warning("Client %s seeds its own envs, so the seed is ignored.", seat)
         request.seeds = request.options = request.keywords = None
 
-    def check_mode(self, autoreset: str) -> None:
+    def _check_mode(self, autoreset: str) -> None:
         if autoreset not in MODES:
             raise ValueError("autoreset must be 'same_step', 'next_step' or 'disabled'")
-        if autoreset == Feature.NEXT_STEP and self._options["on_client_lost"] == "truncate":
-            require_of_all(self._core, Feature.MASK, "Truncating under NEXT_STEP needs masks")
-        require_of_all(self._core, autoreset)
+        require(self._core, self._options, autoreset)
         self._checked_modes.add(autoreset)
 
     def step(self, actions: Any, mask: Any, autoreset: str, spin: bool) -> PendingStep:
@@ -137,7 +133,7 @@ class RequestBuilder:
         spin: bool,
     ) -> PendingStep:
         if autoreset not in self._checked_modes:
-            self.check_mode(autoreset)
+            self._check_mode(autoreset)
         layout, same_step = self._layout, autoreset == "same_step"
         requests: dict[Seat, m.Advance] = {}
         for seat, own in rows:
@@ -254,13 +250,13 @@ class RequestBuilder:
     def calls(
         self,
         op: m.CallOp,
-        name: str | m.InLayer,
+        name: str,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         slots: Sequence[int],
+        layer: m.Layer | None = None,
     ) -> dict[Seat, m.Call]:
-        name, layer = name if isinstance(name, m.InLayer) else (name, None)
-        check_call(op, name, kwargs)
+        check_call(op, name, kwargs, layer)
         if op in m.SETS and len(args) != len(slots):
             raise ValueError(f"{len(args)} values cannot be set in {len(slots)} slots")
         calls, pack, args = {}, _packer(), list(args)

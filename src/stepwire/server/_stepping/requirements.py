@@ -41,6 +41,13 @@ def require_of_all(core: Core, feature: str, why: str = "") -> None:
     core.require(feature)
 
 
+def require(core: Core, options: Options, feature: str, why: str = "") -> None:
+    """`require_of_all`, with what else the feature takes under these options."""
+    if feature == Feature.NEXT_STEP and options["on_client_lost"] == "truncate":
+        require_of_all(core, Feature.MASK, "Truncating under NEXT_STEP needs masks")
+    require_of_all(core, feature, why)
+
+
 def require_for_options(core: Core, options: Options) -> None:
     needed = [Feature.DIGEST, Feature.ANY_DTYPE] if options["verify"] else []
     if options["on_env_error"] == "truncate":

@@ -44,7 +44,7 @@ class Stepper:
         self.verifier, self._region_of = verifier, region_of
         region = next(filter(None, map(region_of, seats)), None)
         self._buffers = BatchBuffers.if_large(observations, seats[-1].slots.stop, region)
-        self._notices = notices
+        self._notices, self._has_agents = notices, seats[0].client.agents is not None
 
     def prepare(self, pending: PendingStep) -> None:
         pending.step = self._episodes.step + (pending.actions is not None)
@@ -72,6 +72,8 @@ class Stepper:
         if len(replies) < len(self._seats):
             replies = {seat: replies.get(seat) or _repeated(seat) for seat in self._seats}
         batch = assemble(self._layout, replies, pending.shape, self._buffers)
+        if self._has_agents:
+            _add_unpadded(batch, replies)
         if pending.success_keys or pending.every_step:
             batch.sub_steps = chunk_parts.gather(self._layout, pending, replies, batch)
         if self.verifier:
@@ -99,6 +101,8 @@ class Stepper:
                 reply.observations = self._buffers.copy_out(seat.rows, reply.observations)
         batch = assemble(self._layout, replies, (len(slots),), None)
         batch.slots = np.array(slots)
+        if self._has_agents:
+            _add_unpadded(batch, replies)
         if self.verifier:
             self.verifier.check_batch(batch, replies, None)
 
@@ -216,6 +220,15 @@ class Stepper:
             heard &= pending.ops == m.STEP
         self._count_chunk(pending, *join_outcomes(parts, (len(heard), length)), heard)
         self._episodes.write()
+
+
+def _add_unpadded(batch: Batch, replies: Mapping[Seat, ClientBatch]) -> None:
+    """What the rows of envs with agents do not show."""
+    for seat, reply in replies.items():
+        for end in reply.agent_ends:
+            batch.agent_ends[seat.start + end.env] = end.terminated, end.truncated
+        for env, others in reply.others:
+            batch.others[seat.start + env] = others
 
 
 def _step_ops(asked: tuple[Seat, m.Advance]) -> bytes:

@@ -10,7 +10,7 @@ import numpy as np
 from stepwire import _compat
 from stepwire._wire.arrays import Array
 from stepwire._wire.schemas import Part
-from stepwire.server._adapters import InfoColumns
+from stepwire.server._info_columns import InfoColumns
 
 # What some slots have at one place in their infos: a value for one slot, or else a part of a
 # schema, with the table that has a row for each of the slots.
