@@ -7,23 +7,16 @@ from collections.abc import Iterator
 from stepwire._links import address
 
 
-class _LeftOut(str):
-    """The usual address, as a default that can be told from the same address when it is given."""
-
-
-LEFT_OUT: str = _LeftOut(address.DEFAULT)
-
-
 def with_defaults(
-    connect: str, num_envs: int | None, first_slot: int | None
+    connect: str | None, num_envs: int | None, first_slot: int | None
 ) -> tuple[str, int | None, int | None]:
     """The same three, with what was left out taken from the launcher's variables.
 
     They describe a place in one run, so they mean nothing to a client of another address.
     """
     told = os.environ.get("STEPWIRE_CONNECT")
-    if not told or (connect is not LEFT_OUT and connect != told):
-        return connect, num_envs, first_slot
+    if not told or connect not in (None, told):
+        return address.DEFAULT if connect is None else connect, num_envs, first_slot
     return told, _number("STEPWIRE_NUM_ENVS", num_envs), _number("STEPWIRE_FIRST_SLOT", first_slot)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from gymnasium.spaces import Space
 
 from stepwire._client.join_policy import JoinPolicy, ServerGone, gave_up_slots, pause_after
-from stepwire._client.launched import LEFT_OUT, with_defaults
+from stepwire._client.launched import with_defaults
 from stepwire._client.polled_session import PolledSession
 from stepwire._client.serving.asked_envs import AskedEnvs, Request, Rounds, snapshot
 from stepwire._client.trainer_connection import TrainerConnection
@@ -37,7 +37,7 @@ class Client:
         observation_space: Space[Any],
         action_space: Space[Any],
         num_envs: int | None = None,
-        connect: str = LEFT_OUT,
+        connect: str | None = None,
         *,
         targets: Sequence[Any] | None = None,
         save_state: Callable[[int], Any] | None = None,

@@ -8,7 +8,7 @@ from typing import Any
 
 from stepwire._client.apis.layers import has_agents
 from stepwire._client.join_policy import JoinPolicy, ServerGone, gave_up_slots, pause_after
-from stepwire._client.launched import LEFT_OUT, with_defaults
+from stepwire._client.launched import with_defaults
 from stepwire._client.making import EnvSource, Origin
 from stepwire._client.serving.agent_envs import AgentEnvs
 from stepwire._client.serving.batched import BatchedEnvs
@@ -26,7 +26,7 @@ launcher_secret: ContextVar[str | None] = ContextVar("launcher_secret", default=
 def run_client(
     env: EnvSource,
     num_envs: int | None = None,
-    connect: str = LEFT_OUT,
+    connect: str | None = None,
     *,
     first_slot: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,

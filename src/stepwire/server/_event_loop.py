@@ -15,7 +15,6 @@ from stepwire._links.base import Listener
 from stepwire._links.poller import TICK, BackgroundPoller, Poller
 from stepwire._options import Options
 from stepwire._processes import cores
-from stepwire._wire.features import Feature
 from stepwire.server._clients import Clients
 from stepwire.server._deadlines import Deadlines
 from stepwire.server._interrupts import Interrupts
@@ -155,11 +154,9 @@ class EventLoop:
             return core.filled == core.num_envs
 
         self._run_until(all_seated, self._deadlines.check_joining)
-        # A client with `columns` gives way to others while it spins. An older one needs a core.
         usable, connections = self._usable_cores, self.clients.connections.values()
-        polite = all(Feature.COLUMNS in seat.client.features for seat in core.seats)
         local = all(connection.scheme == "shm" for connection in connections)
-        self.spin = local and (len(core.seats) < usable or (polite and not _is_rationed(usable)))
+        self.spin = local and (len(core.seats) < usable or not _is_rationed(usable))
 
     def wait_for_answers(self) -> None:
         """Serve until every seat that was asked has answered, through its recovery if need be."""

@@ -1,6 +1,5 @@
 """Serves envs that have several agents, with a slot for each agent."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -12,7 +11,7 @@ from stepwire._client.making import Origin, close_envs
 from stepwire._client.saving.saved_state import SavedState
 from stepwire._client.serving import calls
 from stepwire._client.serving.envs import EnvList
-from stepwire._errors import BridgeError, Unsupported
+from stepwire._errors import Unsupported
 from stepwire._wire import messages as m
 from stepwire._wire.actions import unpack_actions
 from stepwire._wire.agents import ALIVE, Agents
@@ -87,11 +86,6 @@ class AgentEnvs(EnvList):
     def _slots_of(self, padded: PaddedEnv) -> list[_AgentSlot]:
         first, later = _AgentSlot(padded, self.agents, 0, None), range(1, len(self.agents))
         return [first, *(_AgentSlot(padded, self.agents, place, first) for place in later)]
-
-    def prepare(self, features: Sequence[str], depth: int, trusted: bool = False) -> None:
-        if features and Feature.AGENTS not in features:
-            raise BridgeError("The trainer's stepwire is too old for envs with agents. Upgrade it.")
-        super().prepare(features, depth, trusted)
 
     def whole_env(self, index: int) -> Any:
         return None if self.envs[index].place else self.envs[index].padded.env
