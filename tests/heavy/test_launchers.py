@@ -29,7 +29,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from stepwire import BridgeError, BridgeServer, ClientLost
 from stepwire.launch import Local, OpenSandbox, Ray, _ray
-from stepwire.launch._remote import DEPENDENCIES
+from stepwire.launch._remote import own_requirements
 from stepwire.sb3 import BridgeVecEnv
 from tests.heavy.opensandbox_server import API_KEY, Refusal, StandIn
 from tests.heavy.pythons import make_python
@@ -40,7 +40,7 @@ from tests.helpers.support import ROOT, until, weights
 assert os.environ.get("STEPWIRE_ISOLATED"), "Ray must be started through tests/heavy/isolated.sh"
 
 USUAL_IMAGE = f"python:{sys.version_info.major}.{sys.version_info.minor}-slim"
-IMAGES = {USUAL_IMAGE: ["pip"], "ready": ["pip", *DEPENDENCIES], "no-pip": DEPENDENCIES}
+IMAGES = {USUAL_IMAGE: ["pip"], "ready": ["pip", *own_requirements()], "no-pip": own_requirements()}
 PATIENCE = 120
 TOLD = [
     "CUDA_VISIBLE_DEVICES",
@@ -453,7 +453,7 @@ def test_the_manual_s_ray_example_trains(cluster):
 
 
 def test_resources_and_runtime_env_reach_a_node_without_stepwire(cluster, tmp_path):
-    python = make_python(tmp_path / "python", ["ray", *DEPENDENCIES])
+    python = make_python(tmp_path / "python", ["ray", *own_requirements()])
 
     def make():
         import stepwire

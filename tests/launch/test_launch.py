@@ -320,14 +320,20 @@ def test_a_client_that_cannot_reach_the_trainer_suggests_trainer_host():
 
 def test_sandboxes_install_what_pyproject_lists():
     listed = re.search(r"(?s)\ndependencies = \[(.*?)\]\n", (ROOT / "pyproject.toml").read_text())
-    assert tuple(re.findall('"(.*)"', listed[1])) == _remote.DEPENDENCIES
+    assert re.findall('"(.*)"', listed[1]) == _remote.own_requirements()
+
+
+def test_a_copy_that_was_never_installed_is_refused_before_a_sandbox_is_made(monkeypatch):
+    monkeypatch.setattr(sys, "path", [])
+    with pytest.raises(BridgeError, match="never installed.*Install it with pip"):
+        _opensandbox._requirements([], pin=False)
 
 
 def test_the_usual_image_gets_the_trainers_versions_unless_the_user_chose():
     chosen = _opensandbox._requirements(["gymnasium[mujoco]", "NumPy<2"], pin=True)
     assert f"gymnasium=={gymnasium.__version__}" in chosen
     assert not any(each.startswith("numpy==") for each in chosen)
-    assert _opensandbox._requirements([], pin=False) == list(_remote.DEPENDENCIES)
+    assert _opensandbox._requirements([], pin=False) == _remote.own_requirements()
 
 
 def test_the_trainers_copy_is_found_in_a_zip_file_too(spawn, tmp_path):

@@ -20,9 +20,9 @@ from stepwire._launcher import Fleet, LaunchSpec
 from stepwire._links.address import Address
 from stepwire.launch._environ import Environ
 from stepwire.launch._remote import (
-    DEPENDENCIES,
     RemoteLauncher,
     import_extra,
+    own_requirements,
     own_sources,
 )
 from stepwire.launch._sandboxes.fleet import Sandboxes
@@ -112,8 +112,13 @@ def _requirements(theirs: list[str], pin: bool) -> list[str]:
     named = {_project(each) for each in theirs}
     if "stepwire" in named:
         raise ValueError("Leave stepwire out of requirements: a sandbox gets the trainer's copy.")
+    if not (needed := own_requirements()):
+        raise BridgeError(
+            "This copy of stepwire was never installed, so it does not say what a sandbox needs. "
+            "Install it with pip."
+        )
     ours = []
-    for each in DEPENDENCIES:
+    for each in needed:
         name = _project(each)
         # `gymnasium[mujoco]` leaves the version to us, and `numpy<2` does not.
         chosen = any(_project(text) == name and re.search("[<>=@]", text) for text in theirs)

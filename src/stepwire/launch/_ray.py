@@ -16,11 +16,11 @@ from stepwire._numbers import check_number
 from stepwire._wording import name_slots
 from stepwire.launch._environ import Environ
 from stepwire.launch._remote import (
-    DEPENDENCIES,
     RemoteLauncher,
     Shipment,
     SupervisedFleet,
     import_extra,
+    own_requirements,
     own_sources,
 )
 
@@ -174,7 +174,7 @@ def _actor_class() -> type:
     import os
     import sys
 
-    needs = list(DEPENDENCIES)
+    needs = own_requirements() or ["..."]
 
     class TrainersCopy(importlib.abc.SourceLoader):
         """Imports from memory, since files would stay behind when an actor is killed."""

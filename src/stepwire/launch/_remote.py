@@ -25,19 +25,6 @@ from stepwire.launch._jobs import Job, wait_for_closing
 
 log = logging.getLogger("stepwire")
 
-# pyproject.toml's. A copy of stepwire that was never installed has no metadata to ask.
-DEPENDENCIES = (
-    "cloudpickle>=2.2",
-    "gymnasium>=0.29.1",
-    "lz4>=4.3",
-    "msgspec>=0.19",
-    "numpy>=1.26",
-    "pyzmq>=25.1",
-    "tqdm>=4.66",
-    "websockets>=13.1",
-    "xxhash>=3.4.1",
-)
-
 _CLEAN_UP_WITHIN = 60.0
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 
@@ -49,6 +36,17 @@ def import_extra(name: str) -> Any:
         raise BridgeError(
             f"This launcher needs {name} ({error}). Run: pip install {name}"
         ) from None
+
+
+def own_requirements() -> list[str]:
+    """What stepwire needs, without its extras. Empty for a copy that was never installed."""
+    import importlib.metadata  # which is slow, and every template of Local imports this module
+
+    try:
+        listed = importlib.metadata.requires("stepwire") or []
+    except importlib.metadata.PackageNotFoundError:
+        return []
+    return [each for each in listed if "extra ==" not in each]
 
 
 def own_sources() -> dict[str, bytes]:
