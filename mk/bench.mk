@@ -1,28 +1,27 @@
 # docs/performance.md has the method. Run these on a machine that is doing nothing else.
-BENCH := .venv-bench
 PUFFERLIB := pufferlib-3.0.0
-RUN_BENCH := PYTHONPATH=$(BENCH)/$(PUFFERLIB) $(BENCH)/bin/python -m benchmarks
+BENCHMARKS := $(addprefix bench-,start breakdown real scale compression history)
 
-.PHONY: bench bench-start bench-breakdown bench-real bench-scale bench-compression bench-history test-bench
-bench: $(BENCH)/.installed
-	$(RUN_BENCH).steps $(ARGS)
+.PHONY: bench bench-pool bench-agents $(BENCHMARKS)
+bench: .venv-bench/.pufferlib
+	.venv-bench/bin/python -m benchmarks.steps $(ARGS)
 	$(MAKE) bench-start bench-pool bench-agents ARGS=
 
-bench-start bench-breakdown bench-real bench-scale bench-compression bench-history: bench-%: $(BENCH)/.installed
-	$(RUN_BENCH).$* $(ARGS)
+$(BENCHMARKS): bench-%: .venv-bench/.pufferlib
+	.venv-bench/bin/python -m benchmarks.$* $(ARGS)
 
-# Shows that every contender still runs. It judges no time.
-test-bench: $(BENCH)/.installed
-	$(RUN_BENCH).steps --rounds 1 --turn 0.01 --envs 84x84x4 CartPole --only '\([012]\)' --chart $(BENCH)/chart.png
-	$(RUN_BENCH).start --rounds 1 --envs 2 --only Vector
-	$(RUN_BENCH).history --steps 6400
-SUITES += test-bench
+# Tianshou's and SuperSuit's vector envs are contenders in these.
+bench-pool: .venv-tianshou/.installed
+	.venv-tianshou/bin/python -m benchmarks.pool $(ARGS)
+
+bench-agents: .venv-pettingzoo/.installed
+	.venv-pettingzoo/bin/python -m benchmarks.agents $(ARGS)
 
 # PufferLib's build downloads a game engine, but its vector env needs only its Python files and gym.
-# So pip only finds the source package. Without it, the benchmark leaves PufferLib out.
-$(BENCH)/.installed: | $(VENV)/.dev
-	$(call layered_venv,$(BENCH))
-	-$(BENCH)/bin/pip install -q --no-compile gym
+# So pip only finds the source package. Without it, the benchmark leaves PufferLib out, and says so.
+.venv-bench/.pufferlib: .venv-bench/.installed
 	-$(BIN)/pip index versions -vv pufferlib | grep -o '[a-z]*://[^ ]*/$(PUFFERLIB).tar.gz' \
-		| tail -1 | xargs curl -fsSL | tar -xz -C $(BENCH)
+		| tail -1 | xargs curl -fsSL | tar -xz -C $(@D)
+	echo '$(abspath $(@D))/$(PUFFERLIB)' \
+		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/pufferlib.pth"
 	touch $@

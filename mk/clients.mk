@@ -1,5 +1,4 @@
-# The C library, its examples and the JavaScript client: built, checked and trained against.
-SUITES += test-clients
+# Builds the C library, its examples and the JavaScript client.
 CLIENT_DEBS := cmake g++ libpoco-dev nlohmann-json3-dev libssl-dev libxxhash-dev
 C_BUILD := clients/c/build
 C_32 := $(abspath $(C_BUILD))/32-bit
@@ -7,14 +6,14 @@ SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -g1
 # $(call with_c_library,BUILD): the flags of a program that uses that build of the library.
 with_c_library = -Wall -Wextra -Werror -Iclients/c/include -L$(1) -lstepwire -Wl,-rpath,$(abspath $(1))
 
-.PHONY: test-clients client-tools client-cpp client-sanitized bench-c
-test-clients: $(VENV)/.dev client-sanitized $(C_BUILD)/near_free $(C_BUILD)/Corridor.exe \
+.PHONY: client-programs client-tools 32-bit-tools client-cpp client-sanitized bench-c
+client-programs: client-sanitized $(C_BUILD)/near_free $(C_BUILD)/Corridor.exe \
 		clients/js/node_modules/.package-lock.json
-	$(BIN)/pytest -q tests/heavy/test_clients*.py tests/heavy/test_c_library*.py
 
 # Only Debian has a 32-bit build of Poco.
 ifeq ($(shell . /etc/os-release 2>/dev/null && echo $$ID $$VERSION_ID $$(uname -m)),debian 12 x86_64)
-test-clients: $(C_32)/probe
+client-programs: $(C_32)/probe
+client-tools: 32-bit-tools
 endif
 
 bench-c: $(VENV)/.dev $(C_BUILD)/near_free
@@ -43,9 +42,11 @@ $(C_BUILD)/near_free: benchmarks/near_free.c client-cpp
 APT_32 := apt-get -qq -o APT::Architecture=i386 -o APT::Architectures=i386 -o APT::Sandbox::User=root \
 	-o Dir::State=$(C_32) -o Dir::State::status=/dev/null -o Dir::Cache=$(C_32)
 LIB_32 := $(C_32)/usr/lib/i386-linux-gnu
-$(C_32)/.unpacked:
+32-bit-tools:
 	@$(CXX) -m32 -E -x c++ /dev/null -o /dev/null -include cerrno 2>/dev/null \
 		|| $(call apt_install,g++-multilib)
+
+$(C_32)/.unpacked:
 	mkdir -p $(C_32)/lists/partial $(C_32)/archives/partial
 	$(APT_32) update
 	cd $(C_32) && $(APT_32) download libpoconet80 libpocofoundation80 libpcre3 zlib1g libssl3 \

@@ -1,6 +1,6 @@
 """`Command` with stepwire's own clients, and the manual's examples of it.
 
-Run by `make test-launch`.
+Run by `make test-command`.
 """
 
 import os

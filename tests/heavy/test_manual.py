@@ -120,6 +120,7 @@ def test_a_page_s_opening_example_prints_what_the_page_says(desk, page):
     [
         ("trainers/gymnasium.md", "Wrappers"),
         ("trainers/single-env.md", "The old gym API"),
+        ("trainers/own-adapter.md", "What an adapter can use"),
         ("trainers/own-adapter.md", "Learn the port before the clients start"),
         ("running/checkpoints.md", "Saving and loading the envs"),
     ],

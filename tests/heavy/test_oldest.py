@@ -18,6 +18,11 @@ PYTHONS = {
 pytestmark = pytest.mark.timeout(600)
 
 
+def test_the_oldest_stack_has_the_oldest_python():
+    (least,) = re.findall(r'requires-python = ">=(.*)"', (ROOT / "pyproject.toml").read_text())
+    assert run_python(PYTHONS["oldest"], "-V").startswith(f"Python {least}.")
+
+
 @pytest.mark.parametrize("stack", ["oldest", "oldest-sb3"])
 def test_the_versions_are_the_lower_bounds(stack):
     bounds = dict(re.findall(r'"([\w-]+)>=([\d.]+)"', (ROOT / "pyproject.toml").read_text()))

@@ -325,7 +325,7 @@ def test_sandboxes_install_what_pyproject_lists():
 
 def test_a_copy_that_was_never_installed_is_refused_before_a_sandbox_is_made(monkeypatch):
     monkeypatch.setattr(sys, "path", [])
-    with pytest.raises(BridgeError, match="never installed.*Install it with pip"):
+    with pytest.raises(BridgeError, match=r"never installed.*Install it with pip"):
         _opensandbox._requirements([], pin=False)
 
 

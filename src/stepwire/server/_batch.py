@@ -67,7 +67,7 @@ class Batch:
 
     @cached_property
     def agent_ends(self) -> dict[int, tuple[bool, bool]]:
-        """By slot, both flags of an agent that has left in this step, while its env goes on."""
+        """By slot, both flags of an agent that ends now, and has missed some of its env's steps."""
         return {}
 
     @cached_property
