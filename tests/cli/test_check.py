@@ -116,7 +116,7 @@ def test_a_rule_that_was_not_reached_is_not_passed(check):
         ("swaps the nonces", "", "token", "its proof is wrong"),
         ("trusts any server", "", "token", "proof was wrong"),
         ("sends no frame", "columns", "columns", "no frame"),
-        ("announces no shape", "columns", "columns", "named shape 1"),
+        ("announces no shape", "columns", "columns", "named schema 1"),
         ("swaps its rows", "columns", "columns", "infos .* differ .* at request 2"),
         ("pads its frames", "columns", "columns", "must end with 16 bytes"),
         ("ignores byte 0 in a step", "columns mask", "mask", "not to step"),

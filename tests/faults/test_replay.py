@@ -216,6 +216,7 @@ def test_a_replacement_waits_too_if_the_dead_client_has_not_been_asked_anything(
     server.reset(0)
     first.kill(), first.wait()
     Client(Walk, server.addresses[0])
-    until(lambda: "is free for it" in caplog.text or each_client(server, "state") == ["lost"])
+    # It is told to wait, unless the server has noticed the death by itself and seats it at once.
+    until(lambda: "is free for it" in caplog.text or each_client(server, "pid") != [first.pid])
     server.step(STILL)
     assert each_client(server, "restarts") == [1]

@@ -14,7 +14,7 @@ import msgpack
 import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
-from stepwire.server._run.clients import Clients
+from stepwire.server._clients import Clients
 from websockets.frames import Frame, Opcode
 
 from stepwire._client.serving import worker
@@ -121,7 +121,7 @@ def _websocket(before, data):
     sock.getpeername = lambda: ("127.0.0.1", 1)
     sock.setsockopt = sock.setblocking = sock.fileno = sock.close = ignore
     poller = SimpleNamespace(add=ignore, remove=ignore, lingering={})
-    link = _ServerSide(sock, poller, pending.options.link_settings)
+    link = _ServerSide(sock, poller, pending.options["link_settings"])
     link._shut = ignore
     link.receiver = pending.accept("ws", link)
     while pieces and link.state == "open":

@@ -402,10 +402,10 @@ def test_the_check_finds_whatever_was_not_carried(write, change):
     write(
         stubborn=f"""
         import os
-        from stepwire.launch._trainer_state.matching import Restorer
+        from stepwire.launch._trainer_state.matching import Matcher
         from tests.helpers.envs import Counter
         if os.getpid() != {os.getpid()}:
-            Restorer.restore = lambda *_: None
+            Matcher.restore = lambda *_: None
         A, B = [1], [1]
         C = A
         make = lambda k: lambda: k

@@ -205,7 +205,7 @@ class PlugRLVecEnv(BridgeVecEnv):
         self._plugrl_slots = {
             slot
             for client in self.server.status()["clients"]
-            if client["dialect"] == "plugrl"
+            if client["dialect"] == "PlugRL"
             for slot in range(client["first_slot"], client["first_slot"] + client["num_envs"])
         }
         only_plugrl = len(self._plugrl_slots) == self.num_envs
