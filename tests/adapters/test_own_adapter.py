@@ -77,6 +77,7 @@ def test_a_reset_and_a_call_have_two_halves(serve):
 
 def test_an_abandoned_step_needs_a_reset(serve):
     server = serve(Echo)
+    server.abandon()  # with nothing to give up
     server.reset()
     server.send(ONES)
     server.abandon()
@@ -108,6 +109,8 @@ def test_a_call_can_look_in_one_layer(serve):
 
 def test_verify_finds_what_an_adapter_has_changed(serve):
     server = serve(pole, verify=True)
+    with pytest.raises(BridgeError, match="no batch to verify"):
+        server.verify(None, {}, (None, None, None))
     server.reset(0)
     batch = server.step(ONES)
     assert server.verifying

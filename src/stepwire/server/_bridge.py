@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, get_args
 
 from gymnasium import Space
 
+from stepwire._errors import BridgeError
 from stepwire._numbers import check_number
 from stepwire._options import ServerOptions, parse_options
 from stepwire._slot_arguments import check_slots
@@ -338,8 +339,11 @@ class BridgeServer:
         `outcomes` is the rewards and both flags, with None for any that the trainer does not see.
         With `folded`, termination hides truncation and rewards are float32, as in SB3.
         """
-        if verifier := self._run.stepper.verifier:
-            self._run.guard(verifier.check, observations, finals, outcomes, folded)
+        run = self._run
+        if run.core.state in (RunState.JOINING, RunState.NEEDS_RESET):
+            raise BridgeError("There is no batch to verify. Reset or step first.")
+        if verifier := run.stepper.verifier:
+            run.guard(verifier.check, observations, finals, outcomes, folded)
 
     def finish_episodes(self, slots: Sequence[int]) -> None:
         """These episodes have reached an adapter's own limit, so they count as finished."""
