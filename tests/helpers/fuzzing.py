@@ -14,7 +14,6 @@ import msgpack
 import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
-from stepwire.server._clients import Clients
 from websockets.frames import Frame, Opcode
 
 from stepwire._client.serving import worker
@@ -30,6 +29,7 @@ from stepwire._wire import digests, frames
 from stepwire._wire import messages as m
 from stepwire._wire.actions import pack_actions
 from stepwire._wire.values import Codec
+from stepwire.server._clients import Clients
 from stepwire.server._dialects.client_batch import ClientBatch
 from stepwire.server._dialects.native import NativeDialect
 from stepwire.server._dialects.native_frames import FramesDialect
