@@ -177,7 +177,8 @@ def test_every_released_server_option_is_taken_with_its_default():
     names = [node.target.id for node in options.body if isinstance(node, ast.AnnAssign)]
     names = [name for name in names if name not in ("addresses", "counts_envs")]  # not options
     script = (
-        "import sys; from stepwire.server._options import Options; options = Options(1); "
+        "import os, sys; del os.environ['STEPWIRE_TOKEN']; "
+        "from stepwire.server._options import Options; options = Options(1); "
         "print({name: getattr(options, name) for name in sys.argv[1:]})"
     )
     old = ast.literal_eval(run_python(OLD, "-c", script, *names))

@@ -54,7 +54,9 @@ def test_maniskill_gives_what_it_gives_in_process(closing):
         assert_same(our_info["final_info"]["success"], their_info["final_info"]["success"])
 
 
-@pytest.mark.parametrize("torch_seed", [None, 1])
+# ManiSkill draws a seeded reset from torch's stream of that seed. So with a slot's seed as torch's,
+# it would repeat that slot's first episode, in-process too.
+@pytest.mark.parametrize("torch_seed", [None, 100])
 def test_maniskill_under_local_repeats_its_run_and_its_clients_differ(closing, torch_seed):
     def run():
         torch.seed() if torch_seed is None else torch.manual_seed(torch_seed)
