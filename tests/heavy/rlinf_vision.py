@@ -40,6 +40,7 @@ env:
     video_cfg: {save_video: true, info_on_video: false, video_base_dir: video/train}
   eval:
     env_type: plugrl
+    success_keys: null  # the default, which the Pendulum example has turned off
     total_num_envs: 4
     auto_reset: false
     max_steps_per_rollout_epoch: 24
@@ -64,6 +65,7 @@ env:
     max_episode_steps: 16
     max_steps_per_rollout_epoch: 80
     episode_log: null
+    success_keys: null
 runner: {only_eval: true}
 rollout: {model: "${actor.model}"}
 """

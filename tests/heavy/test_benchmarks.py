@@ -1,17 +1,19 @@
 """Every contender of the benchmarks still runs. No time is judged. Run by `make test-bench`."""
 
+import subprocess
 import sys
 
 import pytest
 
-from tests.heavy.pythons import run_python
+from tests.helpers.support import ROOT
 
 pytestmark = pytest.mark.timeout(600)
 
 
 def benchmark(name, *arguments):
     """Its output, without the padding of its tables."""
-    return " ".join(run_python(sys.executable, "-m", f"benchmarks.{name}", *arguments).split())
+    command = [sys.executable, "-m", f"benchmarks.{name}", *arguments]
+    return " ".join(subprocess.check_output(command, cwd=ROOT, text=True).split())
 
 
 def test_steps_have_a_table_and_a_chart(tmp_path):

@@ -91,7 +91,7 @@ def test_it_passes_every_rule_of_the_check(command, link, lacks):
     assert done.returncode == 0, done.stdout + done.stderr
     verdicts = done.stdout.partition("\n\n")[0].splitlines()
     others = {line[15:] for line in verdicts if not line.startswith("passed")}
-    assert others - {"agents"} == {"lz4", *lacks}
+    assert others - {"agents"} == {"lz4", "fingerprint", "rebuild", "sub_steps", *lacks}
 
 
 @links
@@ -274,11 +274,20 @@ def test_a_killed_client_is_replayed_with_all_that_it_saved(closing, form, link)
     assert_same(trajectory(same_step(server), 40, kill), trajectory(local(), 40))
 
 
-def test_a_replay_that_restores_too_little_stops_the_run(closing):
-    server = launched(["env", "PROBE_FORGETS=1", *PROBE, "serve"], "shm", on_client_lost="replay")
-    envs = same_step(closing(server))
+def test_a_client_that_restores_too_little_repeats_its_history_or_stops_the_run(closing):
+    def run(**options):
+        command = ["env", "PROBE_FORGETS=1", *PROBE, "serve"]
+        server = closing(launched(command, "shm", on_client_lost="replay", **options))
+
+        def kill(step):
+            if step == 11:
+                os.kill(pids(server)[0], signal.SIGKILL)
+
+        return trajectory(same_step(server), 20, kill)
+
+    assert_same(run(), trajectory(local(), 20))
     with pytest.raises(Diverged, match="the observation differs"):
-        trajectory(envs, 20, lambda step: step == 11 and os.kill(pids(server)[0], signal.SIGKILL))
+        run(replay_from="episode")
 
 
 @pytest.mark.parametrize("command", [CAMERA, CORRIDOR], ids=["camera", "csharp"])

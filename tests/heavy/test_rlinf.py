@@ -235,7 +235,7 @@ def test_a_config_knows_its_role_and_its_model():
     cfg = tree({"num_action_chunks": 4}, state_keys=["a", 0])
     train, evaluation = (Config(role, 1, 1, 2).server_options() for role in (cfg.train, cfg.eval))
     assert train["listen"] + evaluation["listen"] == ["ws://127.0.0.1:8801", "ws://127.0.0.1:8901"]
-    assert (train["action_horizon"], train["action_space"].shape) == (4, (1,))
+    assert (train["action_horizon"], train["default_action_space"].shape) == (4, (1,))
     assert train["state_keys"] == ["a", "0", "text"]
 
 
