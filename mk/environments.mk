@@ -98,11 +98,13 @@ wine-portable-tests: .venv-wine/.installed
 	touch $@
 
 # This machine's pip installs the wheels. It judges their markers as Linux's, so colorama is named.
-.venv-wine/.installed: pyproject.toml tests/portable-requirements.txt .venv-wine/.python | $(VENV)/.dev
+.venv-wine/.installed: mk/environments.mk pyproject.toml tests/portable-requirements.txt \
+		.venv-wine/.python | $(VENV)/.dev
 	$(BIN)/python -m pip install -q --no-compile --no-warn-conflicts --upgrade \
 		--target $(@D)/python/Lib/site-packages \
 		--platform win_amd64 --python-version 3.11 --only-binary=:all: colorama \
 		-r tests/portable-requirements.txt $(REQUIREMENTS)
 	echo '../../../../src' > $(@D)/python/Lib/site-packages/stepwire.pth
+	cp -r $(VENV)/lib/*/site-packages/stepwire-*.dist-info $(@D)/python/Lib/site-packages
 	$(WINDOWS_PYTHON) -c "import stepwire"
 	touch $@
