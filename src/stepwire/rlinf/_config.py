@@ -123,7 +123,8 @@ class Config:
         if self.action_dim:
             box = spaces.Box(-np.inf, np.inf, (self.action_dim,), np.float32)
             options.setdefault("default_action_space", box)
-        options["take_over_address"] = False  # one worker holds training's and evaluation's envs
+        # One worker holds both training's and evaluation's envs.
+        options.setdefault("take_over_address", False)
         if "launch" in given:
             options["launcher"] = _launcher(given["launch"])
         if self.is_eval and not options.keys() & {"listen", "port", "launcher"}:
