@@ -8,7 +8,6 @@
 #   NAME.prefix    variables and a wrapper for the command
 #
 # A suite fails if it cannot get what it needs, and pytest lists each test that it skips, and why.
-# The longest come first, so that both cores are busy until the end.
 SUITES := rlinf checkpoints clients text launch manual recovery envs install trainers released \
 	oldest simulators pythons conda old-python tianshou pettingzoo command network bench
 

@@ -78,10 +78,8 @@ class _Sink(Link):
 
 
 def _pending(size=2, **given):
-    options, core = (
-        parse_options(num_envs=size, max_message_bytes=1 << 20, **given),
-        Core(size, Raise(), 0),
-    )
+    options = parse_options(num_envs=size, max_message_bytes=1 << 20, **given)
+    core = Core(size, Raise(), 0)
     clients = Clients(core, 0, None)
     status = partial(StatusTracker(core, Episodes(size)).figures, clients.connections, [])
     return (

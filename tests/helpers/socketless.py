@@ -28,10 +28,8 @@ class SocketlessServer:
     """
 
     def __init__(self, num_envs, policy, choose):
-        self.options, self.choose = (
-            parse_options(num_envs=num_envs, verify=True, on_client_lost=policy),
-            choose,
-        )
+        self.options = parse_options(num_envs=num_envs, verify=True, on_client_lost=policy)
+        self.choose = choose
         self.episodes = Episodes(num_envs)
         self.core = Core(
             num_envs, choose_policy(self.options, self.episodes.over, ExitStack()), 1000

@@ -112,3 +112,8 @@ class Listener(Protocol):
 
     def close(self) -> None:
         """Free the address."""
+
+
+def host_of(peer: str) -> str:
+    """Of a link's `peer`. Empty for a link that has no address."""
+    return peer.rpartition(":")[0]

@@ -129,8 +129,7 @@ class Run:
         if interrupts.abandoned:  # a refusal need not wait for the envs
             core.check_allowed(event, RunState.NEEDS_RESET)
         if call := self.call:
-            self.guard(call.finish)
-            self.call = None
+            self.finish_call(call)
             if call.error:
                 logger.warning("In a call that nobody waited for: %s", call.error)
         if interrupts.abandoned:

@@ -96,9 +96,8 @@ class ReplyBuilder:
         for size in sizes:
             views.append(self._fixed[at : at + size])
             at += size
-        rewards, self.terminated, self.truncated, self._info_schemas, self._final_schemas = views[
-            :5
-        ]
+        rewards, self.terminated, self.truncated = views[:3]
+        self._info_schemas, self._final_schemas = views[3:5]
         self.rewards: Any = rewards.cast("d")
         self.digests = views[5]
         self._length = length

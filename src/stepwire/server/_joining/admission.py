@@ -88,12 +88,9 @@ class Admission:
 
     def token_of(self, is_shown: Callable[[str], bool]) -> str | None:
         """The token that a client shows, or else the one that it lacks, if it needs one."""
-        options = self._options
-        known = filter(None, [*self._clients.own_tokens, options["run_token"].text])
-        return next(
-            filter(is_shown, known),
-            options["run_token"].text if options["run_token"].is_required else None,
-        )
+        token = self._options["run_token"]
+        known = filter(None, [*self._clients.own_tokens, token.text])
+        return next(filter(is_shown, known), token.text if token.is_required else None)
 
     def admit_join(
         self, link: Link, scheme: str, join: m.Join, exchange: TokenExchange, token: str | None

@@ -7,6 +7,7 @@ from typing import Any
 
 from stepwire import _compat
 from stepwire._errors import IncompatibleClient, ProtocolError, TooLarge
+from stepwire._links.base import host_of
 from stepwire._options import Options
 from stepwire._wire import auth, space_sizes
 from stepwire._wire import messages as m
@@ -119,17 +120,12 @@ def read_join(
     )
     own_name = printable(join.name, 64)
     name = (own_name or peer) + f", process {join.pid}" * bool(join.pid)
-    host = own_name or _host_of(peer)
+    host = own_name or host_of(peer)
     client = ClientInfo(name, host, dialect, observations, actions, join, metadata, codec, agents)
     client.fixed_seeds = metadata.pop("vector_fixed_seeds", [])
     if type(client.fixed_seeds) is not list or not {*map(type, client.fixed_seeds)} <= {int}:
         raise IncompatibleClient("its metadata's vector_fixed_seeds is not a list of integers")
     return client
-
-
-def _host_of(peer: str) -> str:
-    """Empty for a link that has no address."""
-    return peer.rpartition(":")[0]
 
 
 def _measure(join: m.Join, options: Options) -> tuple[int, int]:
@@ -176,4 +172,4 @@ def read_infer(infer: Buffer, peer: str, options: Options, run_spaces: RunSpaces
     limits = options["max_depth"], options["max_envs_per_client"]
     dialect = PlugRLDialect(infer, run_spaces.selection, *limits, options["flat_actions"])
     dialect.check_horizon(options["action_horizon"])
-    return ClientInfo(peer, _host_of(peer), dialect, Layout(dialect.space, "observation"))
+    return ClientInfo(peer, host_of(peer), dialect, Layout(dialect.space, "observation"))

@@ -1,6 +1,7 @@
 """Ends the loop of a client that is told to start again, and makes the same mistake each time."""
 
 from stepwire._errors import ProtocolError
+from stepwire._links.base import host_of
 from stepwire.server._dialects.plugrl import StaleStart, UnfitObservation
 
 _TRIES = 4
@@ -22,7 +23,7 @@ class Resyncs:
         """Count the fault, and say whether the client's next try could be any different."""
         if isinstance(error, UnfitObservation):
             return False
-        key = peer.rpartition(":")[0], str(error)[:200]
+        key = host_of(peer), str(error)[:200]
         count, last = self._seen.pop(key, (0, now))
         count = count + 1 if now < last + _FORGET_AFTER else 1
         self._seen[key] = count, now
