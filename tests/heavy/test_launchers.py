@@ -536,9 +536,11 @@ def test_a_node_is_killed_under_replay(cluster, in_process, caplog):
     (doomed,) = cluster.worker_nodes
 
     def kill_the_node():
-        homes = [actor["Address"]["NodeID"] for actor in actors()]
-        assert len(homes) == 4 and homes.count(doomed.node_id) >= 1
+        there = [each["Pid"] for each in actors() if each["Address"]["NodeID"] == doomed.node_id]
+        assert len(actors()) == 4 and there
         cluster.remove_node(doomed, allow_graceful=False)
+        # That kills only Ray's own processes. Its actors notice seconds later, and step till then.
+        until(lambda: gone(there), PATIENCE)
 
     launcher = Ray("Pendulum-v1", 4, resources={"CPU": 0.5})
     env = BridgeVecEnv(4, launcher=launcher, on_client_lost="replay")
