@@ -137,7 +137,7 @@ def _replying(dialect, request, message):
         size = dialect.size
         shape = size, m.length_of(request)
         seat = Seat(SimpleNamespace(is_stale=False), size, None)
-        batch = assemble(layout, {seat: reply}, shape, None)
+        batch, _ = assemble(layout, {seat: reply}, shape)
         batch.vector_infos()
         assert all(isinstance(info, dict) for info in batch.infos.values())
         if reply.digests:
@@ -251,13 +251,13 @@ def _conversing(options, messages, at, autoreset, message):
         return
     (seat,), run_spaces = core.seats, pending.admission.run_spaces
     actions = pack_actions(run_spaces.actions, [np.zeros((2, 2))], slice(2), False, Codec())
-    core.start()
+    core.start(None)
     clients.ask({seat: m.Step(actions, autoreset)}, 1)
     for data in later:
         if seat.presence is Presence.HERE:
             link.receiver.on_message([data])
     if seat.reply:
-        assemble(run_spaces.observations, {seat: seat.reply}, (2,), None)
+        assemble(run_spaces.observations, {seat: seat.reply}, (2,))
 
 
 class _Camera(plugrl_client.Probe):

@@ -1,6 +1,7 @@
 """The server's core, requests and assembly, joined to real client code by function calls."""
 
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 from stepwire._client.serving import worker
 from stepwire._client.serving.envs import EnvList
@@ -13,10 +14,12 @@ from stepwire.server._joining.run_spaces import RunSpaces
 from stepwire.server._notices import Notices
 from stepwire.server._policies import choose_policy
 from stepwire.server._state import Core, Presence
+from stepwire.server._stepper import Stepper
+from stepwire.server._stepping.counting import Counting
 from stepwire.server._stepping.episodes import Episodes
 from stepwire.server._stepping.requests import RequestBuilder
-from stepwire.server._stepping.stepper import Stepper
 from stepwire.server._stepping.verify import Verifier
+from stepwire.server._tables import Seating
 from tests.helpers.faults import Crash
 
 
@@ -44,11 +47,14 @@ class SocketlessServer:
             client = self._join(first).client
         layouts = client.observations, client.actions
         self._requests = RequestBuilder(self.options, self.core, self.episodes, client.actions)
-        seats, verifier = self.core.seats, Verifier(*layouts)
-        self._stepper = Stepper(
-            seats, layouts[0], self.episodes, verifier, Notices(), lambda seat: None
-        )
-        self.core.start()
+        on_links = Seating(self.core.seats)
+        tables = SimpleNamespace(seating=on_links, seating_for=lambda form: on_links)
+        clients = SimpleNamespace(tables=tables, max_concurrency=None)
+        clients.ask_for_step = lambda pending: self._ask(pending.requests, pending.step)
+        loop = SimpleNamespace(clients=clients, wait_for_answers=self._wait)
+        parts = self.core, loop, self._requests, Counting(self.episodes, Notices())
+        self._stepper = Stepper(*parts, layouts[0], Verifier(self.core.seats, *layouts), None, id)
+        self.core.start(self._requests.request_for)
 
     def _join(self, first):
         envs = self._envs[first] = EnvList([make() for make in self._makers[first]])
@@ -58,10 +64,12 @@ class SocketlessServer:
         client = read_join(join, "a client", self.options, RunSpaces(self.options), granted)
         return self.core.join(client, envs.size, first)
 
-    def _exchange(self, requests, step):
-        core = self.core
+    def _ask(self, requests, step):
         for seat, request in requests.items():
-            core.ask(seat, request, step)
+            self.core.ask(seat, request, step)
+
+    def _wait(self):
+        core = self.core
         while core.unanswered:
             core.check_health()
             assert not core.given_up
@@ -90,19 +98,16 @@ class SocketlessServer:
         else:
             self.core.answer(seat, dialect.decode([reply, *map(bytes, buffers)], seat.request))
 
-    def _run(self, pending):
-        self._stepper.prepare(pending)
-        self.core.begin_step(pending)
-        self._exchange(pending.requests, pending.step)
-        return self._stepper.finish(pending, self.core.end_step())
-
     def reset(self, seeds=None, options=None, mask=None):
-        return self._run(self._requests.reset(seeds, options, mask))
+        self._stepper.send(self._requests.reset(seeds, options, mask))
+        return self._stepper.receive()
 
     def step(self, actions, mask=None, autoreset="same_step"):
-        return self._run(self._requests.step(actions, mask, autoreset, False))
+        self._stepper.step(actions, mask, autoreset)
+        return self._stepper.receive()
 
     def call(self, op, name, args, slots):
         calls = self._requests.calls(op, name, args, {}, slots)
-        self._exchange(calls, self.episodes.step)
+        self._ask(calls, self.episodes.step)
+        self._wait()
         return [value for reply in self.core.collect(calls).values() for value in reply.values]

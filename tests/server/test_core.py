@@ -71,7 +71,7 @@ class Chaos(RuleBasedStateMachine):
     @rule(left_out=st.sets(st.integers(0, 3), max_size=1))
     def step(self, left_out):
         if not self.core.started:
-            self.core.start()
+            self.core.start(None)
         self.asked = {seat: m.Reset() for seat in self.core.seats if seat.start not in left_out}
         self.core.begin_step(PendingStep((self.core.num_envs,), dict(self.asked)))
         for seat, request in self.asked.items():
@@ -102,7 +102,8 @@ class Chaos(RuleBasedStateMachine):
     @rule()
     def return_the_step(self):
         named = list(self.core.pending.requests)
-        replies = self.core.end_step()
+        replies = self.core.collect(named)
+        self.core.end_step(())
         assert list(replies) == named
         for seat, reply in replies.items():
             assert reply is self.said[seat], "a reply that its slots did not send for this step"

@@ -1,8 +1,6 @@
-"""The server trusts no size, number or shape in a frame, nor what lies in a mailbox."""
+"""The server trusts no size, number or shape in a frame."""
 
-import socket
 import struct
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import msgpack
@@ -10,13 +8,8 @@ import numpy as np
 import pytest
 
 from stepwire import BridgeServer, ClientLost
-from stepwire._links import mailbox
-from stepwire.launch import Local
-from tests.helpers.envs import Counter
-from tests.helpers.faults import each_client
 from tests.helpers.raw import RawClient
-from tests.helpers.support import LINKS, assert_same
-from tests.helpers.threads import Threads
+from tests.helpers.support import assert_same
 
 INT, ROW = {"type": "int"}, struct.pack("<q", 7)
 INFO = {"type": "dict", "keys": ["n"], "items": [INT]}
@@ -97,50 +90,3 @@ def test_a_wrong_frame_loses_the_client(asked, complaint):
     peer.socket.send(WRONG[complaint])
     with pytest.raises(ClientLost, match=complaint):
         server.recv()
-
-
-@pytest.mark.skipif("shm" not in LINKS, reason="shm:// needs Linux")
-class TestMailbox:
-    def test_steps_pass_through_it_and_not_the_socket(self, closing, monkeypatch):
-        server = closing(BridgeServer(2, launcher=Local(Counter, 1)))
-        server.reset()
-        sent, real = [], socket.socket.send
-        monkeypatch.setattr(socket.socket, "send", lambda s, d: sent.append(d) or real(s, d))
-        assert [server.step([[0], [0]]).observations.sum() for _ in range(4)] == [2, 4, 0, 2]
-        assert set(sent) <= {bytes(4)}  # which only wakes a client that has fallen asleep
-
-    def test_a_message_that_is_too_large_for_it_takes_the_socket(self, closing):
-        server = closing(BridgeServer(1, launcher=Threads(Counter)))
-        for size in range(mailbox.CAPACITY - 70, mailbox.CAPACITY + 10):
-            server.call("set", "note", [bytes(size)])
-            assert server.call("get", "note") == [bytes(size)]
-        assert each_client(server, "reconnects") == [0]
-
-    def test_a_client_whose_semaphores_differ_takes_the_socket(self, closing, monkeypatch):
-        def with_another_layout(region, *, create):
-            memory = mailbox.map_boxes(region, create=create)
-            if create:
-                memory[12] = 1
-            return memory
-
-        taken = []
-        monkeypatch.setattr("stepwire._links.shm.map_boxes", with_another_layout)
-        monkeypatch.setattr(mailbox.Mailbox, "take", taken.append)
-        server = closing(BridgeServer(2, launcher=Threads(Counter), timeout=10))
-        server.reset()
-        assert [server.step([[0], [0]]).observations.sum() for _ in range(4)] == [2, 4, 0, 2]
-        assert not taken
-
-    @pytest.mark.parametrize(("count", "size"), [(1, 1 << 40), (1 << 32, 0)])
-    def test_a_client_that_writes_over_it_is_lost(self, closing, monkeypatch, count, size):
-        def scribble(self, message, buffers=()):
-            if threading.current_thread() is threading.main_thread():
-                return post(self, message, buffers)
-            self.outgoing[4], self.outgoing[0] = size, count
-            return None
-
-        post = mailbox.Mailbox.post
-        monkeypatch.setattr(mailbox.Mailbox, "post", scribble)
-        server = closing(BridgeServer(1, launcher=Threads(Counter)))
-        with pytest.raises(ClientLost, match="written over its mailbox"):
-            server.reset()

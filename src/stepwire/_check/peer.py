@@ -23,6 +23,7 @@ from stepwire.server._dialects.native import NativeDialect
 from stepwire.server._joining.introductions import TokenExchange, read_infer, read_join, welcome
 from stepwire.server._joining.run_spaces import RunSpaces
 from stepwire.server._seat_connection import dismiss
+from stepwire.server._state import Seat
 
 _RANDOM_BYTES = 16
 _MOST_UNREAD = 8
@@ -47,6 +48,7 @@ class Peer:
     observations: Layout
     actions: Layout
     join: m.Join
+    place: Seat
 
     def __init__(
         self, link: Link, settings: RunSettings, wait: Callable[[Callable[[], object], str], None]
@@ -137,10 +139,12 @@ class Peer:
         client.dialect.bind(client.observations, actions)
         self.client, self.dialect, self.features = client, client.dialect, client.features
         self.observations, self.actions = client.observations, actions
+        self.place = Seat(client, client.dialect.size, None)
 
     def resume(self, earlier: "Peer") -> None:
         """Go on where a connection that was cut left off, with the schemas that it announced."""
         self.seq, self.dialect, self.client = earlier.seq, earlier.dialect, earlier.client
+        self.place = earlier.place
 
     def send(self, request: m.Request) -> Reply | None:
         """Returns the reply if it needs no message. A request that has a number keeps it."""
@@ -151,7 +155,7 @@ class Peer:
         if self.unknown_key:
             header = {**m.unpack_message(m.ANYTHING, [message]), "from_a_later_version": [1]}
             message, self.unknown_key = m.pack_message(cast(m.Message, header)), False
-        self.link.post(message)
+        self.link.send(message)
         return None
 
     def ask(self, request: m.Request) -> Reply:

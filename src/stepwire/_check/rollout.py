@@ -20,7 +20,7 @@ from stepwire._wire.features import Feature
 from stepwire._wording import printable
 from stepwire.server._batch import Batch
 from stepwire.server._dialects.client_batch import ClientBatch
-from stepwire.server._state import PendingStep, Seat
+from stepwire.server._state import PendingStep
 from stepwire.server._stepping.assembly import assemble
 from stepwire.server._stepping.chunk_parts import gather
 from stepwire.server._stepping.verify import Verifier
@@ -144,8 +144,8 @@ class Rollout:
     def _advance(self, request: m.Advance, ops: list[int], columns: Any) -> Batch:
         layout, shape = self.peer.observations, (self.size, m.length_of(request))
         result = self.ask(request)
-        replies = {Seat(self.peer.client, self.size, None): result}
-        batch = assemble(layout, replies, shape, None)
+        replies = {self.peer.place: result}
+        batch, _ = assemble(layout, replies, shape)
         if isinstance(request, m.Chunk) and sub_steps.are_asked_for(request):
             asked = PendingStep(shape, {})
             asked.success_keys, asked.every_step = request.success_keys, request.every_step
@@ -155,7 +155,7 @@ class Rollout:
         finals = {env: digests.digest(layout, final[0]) for env, final in batch.finals.items()}
         if Feature.DIGEST in self.peer.granted:
             given = shape if isinstance(request, m.Chunk) else shape[:1]
-            self._verify(PendingStep(given, {}, columns, ops=np.array(ops)), batch, replies)
+            self._verify(PendingStep(given, {}, columns, ops=np.array(ops)), batch)
         seeds = getattr(request, "seeds", None)
         for env, op in enumerate(ops):
             if op == m.STEP:
@@ -193,11 +193,11 @@ class Rollout:
         if op == m.SKIP and env in batch.infos:
             raise Fault(f"env {env} was not to be touched, yet it has an info")
 
-    def _verify(self, pending: PendingStep, batch: Batch, replies: dict[Seat, ClientBatch]) -> None:
-        verifier = Verifier(self.peer.observations, self.peer.actions)
+    def _verify(self, pending: PendingStep, batch: Batch) -> None:
+        verifier = Verifier([self.peer.place], self.peer.observations, self.peer.actions)
         verifier.note_actions(pending)
         try:
-            verifier.check_batch(batch, replies, 0)
+            verifier.check_batch(batch, self.result, None, 0)
         except Diverged as error:
             raise Fault(f"env {error.slots[0]}'s record has the wrong {error.field}") from None
 

@@ -7,6 +7,7 @@ from stepwire._client.join_policy import JoinPolicy
 from stepwire._client.serving import worker
 from stepwire._client.serving.envs import Envs
 from stepwire._client.session import Session
+from stepwire._client.table_view import TableView
 from stepwire._client.trainer_connection import TrainerConnection
 from stepwire._links.poller import TICK, BackgroundPoller
 from stepwire._wire import messages as m
@@ -27,9 +28,8 @@ class PolledSession(Session):
         """It first dials after `pause` seconds."""
         super().__init__(envs, connection, policy)
         self._next_attempt = time.monotonic() + pause
-        self._spin = self._reply_is_new = False
-        self._memory: Any = None
-        self._taken_at = 0.0
+        self._reply_is_new = False
+        self._taken_at = self._deadline = 0.0
         interval = min(TICK, self._wait_period)
         self._background = BackgroundPoller(self._lock, self._serve_in_background, interval)
 
@@ -37,37 +37,28 @@ class PolledSession(Session):
         if time.monotonic() >= self._next_attempt and not self._try_once():
             self._next_attempt = time.monotonic() + self._pause_after_failing()
 
+    def _wait(self, spin: bool, table: TableView | None) -> None:
+        connection, left = self._connection, max(0.0, self._deadline - time.monotonic())
+        if left:
+            self._waiter.wait(left, spin and left > _MOMENT, table)
+            return
+        while not connection.inbox and connection.link and connection.poller.poll(0):
+            pass  # a large message comes in pieces
+
     def take(self, seconds: float) -> Any:
         """The next request or a stop, or None, at the latest after `seconds`.
 
         A request must be answered before another is taken.
         """
-        connection, poller = self._connection, self._connection.poller
+        connection = self._connection
         connection.check_not_in_a_fork()
-        wait = poller.spin if self._spin and seconds > _MOMENT else poller.poll
-        deadline = time.monotonic() + min(seconds, self._wait_period)
-
-        def wait_the_rest(_: float) -> bool:
-            left = max(0.0, deadline - time.monotonic())
-            if not (served := wait(left)) or left:
-                return served
-            while not connection.inbox and connection.link and poller.poll(0):
-                pass  # a large message comes in pieces
-            return True
-
+        self._deadline = time.monotonic() + min(seconds, self._wait_period)
         if not self._lock.acquire(timeout=min(seconds, _MOMENT)):
             return None
         try:
             self._send_new_reply()
-            request = self._next_request(wait_the_rest, once=True)
-            link = connection.link
-            if isinstance(request, m.Request):
-                self.served, self._replied_on = request.seq, None
-                self._taken_at, self._memory = time.perf_counter(), None
-            if isinstance(request, m.Advance):
-                self._spin = request.spin
-                if request.into and link and link.region:
-                    self._memory = link.region.memory
+            request, link = self._next_request(once=True), connection.link
+            self._taken_at = time.perf_counter()
         finally:
             self._lock.release()
         if request is None and link is None:
@@ -77,9 +68,8 @@ class PolledSession(Session):
     def answer(self, request: m.Request) -> None:
         """Run it on the envs and send the reply. If the link is down, a later `take` sends it."""
         self._connection.check_not_in_a_fork()
-        assert self._welcome is not None
-        spent, limit = time.perf_counter() - self._taken_at, self._welcome.max_message_bytes
-        self._reply = worker.run(self._envs, request, self._memory, limit, spent)
+        spent = time.perf_counter() - self._taken_at
+        self._reply = worker.run(self._envs, request, self._memory, self._limit, self._sheet, spent)
         self._reply_is_new = True
         if self._lock.acquire(timeout=_MOMENT):
             try:

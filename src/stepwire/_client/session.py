@@ -5,7 +5,6 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -14,10 +13,13 @@ from stepwire import _compat
 from stepwire._client.join_policy import JoinPolicy, ServerGone
 from stepwire._client.serving import worker
 from stepwire._client.serving.envs import Envs
-from stepwire._client.serving.replies import Encoded
+from stepwire._client.serving.replies import IN_THE_TABLE
+from stepwire._client.serving.sheets import Sheet
+from stepwire._client.table_view import TableView
 from stepwire._client.trainer_connection import TrainerConnection
-from stepwire._errors import BridgeError
+from stepwire._errors import BridgeError, ProtocolError
 from stepwire._links.poller import BackgroundPoller
+from stepwire._links.waiting import Waiter
 from stepwire._processes import lookup
 from stepwire._wire import auth, values
 from stepwire._wire import messages as m
@@ -34,6 +36,7 @@ _FEATURES = {
     Feature.DIGEST,
     Feature.ANY_DTYPE,
     Feature.COLUMNS,
+    Feature.TABLE,
     Feature.LZ4,
 }
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
@@ -77,7 +80,7 @@ def introduction(envs: Envs, first_slot: int | None, trusted: bool = False) -> m
 
 
 class Session:
-    """It owns the number of the last request that was run, and that request's reply."""
+    """It owns the number of the last request that was run, its reply, and the view of the table."""
 
     def __init__(self, envs: Envs, connection: TrainerConnection, policy: JoinPolicy) -> None:
         self._envs, self._connection = envs, connection
@@ -86,8 +89,13 @@ class Session:
         self._patience, self._reconnect_timeout = policy.connect_timeout, policy.reconnect_timeout
         self._lock = threading.Lock()  # held for I/O, and free while the envs run
         self._welcome: m.Welcome | None = None
+        self._limit = 0  # of a reply's size
         self.served = 0  # the number of the last request that was run
-        self._reply: Encoded = b"", ()
+        self._reply = IN_THE_TABLE
+        self._table: TableView | None = None  # the newest
+        self._sheet: Sheet | None = None  # the table's, while its request is open
+        self._memory: Any = None  # for batches
+        self._waiter, self._spin = Waiter(connection.poller), False
         self._replied_on: object = None  # the link that the reply went out on
         self._ending: m.Stop | Exception | None = None
         self._down_since: float | None = time.monotonic()
@@ -120,50 +128,81 @@ class Session:
                 self._connection.link.send(m.pack_message(m.Leave(leaving)))
         finally:
             self._connection.hang_up()
+            if self._table and not self._connection.in_a_fork:
+                self._table.close()
 
     def _serve(self) -> m.Stop:
-        connection, poller = self._connection, self._connection.poller
-        wait = poller.poll
+        connection, envs, lock = self._connection, self._envs, self._lock
         while True:
-            with self._lock:
+            with lock:
                 self._send_reply()
-                request = self._next_request(wait)
-                if type(request) is m.Stop:
-                    return request
-                self.served, self._replied_on = request.seq, None
-                memory = None
-                if isinstance(request, m.Advance):
-                    wait = poller.spin if request.spin else poller.poll
-                    if request.into and connection.link and connection.link.region:
-                        memory = connection.link.region.memory
-            assert self._welcome is not None
-            self._reply = worker.run(self._envs, request, memory, self._welcome.max_message_bytes)
-            connection.check_not_in_a_fork()
+                request = self._next_request()
+            if type(request) is m.Stop:
+                return request
+            self._reply = worker.run(envs, request, self._memory, self._limit, self._sheet)
+            if connection.in_a_fork:
+                connection.check_not_in_a_fork()
 
     def _send_reply(self) -> None:
         """At most once on each link: a second copy would be a result that nobody asked for."""
-        link = self._connection.link
-        if link is not self._replied_on and link and self.served:
-            link.post(*self._reply)
-            self._replied_on = link
+        if self._sheet is not None:
+            self._sheet = None
+            self._table.end_turn(self._reply is IN_THE_TABLE)  # type: ignore[union-attr]
+        if self._reply is not IN_THE_TABLE:
+            link = self._connection.link
+            if link is not self._replied_on and link:
+                link.send(*self._reply)
+                self._replied_on = link
 
-    def _next_request(self, wait: Callable[[float], bool], once: bool = False) -> Any:
+    def _wait(self, spin: bool, table: TableView | None) -> None:
+        self._waiter.wait(self._wait_period, spin, table)
+
+    def _begin(self, request: Any) -> Any:
+        self.served, self._replied_on = request.seq, None
+        if isinstance(request, m.Advance):
+            self._spin = request.spin
+            if request.into:
+                link = self._connection.link
+                self._memory = link and link.region and link.region.memory
+        return request
+
+    def _sit_at(self, laid: m.Table) -> None:
+        connection, envs = self._connection, self._envs
+        if self._table:
+            self._table.close()
+        self._table = None
+        if connection.link:
+            try:
+                self._table = TableView(laid, connection.link, connection.poller, envs)
+            except (LookupError, TypeError, ValueError, ProtocolError) as error:
+                raise connection.blame(f"its table does not fit ({error!r})") from None
+
+    def _next_request(self, once: bool = False) -> Any:
         """Or a stop. With `once`, it is None if one wait brings neither, or the link is down."""
-        connection, inbox = self._connection, self._connection.inbox
+        connection, inbox, spin = self._connection, self._connection.inbox, self._spin
         while True:
+            table = self._table
+            if table is not None and table.link is not connection.link:
+                table = None  # on a new link, the server repeats what it has asked in it
             if not inbox and connection.link:
-                wait(self._wait_period)
+                self._wait(spin, table)
             if inbox:
                 message = inbox.popleft()
                 if getattr(message, "seq", 0) == self.served + 1 and connection.link:
-                    return message
+                    return self._begin(message)
                 if type(message) is m.Stop:
                     return message
+                if type(message) is m.Table:
+                    self._sit_at(message)
+                    continue
                 if not isinstance(message, m.Request) or not 0 <= message.seq - self.served <= 1:
                     raise connection.blame(
                         message if isinstance(message, Exception) else "out of order"
                     )
                 self._send_reply()  # it ran already, and the answer was lost with the old link
+            elif table is not None and connection.link and (request := table.take(self.served + 1)):
+                self._sheet = table.sheet
+                return self._begin(request)
             elif isinstance(self._ending, Exception):
                 raise self._ending
             elif self._ending:
@@ -175,7 +214,7 @@ class Session:
                 self._connect()
             else:
                 self._check_timers()
-                wait = connection.poller.poll
+                spin = False
 
     def _check_timers(self) -> None:
         now = time.monotonic()
@@ -219,7 +258,7 @@ class Session:
             if run is None:
                 self._envs.prepare(answer.features, answer.max_depth, bool(connection.secret))
             log.info("%s the run at %s.", "Resumed" if run else "Joined", connection.address)
-            self._welcome, self._down_since = answer, None
+            self._welcome, self._limit, self._down_since = answer, answer.max_message_bytes, None
             self._patience, self._pause, self._said = self._reconnect_timeout, _FIRST_PAUSE, None
         elif type(answer) is m.Stop and answer.code != "wait":
             self._ending = answer
@@ -244,7 +283,7 @@ class Session:
                 while connection.poller.poll(0) and connection.link:
                     pass
                 self._check_timers()
-            stopped = any(not isinstance(message, m.Request) for message in connection.inbox)
+            stopped = any(not isinstance(each, (m.Request, m.Table)) for each in connection.inbox)
             if not connection.link and not stopped and not self._ending:
                 self._connect_in_background()
         except Exception as error:

@@ -83,9 +83,13 @@ class Link(ABC):
     def send(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:
         """Never blocks or raises. `buffers` must stay as they are until the peer has answered."""
 
-    def post(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:
-        """`send`, for a request or its reply. It may overtake what the peer has not yet read."""
-        self.send(message, buffers)
+    def send_with_files(self, message: Buffer, files: Sequence[int]) -> bool:
+        """`send`, with copies of these descriptors. If it returns False, it has sent nothing."""
+        return False
+
+    def take_files(self) -> list[int]:
+        """Those of the oldest message that had any. The caller must close them."""
+        return []
 
     @abstractmethod
     def close(self, reason: str = "") -> None:

@@ -9,6 +9,8 @@ import time
 from typing import Any
 
 READ, WRITE = 1, 4  # epoll's own. Any other bit means that a read will tell what happened.
+# For an eventfd that is never read: each write to it wakes every process that watches it, once.
+RUNG = READ | 1 << 31
 
 _EVENTS = {READ: selectors.EVENT_READ, READ | WRITE: selectors.EVENT_READ | selectors.EVENT_WRITE}
 

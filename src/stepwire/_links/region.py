@@ -6,6 +6,8 @@ import mmap
 import os
 import sys
 
+from stepwire._links import forks
+
 # Linux's own numbers. A Python that was built against an old libc, as conda's is, has no names for
 # them and no `os.memfd_create`, although the machine that it runs on has the call.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
@@ -60,6 +62,7 @@ class Region:
     def memory(self) -> mmap.mmap:
         if self._memory is None:
             self._memory = mmap.mmap(self.fd, 0)
+            forks.keep_private(self._memory, [])
         return self._memory
 
     def close(self) -> None:

@@ -1,21 +1,20 @@
-"""shm://: a Unix socket, a region of memory for batches, and a mailbox for each connection.
+"""shm://: a Unix socket that can pass descriptors, and a region of memory for batches.
 
 The socket's name is abstract and the region anonymous, so a killed process leaves nothing behind.
 Each end checks that the other runs as the same user.
 """
 
-import contextlib
 import os
 import socket
 import struct
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 
 from stepwire._errors import BridgeError
 from stepwire._links.address import Address
 from stepwire._links.base import Link, LinkSettings, Receiver
-from stepwire._links.mailbox import Mailbox, map_boxes
-from stepwire._links.poller import FULL, Poller
+from stepwire._links.poller import Poller
 from stepwire._links.readiness import READ
 from stepwire._links.region import Region
 from stepwire._links.stream import Acceptor, Stream
@@ -30,42 +29,11 @@ _UNSEEN = (
     "same network namespace, so give a container the trainer's network, or use tcp://"
 )
 
-# Each costs the server a descriptor, and so many clients have no cores to stay awake on.
-_MOST_MAILBOXES = 64
+_MOST_FILES = 3  # with one message
 
 
 class _ShmStream(Stream):
-    """Requests and replies go by the mailbox, if there is one, and all else by the socket."""
-
-    _mailbox: Mailbox | None = None
-
-    def use(self, mailbox: Mailbox) -> None:
-        self._mailbox = mailbox
-        self.post = mailbox.post  # type: ignore[method-assign]
-        self.poller.watch_mailbox(mailbox.incoming, mailbox.take)
-
-    def _forget_mailbox(self) -> None:
-        if mailbox := self._mailbox:
-            self.poller.forget_mailbox(mailbox.incoming)
-            self._mailbox = None
-            del self.post
-
-    def _take_older_mail(self) -> None:
-        """Mail is older than whatever has come by the socket, the end of the connection too."""
-        if self._mailbox and self._mailbox.incoming[FULL]:
-            self._mailbox.take()
-
-    def fail(self, reason: str) -> None:
-        self._take_older_mail()
-        super().fail(reason)
-
-    def close(self, reason: str = "") -> None:
-        self._forget_mailbox()
-        super().close()
-
-    def abort(self) -> None:
-        self._forget_mailbox()
-        super().abort()
+    """Each message has its length before it."""
 
     def measure(self, data: bytes) -> int:
         if len(data) < 4:
@@ -76,8 +44,7 @@ class _ShmStream(Stream):
         return 4 + size
 
     def deliver(self, frame: Buffer) -> None:
-        self._take_older_mail()
-        if len(frame) > 4 and self.state == "open":  # an empty one only wakes this process
+        if len(frame) > 4:  # an empty one only wakes this process
             self.receiver.on_message([frame[4:]])
 
     def send(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:
@@ -86,14 +53,39 @@ class _ShmStream(Stream):
         for buffer in buffers:
             self.write(buffer)
 
+    def send_with_files(self, message: Buffer, files: Sequence[int]) -> bool:
+        if self.state != "open" or self._backlog:
+            return False
+        data = _pack_size(len(message)) + message
+        try:
+            sent = socket.send_fds(self.sock, [data], files)
+        except OSError:
+            return False
+        if sent < len(data):
+            self.write(data[sent:])
+        return True
+
 
 class _ClientSide(_ShmStream):
-    """It also owns its view of the region, and watches for the end of the trainer's process."""
+    """It also owns the descriptors that it is sent, and watches for the trainer's end."""
 
     def __init__(self, sock: socket.socket, poller: Poller, pid: int, limit: int) -> None:
         super().__init__(sock, poller, f"process {pid}", limit)
         self._pid = pid  # 0 if it is in a namespace that this process cannot see
+        self._files: deque[list[int]] = deque()
+        self.receive = self._receive_with_files
         poller.timers.append(self._look)
+
+    def _receive_with_files(self, size: int) -> bytes:
+        data, files, flags, _ = socket.recv_fds(self.sock, size, _MOST_FILES)
+        if files or flags & int(socket.MSG_CTRUNC):  # it may have had no room for them
+            for fd in files:
+                os.set_inheritable(fd, False)
+            self._files.append(files)
+        return data
+
+    def take_files(self) -> list[int]:
+        return self._files.popleft() if self._files else []
 
     def _look(self, now: float) -> None:
         """A fork of the trainer keeps the socket open after the trainer's death."""
@@ -106,6 +98,9 @@ class _ClientSide(_ShmStream):
             self.poller.timers.remove(self._look)
             if self.region:
                 self.region.close()
+            while self._files:
+                for fd in self._files.pop():
+                    os.close(fd)
         super().abort()
 
 
@@ -149,17 +144,8 @@ def listen(
         peer = _peer(sock)
         if peer is None:
             raise PermissionError
-        with contextlib.ExitStack() as afterwards:
-            fds, boxes = [listener.region.fd], None
-            if len(poller.mailboxes) < _MOST_MAILBOXES:
-                with contextlib.suppress(OSError):  # the socket will do
-                    memory = afterwards.enter_context(contextlib.closing(Region.create()))
-                    boxes = map_boxes(memory, create=True)
-                    fds.append(memory.fd)
-            socket.send_fds(sock, [b"\0"], fds)
+        socket.send_fds(sock, [b"\0"], [listener.region.fd])
         link = _ShmStream(sock, poller, f"process {peer}", settings.max_message_bytes)
-        if boxes:
-            link.use(Mailbox(link, boxes, server=True))
         link.region = listener.region
         link.receiver = accept(link)
 
@@ -185,14 +171,11 @@ def dial(address: Address, poller: Poller, settings: LinkSettings, receiver: Rec
         peer = _peer(sock)
         if peer is None:
             raise BridgeError(f"{address} belongs to another user; choose another name.")
-        fds = socket.recv_fds(sock, 1, 2)[1]
+        fds = socket.recv_fds(sock, 1, 1)[1]
         if not fds:
             raise ConnectionResetError("the connection closed")
         os.set_inheritable(fds[0], False)
         link = _ClientSide(sock.dup(), poller, peer, settings.max_message_bytes)
     link.region = Region(fds[0])
-    for fd in fds[1:]:
-        with contextlib.closing(Region(fd)) as memory, contextlib.suppress(OSError):
-            link.use(Mailbox(link, map_boxes(memory, create=False), server=False))
     link.receiver = receiver
     return link

@@ -33,6 +33,7 @@ class Stream(Link):
     def __init__(self, sock: socket.socket, poller: Poller, peer: str, limit: int) -> None:
         sock.setblocking(False)
         self.sock, self.poller, self.peer, self.limit = sock, poller, peer, limit
+        self.receive: Callable[[int], bytes] = sock.recv
         self.state = "open"  # then "closing", then "closed"
         self.alive = False  # set on any progress, for whoever watches for silence
         ssl = sys.modules.get("ssl")  # which is slow to import, and of no use to shm://
@@ -68,7 +69,7 @@ class Stream(Link):
         got: Any  # bytes, or how many went into the frame
         try:
             if frame is None:
-                got = self.sock.recv(_READ_BYTES)
+                got = self.receive(_READ_BYTES)
             else:
                 got = self.sock.recv_into(frame[self._filled :])
         except self._would_block:

@@ -20,6 +20,7 @@ class Feature(str, Enum):
     LAYERS = "layers"
     ANY_DTYPE = "any_dtype"
     COLUMNS = "columns"
+    TABLE = "table"
     LZ4 = "lz4"
     RESUME = "resume"
     DIGEST = "digest"

@@ -46,10 +46,17 @@ class Extras(msgspec.Struct, omit_defaults=True):
 EXTRAS = msgspec.msgpack.Decoder(Extras)
 
 
-def reply_columns(size: int, length: int, digested: bool) -> list[int]:
-    """The bytes of the rewards, both flags, the infos' schemas, the finals' and the digests."""
-    count, record = size * length, digests.record_type(length).itemsize
-    return [8 * count, count, count, size, 2 * size, size * record * digested]
+def reply_widths(length: int, digested: bool) -> dict[str, int]:
+    """The columns that every reply has, in a frame's order, each with its bytes for one env."""
+    return {
+        "rewards": 8 * length,
+        "terminated": length,
+        "truncated": length,
+        "info_schemas": 1,
+        "final_schemas": 1,
+        "final_info_schemas": 1,
+        "digests": digests.record_type(length).itemsize * digested,
+    }
 
 
 class RequestFrames:

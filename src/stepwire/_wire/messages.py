@@ -159,6 +159,23 @@ class Rebuild(Request):
     envs: list[int]
 
 
+class Table(Message, kw_only=True):
+    """Tells a client of a new table, whose descriptors come with it. It has no answer."""
+
+    clients: int
+    dtypes: list[str]  # of the actions
+    autoreset: bool = False
+    length: int = 0  # of a chunk; 0 for steps
+    success_keys: tuple[str, ...] = ()
+    spin: bool = False
+    info_bytes: int  # the room for one row
+    final_bytes: int
+    at: dict[str, int]  # by column, where the client's part begins
+    actions: list[int]  # the same, for each leaf
+    observations: list[int]
+    into: list[int] | None = None  # in the memory for batches, before the request's shift
+
+
 class Fingerprint(msgspec.Struct, omit_defaults=True):
     """Of an env that has just been reset: digests of what has changed since it was made."""
 
@@ -251,7 +268,7 @@ FROM_CLIENT: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(
     Result | Failure | Returned | Leave
 )
 FROM_SERVER: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(
-    Challenge | Welcome | Status | Stop | Reset | Step | Chunk | Call | Rebuild
+    Challenge | Welcome | Status | Stop | Table | Reset | Step | Chunk | Call | Rebuild
 )
 ANYTHING = msgspec.msgpack.Decoder()
 

@@ -9,6 +9,7 @@ import struct
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import lru_cache
+from itertools import repeat
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -166,7 +167,7 @@ class Part:
             return [container() for _ in range(len(table))]
         rows = zip(*[part.values(table) for part in self.parts], strict=True)
         if self.is_dict:
-            return [container(zip(keys, row, strict=False)) for row in rows]
+            return list(map(container, map(zip, repeat(keys), rows)))
         return list(map(container, rows))
 
 
@@ -178,10 +179,10 @@ class Schema:
         self._nodes_left = MAX_NODES
         self.root = self._part(node, depth)
         try:
-            self._dtype = np.dtype(self._fields)
+            self.dtype = np.dtype(self._fields)
         except (ValueError, OverflowError):
             raise ProtocolError("a schema's rows are too large") from None
-        self.size = self._dtype.itemsize
+        self.size = self.dtype.itemsize
 
     def _part(self, node: Node, depth: int) -> Part:
         self._nodes_left -= 1
@@ -214,18 +215,14 @@ class Schema:
         self._fields.append((f"f{len(self._fields)}", dtype, shape))
         return self._fields[-1][0]
 
-    def table(self, rows: Buffer, count: int) -> Array:
-        """A view of `count` rows."""
-        return np.ndarray(count, self._dtype, rows)
-
-    def read(self, data: Buffer, at: int) -> Any:
-        """The value of the one row that begins at `at`."""
-        row = bytearray(data[at : at + self.size])
+    def read(self, data: Buffer) -> Any:
+        """The value of the one row with which `data` begins."""
+        row = bytearray(data[: self.size])
         if len(row) < self.size:
-            raise ProtocolError("its frame is shorter than its columns and rows", Topic.SHAPES)
+            raise ProtocolError("its reply is shorter than its columns and rows", Topic.SHAPES)
         if self.root.node.type == "array":
             return np.ndarray(self.root.node.shape, self._fields[0][1], row)
-        return self.root.values(np.ndarray(1, self._dtype, row))[0]
+        return self.root.values(np.ndarray(1, self.dtype, row))[0]
 
 
 # Clients of one env announce equal schemas. As one object, their rows make one table.

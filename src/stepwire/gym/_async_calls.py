@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any
+from typing import Any, NamedTuple
 
 from gymnasium import error
 
@@ -25,72 +25,75 @@ class ClosedEnvironmentError(error.ClosedEnvironmentError, BridgeError):
     """The vector env was used after `close`."""
 
 
+class _Pending(NamedTuple):
+    kind: str  # "step", "reset" or "call"
+    receive: Receive | None = None  # by default the server's `recv`
+    is_sent: bool = True
+
+
+STEP_SENT, _CLOSED = _Pending("step"), _Pending("")
+
+
 class AsyncCalls:
-    """It owns the one step, reset or call that has been started and not yet waited for."""
+    """A part of the vector env. It owns the step, reset or call that has yet to be waited for."""
 
-    def __init__(self, server: BridgeServer) -> None:
-        self._server = server
-        self._kind = ""  # "step", "reset" or "call"
-        self._receive: Receive | None = None
-        self._is_sent = False
-        self._is_closed = False
+    server: BridgeServer
+    _pending: _Pending | None = None
 
-    def _pending(self) -> str:
-        if self._is_closed:
+    def _still_pending(self) -> _Pending | None:
+        if self._pending is _CLOSED:
             raise ClosedEnvironmentError("The bridge is closed: the run is over.")
-        if self._kind and self._is_sent and self._server.abandoned:  # by Ctrl-C
-            self._kind, self._receive = "", None
-        return self._kind
+        if self._pending and self._pending.is_sent and self.server.abandoned:  # by Ctrl-C
+            self._pending = None
+        return self._pending
 
-    def check_idle(self, method: str) -> None:
-        if (self._kind or self._is_closed) and (kind := self._pending()):
+    def _check_idle(self, method: str) -> None:
+        if pending := self._still_pending():
             raise AlreadyPendingCallError(
-                f"Calling `{method}` while waiting for a pending call to `{kind}` to complete. "
-                f"Receive it first, with `{kind}_wait`.",
-                kind,
+                f"Calling `{method}` while waiting for a pending call to `{pending.kind}` to "
+                f"complete. Receive it first, with `{pending.kind}_wait`.",
+                pending.kind,
             )
 
-    def start(self, kind: str, send: Callable[..., Receive], *arguments: Any) -> None:
-        """If the envs are still busy with something else, sending is left to `wait`.
+    def _start(self, kind: str, send: Callable[..., Receive], *arguments: Any) -> None:
+        """If the envs are still busy with something else, sending is left to `_wait`.
 
-        That way, no `_async` method blocks, and the timeout of `wait` covers both.
+        That way, no `_async` method blocks, and the timeout of `_wait` covers both.
         """
-        if self._server.busy:
+        if self.server.busy:
             kept = deepcopy(arguments)
-            self._kind, self._receive, self._is_sent = kind, lambda: send(*kept)(), False
+            self._pending = _Pending(kind, lambda: send(*kept)(), is_sent=False)
         else:
-            self.started(kind, send(*arguments))
+            self._pending = _Pending(kind, send(*arguments))
 
-    def started(self, kind: str, receive: Receive) -> None:
-        self._kind, self._receive, self._is_sent = kind, receive, True
-
-    def wait(self, kind: str, timeout: float | None) -> Any:
+    def _wait(self, kind: str, timeout: float | None) -> Any:
         """Whatever comes of it, nothing is pending afterwards, as on `AsyncVectorEnv`."""
-        receive = self._receive
-        if self._pending() != kind or receive is None:
+        pending = self._still_pending()
+        if pending is None or pending.kind != kind:
             raise NoAsyncCallError(
                 f"Calling `{kind}_wait` without any prior call to `{kind}_async`. Send one first.",
                 kind,
             )
         if timeout is not None:
             check_number("timeout", max(timeout, 0), 0)
-        self._kind, self._receive = "", None
+        self._pending, receive = None, pending.receive or self.server.recv
         if timeout is None:
             return receive()
         try:
-            with self._server.time_limit(timeout):
+            with self.server.time_limit(timeout):
                 return receive()
         except WaitTimeout:
             if kind != "call":
-                self._server.abandon()
+                self.server.abandon()
             raise
 
-    def close(self, timeout: float | None, at_once: bool) -> None:
+    def _close(self, timeout: float | None, at_once: bool) -> None:
         try:
-            if timeout is not None and not at_once and not self._is_closed and self._pending():
-                self.wait(self._kind, timeout)
+            may_wait = timeout is not None and not at_once and self._pending is not _CLOSED
+            if may_wait and (pending := self._still_pending()):
+                self._wait(pending.kind, timeout)
         except WaitTimeout:
             at_once = True
         finally:
-            self._is_closed = True
-            self._server.close(terminate=at_once)
+            self._pending = _CLOSED
+            self.server.close(terminate=at_once)

@@ -16,7 +16,7 @@ from stepwire._slot_arguments import check_mask
 from stepwire._wire.resets import PER_ENV, as_in_gymnasium, with_signature_of
 from stepwire._wording import name_slots
 from stepwire.gym import _arguments
-from stepwire.gym._async_calls import AsyncCalls
+from stepwire.gym._async_calls import STEP_SENT, AsyncCalls
 from stepwire.server import Batch, BridgeServer, interruptible_call, interruptible_step
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ else:
     _VectorEnv = gymnasium.vector.VectorEnv
 
 
-class BridgeVectorEnv(_VectorEnv):
+class BridgeVectorEnv(AsyncCalls, _VectorEnv):
     """Takes a `BridgeServer`, its options or a list of factories, and waits for all slots.
 
     It has the arguments, methods and errors of `AsyncVectorEnv`, and its default autoreset mode.
@@ -68,8 +68,8 @@ class BridgeVectorEnv(_VectorEnv):
         given, server = server, open_server(server, chosen, mode)
         self.server = server
         self._mode: Any = mode or default_mode(server)
-        self._verifying = server.verifying
-        self._calls = AsyncCalls(server)
+        self._must_not_end = self._mode == "disabled"  # no step may follow an episode's end
+        self._adds_to_steps = self._episode_stats or server.verifying
         self._observations: Any = None
         if max_concurrency:
             server.max_concurrency = int(max_concurrency)
@@ -129,10 +129,10 @@ class BridgeVectorEnv(_VectorEnv):
         self._start_reset(seed, options, PER_ENV)
 
     def _start_reset(self, seed: Any, options: Any, given: Collection[str]) -> None:
-        self._calls.check_idle("reset_async")
+        self._check_idle("reset_async")
         _arguments.check_seed(seed, self.num_envs)
         options, mask = _arguments.split_reset_mask(options, self.num_envs)
-        self._calls.start("reset", self._send_reset, seed, as_in_gymnasium(options, given), mask)
+        self._start("reset", self._send_reset, seed, as_in_gymnasium(options, given), mask)
 
     def _send_reset(self, seed: Any, options: Any, mask: Any) -> Callable[[], Batch]:
         self.server.send_reset(seed, options, mask)
@@ -140,31 +140,42 @@ class BridgeVectorEnv(_VectorEnv):
 
     @interruptible_step
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
-        batch = self._calls.wait("reset", timeout)
+        batch = self._wait("reset", timeout)
         self._observations = batch.observations
         return batch.observations, batch.vector_infos()
 
-    @interruptible_step
+    # A step and its halves leave it to the server to hold Ctrl-C back, which is costly for a small
+    # step. If it comes outside the server's methods, they give the step up just as those would.
+
     def step(self, actions: Any, mask: Any = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """With a bool `mask`, only its true slots step."""
-        self.step_async(actions, mask)
-        return self.step_wait()
-
-    @interruptible_step
-    def step_async(self, actions: Any, mask: Any = None) -> None:
-        server = self.server
-        self._calls.check_idle("step_async")
-        if self._mode == "disabled" and not server.abandoned:
-            self._check_none_ended(mask)
         try:
-            server.send(actions, mask, self._mode)
-        except ValueError as error:  # nothing was sent, and Gymnasium's way of reading may do
-            spaces = self.action_space, self.single_action_space
-            server.send(_arguments.read_actions(actions, *spaces, error), mask, self._mode)
-        self._calls.started("step", server.recv)
+            self.step_async(actions, mask)
+            return self.step_wait()
+        except (KeyboardInterrupt, SystemExit):
+            self.server.abandon()
+            raise
 
-    def _check_none_ended(self, mask: Any) -> None:
-        ended = self.server.ended
+    def step_async(self, actions: Any, mask: Any = None) -> None:
+        if self._pending or self._must_not_end:
+            self._check_step(mask)
+        try:
+            try:
+                self.server.send(actions, mask, self._mode)
+            except ValueError as error:  # nothing was sent, and Gymnasium's way of reading may do
+                actions = _arguments.read_actions(actions, *self._action_spaces(), error)
+                self.server.send(actions, mask, self._mode)
+            self._pending = STEP_SENT
+        except (KeyboardInterrupt, SystemExit):
+            self.server.abandon()
+            raise
+
+    def _action_spaces(self) -> tuple[Any, Any]:
+        return self.action_space, self.single_action_space
+
+    def _check_step(self, mask: Any) -> None:
+        self._check_idle("step_async")
+        ended = self.server.ended if self._must_not_end and not self.server.abandoned else []
         if ended and mask is not None:
             chosen = check_mask("mask", mask, self.num_envs)
             ended = [slot for slot in ended if chosen[slot]]
@@ -174,19 +185,32 @@ class BridgeVectorEnv(_VectorEnv):
                 "Reset with options={'reset_mask': ...}, or leave it out with step's mask."
             )
 
-    @interruptible_step
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        batch = self._calls.wait("step", timeout)
-        self._observations = batch.observations
-        infos = batch.vector_infos()
+        try:
+            if timeout is None and self._pending is STEP_SENT:
+                self._pending = None
+                batch = self.server.recv()
+            else:
+                batch = self._wait("step", timeout)
+            self._observations = seen = batch.observations
+            infos = batch.vector_infos()
+            if self._adds_to_steps:
+                self._add_to(infos, batch)
+            return seen, batch.rewards, batch.terminated, batch.truncated, infos
+        except BaseException as error:
+            was_taken = self._pending is None and not isinstance(error, BridgeError)
+            if was_taken or not isinstance(error, Exception):
+                self.server.abandon()
+            raise
+
+    def _add_to(self, infos: dict[str, Any], batch: Batch) -> None:
         if self._episode_stats:
             self._add_episode_stats(infos, batch)
-        if self._verifying:
+        if self.server.verifying:
             ended = np.flatnonzero(infos.get(f"_{_compat.FINAL_OBS}", ())).tolist()
             finals = {slot: infos[_compat.FINAL_OBS][slot] for slot in ended}
             outcomes = batch.rewards, batch.terminated, batch.truncated
             self.server.verify(batch.observations, finals, outcomes)
-        return batch.observations, batch.rewards, batch.terminated, batch.truncated, infos
 
     def _add_episode_stats(self, infos: dict[str, Any], batch: Batch) -> None:
         if "episode" in infos:  # a trainer would read the envs' own as these statistics
@@ -216,24 +240,24 @@ class BridgeVectorEnv(_VectorEnv):
     @interruptible_call
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, or get the attribute if it is not one."""
-        self._calls.check_idle("call_async")
+        self._check_idle("call_async")
         return tuple(self.server.call("get_or_call", name, args, kwargs))
 
     @interruptible_step  # so that, if it raises, nothing is left pending
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
-        self._calls.check_idle("call_async")
-        self._calls.start("call", self.server.send_call, "get_or_call", name, args, kwargs)
+        self._check_idle("call_async")
+        self._start("call", self.server.send_call, "get_or_call", name, args, kwargs)
 
     @interruptible_call
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        return tuple(self._calls.wait("call", timeout))
+        return tuple(self._wait("call", timeout))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
         """A list or tuple has one value for each slot. Anything else is for all of them."""
-        self._calls.check_idle("set_attr")
+        self._check_idle("set_attr")
         spread = values if isinstance(values, (list, tuple)) else [values] * self.num_envs
         self.server.call("set", name, spread)
 
@@ -244,7 +268,7 @@ class BridgeVectorEnv(_VectorEnv):
         self, timeout: float | None = None, terminate: bool = False, **kwargs: Any
     ) -> None:
         """With `terminate`, or if a pending call outlasts `timeout`, clients are ended at once."""
-        self._calls.close(timeout, terminate)
+        self._close(timeout, terminate)
 
 
 class PlugRLVectorEnv(BridgeVectorEnv):

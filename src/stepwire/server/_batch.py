@@ -3,13 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, repeat
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
 from stepwire._wire.arrays import Array
+from stepwire.server._dialects.client_batch import ClientBatch
 from stepwire.server._info_columns import InfoColumns, Infos
 from stepwire.server._vector_infos import batch_infos
+
+_DTYPES = np.dtype("<f8"), np.dtype(bool), np.dtype(bool)
+_outcomes = attrgetter("rewards", "terminated", "truncated")
+_array: Any = ndarray
+_new, _copy, _flatten = object.__new__, ndarray.copy, chain.from_iterable
 
 
 class Episode(NamedTuple):
@@ -80,18 +89,39 @@ class Batch:
 
         Each column has an entry for each row, or for each of `slots`.
         """
-        infos, finals, count = self._infos, self.finals, len(self.rewards)
+        infos: Any = self._infos
+        stack = infos.__class__ is InfoColumns and infos.layout.stack
+        if stack and slots is None and not self.finals:
+            columns = _flatten(zip(stack.fields(stack.view(infos.data)), stack.masks))  # noqa: B905
+            return dict(zip(stack.keys, map(_copy, columns)))  # noqa: B905
+        finals = self.finals
         if not infos and not finals:
             return {}
         if slots is None and "slots" not in vars(self):  # so each row's number is its slot
-            return batch_infos(infos, count, finals)
+            return batch_infos(infos, len(self.rewards), finals)
         row_of = {int(slot): row for row, slot in enumerate(self.slots if slots is None else slots)}
-        if slots is None and isinstance(infos, InfoColumns):
-            infos = infos.by_row(row_of)
-        else:
+        if slots is not None or not isinstance(infos, InfoColumns):
             infos = {row: self.infos[slot] for slot, row in row_of.items() if slot in self.infos}
         finals = {row_of[slot]: final for slot, final in finals.items() if slot in row_of}
         return batch_infos(infos, len(row_of), finals)
+
+
+def batch_of(rows: ClientBatch, shape: tuple[int, ...], observations: Any) -> Batch:
+    """It has no episodes yet."""
+    rewards, terminated, truncated = map(
+        _array, repeat(shape), _DTYPES, map(bytearray, _outcomes(rows))
+    )
+    batch = _new(Batch)
+    batch.__dict__ = {
+        "observations": observations,
+        "rewards": rewards,
+        "terminated": terminated,
+        "truncated": truncated,
+        "_infos": rows.info_rows or {},
+        "finals": {f.env: (f.observation, f.info) for f in rows.finals} if rows.finals else {},
+        "episodes": {},
+    }
+    return batch
 
 
 def _get_infos(batch: Batch) -> Infos:

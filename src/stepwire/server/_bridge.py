@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 Autoreset = Literal["same_step", "next_step", "disabled"]
 Envs = Literal["replay", "reset"]
 
+_IDLE = RunState.IDLE
+
 
 class BridgeServer:
     """Steps remote env clients, in lockstep by default. docs/reference.md lists the options.
@@ -157,7 +159,9 @@ class BridgeServer:
     @max_concurrency.setter
     def max_concurrency(self, clients: int | None) -> None:
         check_number("max_concurrency", clients, 1, whole=True, optional=True)
-        self._run.clients.max_concurrency = clients
+        with self._run.lock:
+            self._run.clients.max_concurrency = clients
+            self._run.clients.tables.outdate()
 
     def wait(self) -> None:
         """Block until every slot is filled. Until the first request, clients may come and go."""
@@ -208,9 +212,10 @@ class BridgeServer:
         """`send`, then `recv`."""
         with self._run.lock:
             self.send(actions, mask, autoreset)
-            return self._run.receive()
+            return self._run.stepper.receive()
 
-    @interruptible_step
+    # These two do what `interruptible_step` would, which costs a tenth of a small step.
+
     def send(
         self,
         actions: Any,
@@ -223,24 +228,32 @@ class BridgeServer:
 
         With `slots`, there is a row for each of those, and other slots may be in flight.
         """
-        run = self._run
-        with run.lock:
-            if slots is None:
-                run.check_allowed("step")
-                run.send(run.requests.step(actions, mask, autoreset, run.loop.spin))
-            else:
-                run.check_allowed("send_some")
-                pending = run.requests.step_some(actions, slots, mask, autoreset, run.loop.spin)
-                run.guard(run.first_ready.send, pending)
+        run, held = self._run, self._interrupts.hold()
+        try:
+            with run.lock:
+                if slots is not None:
+                    run.send_some(actions, slots, mask, autoreset)
+                    return
+                if run.core.state is not _IDLE or not run.core.is_clear:
+                    run.check_allowed("step")
+                run.stepper.step(actions, mask, autoreset)
+        finally:
+            if held:
+                self._interrupts.release()
 
-    @interruptible_step
     def recv(self, min_slots: int | None = None) -> Batch:
         """Finish all that `send` started, or only the first clients to make up `min_slots`."""
-        run = self._run
-        with run.lock:
-            if self._interrupts.abandoned:
-                run.check_allowed("receive")
-            return run.receive(min_slots)
+        run, held = self._run, self._interrupts.hold()
+        try:
+            with run.lock:
+                if min_slots is None and run.core.pending and run.core.is_clear:
+                    return run.stepper.receive()
+                if self._interrupts.abandoned:
+                    run.check_allowed("receive")
+                return run.receive(min_slots)
+        finally:
+            if held:
+                self._interrupts.release()
 
     @interruptible_step
     def step_chunk(
@@ -264,11 +277,11 @@ class BridgeServer:
         with run.lock:
             run.check_allowed("step")
             ending = autoreset, max_episode_steps, ignore_terminations
-            pending = run.requests.chunk(actions, *ending, seeds, run.loop.spin)
+            pending = run.requests.chunk(actions, *ending, seeds)
             asks = success_keys or every_step
             if asks and not run.requests.ask_for_sub_steps(pending, success_keys, every_step):
-                return run.stepper.run_in_parts(pending, partial(run.run_part, pending))
-            run.send(pending)
+                return run.stepper.run_in_parts(pending)
+            run.stepper.chunk(pending)
             return run.receive()
 
     @interruptible_call
@@ -329,7 +342,7 @@ class BridgeServer:
 
     def abandon(self) -> None:
         """The trainer will not receive the step or reset that it has sent, so it must reset."""
-        self._interrupts.abandoned = True
+        self._interrupts.abandon()
 
     def verify(
         self, observations: Any, finals: Mapping[int, Any], outcomes: Outcomes, folded: bool = False
@@ -351,6 +364,8 @@ class BridgeServer:
         with run.lock:
             going_on = set(check_slots(slots, run.num_envs)) - run.episodes.over
             run.episodes.finish(sorted(going_on))
+            if run.core.pending:
+                run.core.pending.is_plain = False
             run.guard(run.episodes.write)
 
     def state_dict(self) -> dict[str, Any]:

@@ -15,7 +15,9 @@ from stepwire._wire.features import Feature
 from stepwire._wording import name_slots, printable
 from stepwire.server._pauses import Pauses
 from stepwire.server._seat_connection import SeatConnection
-from stepwire.server._state import Core, Plan, Presence, Seat
+from stepwire.server._state import Core, PendingStep, Plan, Presence, Seat
+from stepwire.server._stepping.buffers import BatchBuffers
+from stepwire.server._tables import Tables
 
 log = logging.getLogger("stepwire")
 
@@ -32,6 +34,7 @@ class Clients:
     ) -> None:
         """`join_command` is what a user runs to fill a number of slots from a first one."""
         self.connections: dict[Seat, SeatConnection] = {}
+        self.tables = Tables(core, self.connections)
         self.plan: LaunchSpec | None = None  # that the launcher was given
         self.fleet: Fleet | None = None
         self._core, self._reconnect_timeout = core, reconnect_timeout
@@ -51,6 +54,8 @@ class Clients:
 
     def attach(self, seat: Seat, link: Link, scheme: str) -> None:
         """A client has just taken the seat."""
+        self.tables.outdate()
+        self.tables.add_times()
         connection = SeatConnection(self, self._core, seat, seat.client.dialect, scheme, link)
         link.receiver = self.connections[seat] = connection
         log.info("Client %s has joined.", seat)
@@ -60,6 +65,7 @@ class Clients:
 
     def resume(self, seat: Seat, link: Link, scheme: str) -> None:
         """The seat's own client has connected again."""
+        self.tables.outdate()
         connection = self.connections[seat]
         if connection.link:
             connection.link.close()
@@ -74,17 +80,21 @@ class Clients:
             connection.transmit()
             connection.asked_at = asked_at
 
-    def ask(self, requests: Mapping[Seat, m.Request], step: int) -> None:
+    def ask(self, requests: Mapping[Seat, m.Request], step: int, fit_table: bool = False) -> None:
         ask, connections = self._core.ask, self.connections
         for seat, request in requests.items():
-            if ask(seat, request, step):
-                connections[seat].transmit()
-            else:
+            if not ask(seat, request, step):
                 connections[seat].asked_at = monotonic()
+            elif not (fit_table and self.tables.ask(seat)):
+                connections[seat].transmit()
 
-    def ask_in_turns(self, requests: Mapping[Seat, m.Request], step: int) -> None:
-        self.turns.extend((seat, request, step) for seat, request in requests.items())
-        self.give_turns()
+    def ask_for_step(self, pending: PendingStep) -> None:
+        """Those of its seats that have their own requests."""
+        if self.max_concurrency:
+            self.turns.extend((*each, pending.step) for each in pending.requests.items())
+            self.give_turns()
+        else:
+            self.ask(pending.requests, pending.step, pending.fits_table)
 
     def give_turns(self) -> None:
         while self.turns and self._core.unanswered < (self.max_concurrency or 1):
@@ -101,6 +111,17 @@ class Clients:
         link = self.connections[seat].link
         return link.region if link else None
 
+    def aim(self, seat: Seat, request: m.Advance, buffers: BatchBuffers) -> None:
+        """Have the observations of its answer land in the batch, if its link allows that."""
+        if buffers.region and self.region_of(seat) is buffers.region:
+            request.into = buffers.offsets(seat.start)
+
+    def on_leaving_the_table(self, connection: SeatConnection) -> None:
+        self.tables.release(connection.seat)
+
+    def on_reply_beside_the_table(self, connection: SeatConnection) -> None:
+        self.tables.check_room(connection.seat)
+
     def on_protocol_error(self, connection: SeatConnection, error: ProtocolError) -> None:
         core, seat = self._core, connection.seat
         # Only max_restarts ends the loop of a client that rejoins at once, and only in a run.
@@ -115,6 +136,9 @@ class Clients:
 
     def on_closed(self, connection: SeatConnection, reason: str) -> None:
         seat = connection.seat
+        self.tables.outdate()
+        if seat.presence is Presence.LOST:  # for what it had written in the table
+            return
         if self._core.started and Feature.RESUME in seat.client.features:
             self._core.drop(seat, reason)
             connection.down_since = monotonic()
@@ -127,6 +151,11 @@ class Clients:
     ) -> None:
         """With `ending`, the client's process is on its way out, and a launcher will know why."""
         core, connection = self._core, self.connections[seat]
+        was_lost = seat.presence is Presence.LOST
+        self.tables.outdate()
+        self.tables.release(seat)
+        if seat.presence is Presence.LOST and not was_lost:  # for what it had written in the table
+            return
         connection.dismiss(code, reason)
         if seat.presence is not Presence.LOST:
             connection.down_since = monotonic()

@@ -15,6 +15,7 @@ from stepwire.server._state import Core, Phase, Presence, Seat
 
 # After a loss, how long the others get to finish the step, whose episodes belong in the log.
 _GRACE = 2.0
+_SLOW = 0.2
 
 
 class WaitTimeout(BridgeTimeout, multiprocessing.TimeoutError):
@@ -35,6 +36,10 @@ class Deadlines:
         self._options, self._core, self._clients = options, core, clients
         self._pending, self._poller = pending, poller
 
+    def shortest(self) -> float:
+        """How long a request may be open before any deadline needs to know of it."""
+        return min(_SLOW, self._options["step_timeout"] or _SLOW, self._options["timeout"] or _SLOW)
+
     def check_step_timeout(self) -> None:
         seconds = self._options["step_timeout"]
         if seconds is None or self._core.ending or not self._clients.overdue(seconds):
@@ -45,6 +50,7 @@ class Deadlines:
 
     def read_all_answers(self) -> None:
         """An answer that only lies unread is not late."""
+        self._clients.tables.divide()
         until = monotonic() + _GRACE
         while self._poller.poll(0) and monotonic() < until:
             pass

@@ -13,8 +13,10 @@ from stepwire._errors import BridgeError
 from stepwire._links.address import Address
 from stepwire._links.base import Listener
 from stepwire._links.poller import TICK, BackgroundPoller, Poller
+from stepwire._links.waiting import Waiter
 from stepwire._options import Options
 from stepwire._processes import cores
+from stepwire._wire.layout import Layout
 from stepwire.server._clients import Clients
 from stepwire.server._deadlines import Deadlines
 from stepwire.server._interrupts import Interrupts
@@ -26,6 +28,7 @@ from stepwire.server._listening import listen
 from stepwire.server._notices import Notices
 from stepwire.server._state import Core, Presence
 from stepwire.server._status import StatusTracker
+from stepwire.server._stepping.buffers import BatchBuffers
 
 _CLOSING_SECONDS = 1.0
 _BACKGROUND_TURN = 0.02
@@ -50,6 +53,7 @@ class EventLoop:
         self._pending = PendingConnections(options, self.admission, self.status)
         self._usable_cores = cores.usable_cores()
         self._poller = Poller()
+        self._waiter, self._tables = Waiter(self._poller), self.clients.tables
         self._deadlines = Deadlines(options, core, self.clients, self._pending, self._poller)
         self._listeners: list[Listener] = []
         self._background: BackgroundPoller | None = None
@@ -65,12 +69,16 @@ class EventLoop:
         self._background = BackgroundPoller(self.lock, self._serve_in_background, TICK)
         launch(options, self.addresses, self.admission, self.clients)
 
+    def allow_tables(self, layouts: tuple[Layout, Layout], buffers: BatchBuffers | None) -> None:
+        self._tables.begin(self._poller, layouts, buffers, self.spin)
+
     def _launch_again(self) -> None:
         self.clients.dismiss_fleet()
         self._deadlines.read_all_answers()  # and so turn away its clients that were still joining
         launch(self._options, self.addresses, self.admission, self.clients)
 
     def status(self) -> dict[str, Any]:
+        self._tables.add_times()
         return self._status.figures(self.clients.connections, self.addresses)
 
     def _serve_in_background(self) -> bool:
@@ -90,6 +98,7 @@ class EventLoop:
     def _check_timers(self) -> None:
         now = monotonic()
         self._poller.check_timers(now)
+        self._tables.check_timers(now, self._deadlines.shortest())
         if not self.clients.are_paused():
             self._pending.check_timers(now)
         if not self.admission.grouping.must_relaunch:  # then its clients are meant to exit
@@ -103,7 +112,7 @@ class EventLoop:
         self, done: Callable[[], bool], check_deadlines: Callable[[float], None]
     ) -> None:
         """Serve the links. `check_deadlines` gets the time at which this began, and may raise."""
-        wait, started = self._poller.spin if self.spin else self._poller.poll, monotonic()
+        started, tables = monotonic(), self._tables
         while not done():
             if self.interrupts.held:
                 self.interrupts.let_through()
@@ -111,16 +120,16 @@ class EventLoop:
             elif self.limit:
                 self._wait_within(*self.limit, done)
             else:
-                wait(TICK)
+                self._waiter.wait(TICK, self.spin, tables.table and tables)
             if monotonic() >= self._next_timers:
                 self._look_around(check_deadlines, started)
 
     def _wait_within(self, seconds: float, since: float, done: Callable[[], bool]) -> None:
-        core, clients = self._core, self.clients
+        core, clients, watched = self._core, self.clients, self._tables.table and self._tables
         if clients.are_paused() or core.given_up:  # a loss is about to be raised, and says more
-            self._poller.poll(TICK)
+            self._waiter.wait(TICK, False, watched)
         elif (left := seconds - clients.pauses.elapsed(since, monotonic())) > 0:
-            self._poller.poll(min(left, TICK))
+            self._waiter.wait(min(left, TICK), False, watched)
         else:
             self._deadlines.read_all_answers()
             if not done():
@@ -160,7 +169,8 @@ class EventLoop:
 
     def wait_for_answers(self) -> None:
         """Serve until every seat that was asked has answered, through its recovery if need be."""
-        self._run_until(self._all_answered, self._deadlines.check_answers)
+        done = self._all_have_had_turns if self.clients.turns else self._tables.all_answered
+        self._run_until(done, self._deadlines.check_answers)
 
     def wait_for_some(self, enough: Callable[[], bool]) -> None:
         """Serve until `enough`, while other seats may stay in flight.
@@ -182,11 +192,10 @@ class EventLoop:
         """As the run ends, so no deadline is raised."""
         until = monotonic() + _CLOSING_SECONDS
         while monotonic() < until and any(seat.request for seat in self._core.seats):
-            self._poller.poll(TICK)
+            self._waiter.wait(TICK, False, self._tables.table and self._tables)
 
-    def _all_answered(self) -> bool:
-        if self.clients.turns:
-            self.clients.give_turns()
+    def _all_have_had_turns(self) -> bool:
+        self.clients.give_turns()
         return not self._core.unanswered
 
     def close(self, terminate: bool) -> None:
@@ -205,6 +214,7 @@ class EventLoop:
                 idle = [s for s in idle if not (failed and s.client.dialect.rejoins_at_once)]
                 afterwards.callback(clients.fleet.stop, [seat.start for seat in idle])
             afterwards.callback(self._poller.close, _CLOSING_SECONDS / 4)
+            afterwards.callback(self._tables.close)
             for listener in self._listeners:
                 afterwards.callback(listener.close)
             afterwards.callback(self._pending.close, core.ending)

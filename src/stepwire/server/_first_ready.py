@@ -9,8 +9,8 @@ from stepwire.server._batch import Batch
 from stepwire.server._event_loop import EventLoop
 from stepwire.server._recovery.playing import remote_error
 from stepwire.server._state import Core, PendingStep, Seat
+from stepwire.server._stepper import Stepper
 from stepwire.server._stepping.episodes import Episodes
-from stepwire.server._stepping.stepper import Stepper
 
 
 class FirstReady:
@@ -35,7 +35,7 @@ class FirstReady:
         core.begin_flights(pending.requests)
         for seat, request in pending.requests.items():
             step = self._episodes.step_of(seat.start) + (pending.actions is not None)
-            self._loop.clients.ask({seat: request}, step)
+            self._loop.clients.ask({seat: request}, step, pending.fits_table)
 
     def reset(self, pending: PendingStep) -> Batch:
         """Reset some seats and wait for those alone."""

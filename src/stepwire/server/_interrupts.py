@@ -15,8 +15,9 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 # The signal module's own two functions try to make an enum of each handler, which takes several
 # times as long as the system call.
 _raw = import_module("_signal")
-_get_handler, _set_handler = _raw.getsignal, _raw.signal
 _SIGINT = int(signal.SIGINT)
+_get_handler = functools.partial(_raw.getsignal, _SIGINT)
+_set_handler = functools.partial(_raw.signal, _SIGINT)
 
 
 class Interrupts:
@@ -28,48 +29,57 @@ class Interrupts:
 
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._handler: Any = None  # the program's
-        self._moves_envs = False  # whether the method does
+        self._handler: Any = signal.default_int_handler  # the program's
+        self.moves_envs = True  # whether the method does
         self.held = False  # a signal has come, and the program has yet to hear of it
         self.raised_in_wait = False  # true while that exception is leaving the method
         self.abandoned = False  # the trainer will never see where the envs have moved to
 
-    def hold(self, moves_envs: bool) -> bool:
+    def abandon(self) -> None:
+        self.abandoned, self._core.is_clear = True, False
+
+    def hold(self) -> bool:
         """Returns whether this began a hold, which the caller must then release."""
-        handler = _get_handler(_SIGINT)
-        if handler is self or not callable(handler):
-            return False
+        if _get_handler() is not self._handler:
+            if (handler := _get_handler()) is self or not callable(handler):
+                return False
+            self._handler = handler
         try:
-            _set_handler(_SIGINT, self)
+            _set_handler(self)
         except ValueError:  # this is not the main thread, so no handler runs in it
             return False
-        self._handler, self._moves_envs = handler, moves_envs
         return True
 
     def release(self) -> None:
         """Put the program's handler back, and run it if a signal has come."""
-        moves_envs, self.raised_in_wait = self._moves_envs, False
+        self.raised_in_wait = False
         try:
-            if _get_handler(_SIGINT) is self:
-                _set_handler(_SIGINT, self._handler)
+            if _get_handler() is self:
+                _set_handler(self._handler)
             if self.held:
-                self.held = False
-                self._handler(_SIGINT, inspect.currentframe())
+                self._pass_on()
         except BaseException:
-            self.abandoned |= moves_envs
+            if self.moves_envs:
+                self.abandon()
             raise
+
+    def _pass_on(self) -> None:
+        self.held, moves_envs, self.moves_envs = False, self.moves_envs, True
+        try:
+            self._handler(_SIGINT, inspect.currentframe())
+        finally:  # it may have used the bridge
+            self.moves_envs = moves_envs
 
     def let_through(self) -> None:
         """Between two waits, once a signal is held."""
         if threading.current_thread() is not threading.main_thread():
             return
-        moves_envs = self._moves_envs
         try:
             self.release()
         except BaseException:
             self.raised_in_wait = True
             raise
-        self.hold(moves_envs)
+        self.hold()
 
     def __call__(self, number: int, frame: object) -> None:
         if not self.held:
@@ -82,7 +92,7 @@ class Interrupts:
         except BaseException:
             self._core.end("Ctrl-C came twice, before the bridge had reached a safe point")
             raise
-        self.hold(self._moves_envs)
+        self.hold()
 
 
 def interruptible_step(method: Method) -> Method:
@@ -103,11 +113,15 @@ def _holding(method: Method, moves_envs: bool) -> Method:
     @functools.wraps(method)
     def holding(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         interrupts = getattr(self, "server", self)._interrupts
-        if not interrupts.hold(moves_envs):
+        if not interrupts.hold():
             return method(self, *args, **kwargs)
         try:
+            interrupts.moves_envs = moves_envs
             return method(self, *args, **kwargs)
         finally:
-            interrupts.release()
+            try:
+                interrupts.release()
+            finally:
+                interrupts.moves_envs = True
 
     return cast(Method, holding)

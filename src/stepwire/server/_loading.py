@@ -43,6 +43,7 @@ def _restore(run: Run, saved: Saved, loading: "Loading") -> Batch:
     loading.install()
     run.episodes.restore(saved.episodes)
     pending = loading.last_step()
+    pending.step = run.episodes.step
     run.stepper.prepare(pending)
     run.core.begin_step(pending)
     run.clients.restore(pending.requests, pending.step, loading.plan)

@@ -16,7 +16,6 @@ from stepwire._options import Options
 from stepwire._records.log_writer import EpisodeLog
 from stepwire._records.order import OrderFiles
 from stepwire._wire import messages as m
-from stepwire._wire.arrays import Array
 from stepwire._wire.layout import Layout
 from stepwire._wording import printable
 from stepwire.server._batch import Batch
@@ -27,12 +26,14 @@ from stepwire.server._first_ready import FirstReady
 from stepwire.server._interrupts import interruptible_call
 from stepwire.server._notices import Notices
 from stepwire.server._policies import choose_policy
-from stepwire.server._state import RUN_STATES, Core, PendingStep, Phase, RunState, Seat
+from stepwire.server._state import RUN_STATES, Core, RunState, Seat
 from stepwire.server._status import StatusTracker
+from stepwire.server._stepper import Stepper
+from stepwire.server._stepping.buffers import BatchBuffers
+from stepwire.server._stepping.counting import Counting
 from stepwire.server._stepping.episodes import Episodes
 from stepwire.server._stepping.requests import RequestBuilder
 from stepwire.server._stepping.requirements import require_for_options
-from stepwire.server._stepping.stepper import Stepper
 from stepwire.server._stepping.verify import Verifier
 
 logger = logging.getLogger("stepwire")
@@ -106,11 +107,14 @@ class Run:
 
     def send_reset(self, seeds: Any, options: Any, mask: Any) -> None:
         self.check_allowed("reset" if mask is None or np.all(mask) else "step")
-        self.send(self.requests.reset(seeds, options, mask))
+        pending = self.requests.reset(seeds, options, mask)
+        if not self.core.started:
+            self.guard(self.start)
+        self.stepper.send(pending)
 
-    def run_part(self, whole: PendingStep, at: int, ended: Array) -> Batch:
-        self.send(self.requests.part(whole, at, ended))
-        return self.receive()
+    def send_some(self, actions: Any, slots: Any, mask: Any, autoreset: str) -> None:
+        self.check_allowed("send_some")
+        self.guard(self.first_ready.send, self.stepper.step_some(actions, slots, mask, autoreset))
 
     def check_allowed(self, event: str) -> None:
         """Raise unless the trainer may do this now. The lock must be held until it is done."""
@@ -122,6 +126,7 @@ class Run:
         if event not in RUN_STATES[core.state]:
             core.check_allowed(event)
             self.wait()
+        core.is_clear = event != "call" and not (core.ending or core.fault)
 
     def _catch_up(self, event: str) -> None:
         """Finish what the trainer has stopped waiting for, so that it is counted and logged."""
@@ -145,55 +150,39 @@ class Run:
 
     def start(self) -> None:
         observations, actions = self.layouts()
-        verifier = Verifier(observations, actions) if self.options["verify"] else None
+        core, options = self.core, self.options
+        verifier = Verifier(core.seats, observations, actions) if options["verify"] else None
         # A client that has been replaced might wake up and write into a batch, unless it is dead.
         private = self.policy.needs_observations or (
             self.policy.replaces and not self.clients.fleet
         )
-        region_of = (lambda _: None) if private else self.clients.region_of
-        self.stepper = Stepper(
-            self.core.seats, observations, self.episodes, verifier, self._notices, region_of
+        region = (
+            None if private else next(filter(None, map(self.clients.region_of, core.seats)), None)
         )
-        parts = self.core, self.loop, self.stepper, self.episodes
-        self.first_ready = FirstReady(*parts, self.order)
-        self.core.start()
-
-    def send(self, pending: PendingStep) -> None:
-        core = self.core
-        try:
-            if not core.started:
-                self.start()
-            self.stepper.prepare(pending)
-            if core.any_lost and not self.policy.replaces:
-                self._raise_loss(pending.step)
-            core.begin_step(pending)
-            if self.clients.max_concurrency:
-                self.clients.ask_in_turns(pending.requests, pending.step)
-            else:
-                self.clients.ask(pending.requests, pending.step)
-        except BaseException as error:
-            self._end_after(error)
-            raise
-
-    def _raise_loss(self, step: int) -> None:
-        """No env takes a step once the run is known to be over. Asking a lost seat gives it up."""
-        seat = next(seat for seat in self.core.seats if seat.phase is Phase.VACANT)
-        self.clients.ask({seat: m.Reset()}, step)
-        self.loop.wait_for_answers()
+        buffers = BatchBuffers.if_large(observations, core.num_envs, region)
+        self.loop.allow_tables((observations, actions), buffers)
+        self.requests.spin = self.loop.spin
+        counting = Counting(self.episodes, self._notices)
+        self.stepper = Stepper(
+            core,
+            self.loop,
+            self.requests,
+            counting,
+            observations,
+            verifier,
+            buffers,
+            self._end_after,
+        )
+        self.first_ready = FirstReady(core, self.loop, self.stepper, self.episodes, self.order)
+        core.start(self.requests.request_for)
 
     def receive(self, min_slots: int | None = None) -> Batch:
-        core = self.core
-        pending = core.pending
-        if pending is None or min_slots is not None:
-            self.check_allowed("receive")
-            self.first_ready.check_wanted(min_slots)
-            return self.guard(self.first_ready.receive, min_slots)
-        try:
-            self.loop.wait_for_answers()
-            return self.stepper.finish(pending, core.end_step())
-        except BaseException as error:
-            self._end_after(error)
-            raise
+        if self.core.pending and min_slots is None:
+            return self.stepper.receive()
+        self.check_allowed("receive")
+        self.guard(self.clients.tables.divide)
+        self.first_ready.check_wanted(min_slots)
+        return self.guard(self.first_ready.receive, min_slots)
 
     def send_call(
         self,
@@ -268,12 +257,13 @@ class Run:
     def _log_last_episodes(self, patient: bool) -> None:
         """Those that are known to have ended in a step that will now never be received."""
         core = self.core
+        self.clients.tables.divide()
         if self._interrupts.abandoned and core.started and patient:
             self.loop.wait_a_moment_for_answers()
             self.first_ready.receive_ready()
         if pending := core.close():
-            heard = {seat: seat.reply or seat.unfinished for seat in pending.requests}
-            self.stepper.abandon(pending, heard)
+            heard = {seat: seat.reply or seat.unfinished for seat in core.seats}
+            self.stepper.counting.abandon(pending, heard)
 
 
 def _disown_runs() -> None:

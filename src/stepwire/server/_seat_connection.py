@@ -12,6 +12,7 @@ from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer
 from stepwire._wording import printable
 from stepwire.server._dialects.base import Dialect, Dismissal
+from stepwire.server._dialects.client_batch import Reply
 from stepwire.server._state import Core, Seat
 
 
@@ -19,6 +20,8 @@ class Events(Protocol):
     """What a connection cannot deal with by itself."""
 
     def on_protocol_error(self, connection: "SeatConnection", error: ProtocolError) -> None: ...
+    def on_leaving_the_table(self, connection: "SeatConnection") -> None: ...
+    def on_reply_beside_the_table(self, connection: "SeatConnection") -> None: ...
     def on_left(self, connection: "SeatConnection", reason: str) -> None: ...
     def on_closed(self, connection: "SeatConnection", reason: str) -> None: ...
 
@@ -38,6 +41,7 @@ class SeatConnection:
     asked_at: float = 0.0
     # Its process is ending, and its launcher has yet to say why.
     awaits_account: bool = False
+    is_at_table: bool = False  # whether it has rows in the newest table
 
     # Running totals, from which the status takes differences.
     answers: int = 0
@@ -49,25 +53,37 @@ class SeatConnection:
         self.asked_at = monotonic()
         message = self.dialect.encode(self.seat.request)
         if type(message) is bytes:
-            self.link.post(message)  # type: ignore[union-attr]
+            self.link.send(message)  # type: ignore[union-attr]
         elif self.core.answer(self.seat, message):  # type: ignore[arg-type]
             self.transmit()
 
     def on_message(self, parts: Sequence[Buffer]) -> None:
-        seat = self.seat
+        if self.is_at_table:
+            self.events.on_leaving_the_table(self)
+            if not self.link:  # what it had written there was wrong
+                return
         try:
-            reply: Any = self.dialect.decode(parts, seat.request)
+            reply: Any = self.dialect.decode(parts, self.seat.request)
             if type(reply) is m.Leave:
                 self.events.on_left(self, f"it left ({printable(reply.reason, 200)})")
             elif reply is not None:
-                more = self.core.answer(seat, reply)
-                self.answers += 1
-                self.env_seconds += reply.seconds
-                self.total_seconds += monotonic() - self.asked_at
-                if more:
-                    self.transmit()
+                self.on_reply(reply)
+                if self.is_at_table:
+                    self.events.on_reply_beside_the_table(self)
         except ProtocolError as error:
             self.on_protocol_error(error)
+
+    def on_reply(self, reply: Reply) -> None:
+        """Raises ProtocolError if none is due."""
+        more = self.core.answer(self.seat, reply)
+        self.add_times(1, reply.seconds, monotonic() - self.asked_at)
+        if more:
+            self.transmit()
+
+    def add_times(self, answers: int, in_envs: float, in_all: float) -> None:
+        self.answers += answers
+        self.env_seconds += in_envs
+        self.total_seconds += in_all
 
     def on_protocol_error(self, error: ProtocolError) -> None:
         self.events.on_protocol_error(self, error)

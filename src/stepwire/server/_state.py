@@ -5,7 +5,7 @@ BridgeError if the trainer caused it, ProtocolError if a client did, and KeyErro
 did. docs/architecture.md shows the tables.
 """
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum, auto
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -111,16 +111,31 @@ Recovery: TypeAlias = Generator[m.Request, Reply, Reply]
 Plan: TypeAlias = Callable[["Seat"], Recovery]
 
 
-class Seat:
+class Span:
+    """A run of adjacent slots."""
+
+    def __init__(self, start: int, size: int) -> None:
+        self.size = size
+        self.move(start)
+
+    def move(self, start: int) -> None:
+        self.start = start
+        self.slots = range(start, start + self.size)
+        self.rows = slice(start, start + self.size)
+
+
+class Seat(Span):
     """A run of slots that one client holds, and after its loss a replacement.
 
-    Anyone may read its fields. Only the core changes them.
+    Anyone may read its fields. Only the core changes them. While it is asked together with others,
+    they stay as they were before that, so it looks idle.
     """
 
     def __init__(self, client: ClientInfo, size: int, pin: int | None) -> None:
-        self.client, self.size = client, size
+        super().__init__(0, size)
+        self.client = client
         self.pin = pin  # the first slot, if the client named one
-        self.move(0)
+        self.is_together = False  # with others, in `Core.together`
         self.phase, self.presence = Phase.IDLE, Presence.HERE
         self.trouble = ""  # why its client is away or lost
 
@@ -140,11 +155,6 @@ class Seat:
         self.diverts = client.is_stale  # whether the policy may have more to ask than the task
         self.renewing = False  # its client is not lost, but is being exchanged for a new one
 
-    def move(self, start: int) -> None:
-        self.start = start
-        self.slots = range(start, start + self.size)
-        self.rows = slice(start, start + self.size)
-
     def __str__(self) -> str:
         return f"{self.client.name} ({name_slots(self.slots)})"
 
@@ -154,20 +164,50 @@ class Seat:
         return kind(f"Client {name} ({name_slots(slots)}) {text}", name, slots, step)
 
 
+class Group(Span):
+    """Adjacent seats that are asked and answered as one."""
+
+    def __init__(self, seats: list[Seat]) -> None:
+        super().__init__(seats[0].start, seats[-1].slots.stop - seats[0].start)
+        self.seats = seats
+
+
+def groups_of(seats: Iterable[Seat]) -> list[Group]:
+    """As few as can be. The seats are in slot order."""
+    runs: list[list[Seat]] = []
+    for seat in seats:
+        if not runs or runs[-1][-1].slots.stop != seat.start:
+            runs.append([])
+        runs[-1].append(seat)
+    return list(map(Group, runs))
+
+
 class PendingStep(msgspec.Struct):
     """A reset, step or chunk, from when it is sent until it is received."""
 
     shape: tuple[int, ...]  # of its rewards
-    requests: dict[Seat, m.Advance]  # for the seats that it waits for
+    requests: dict[Seat, m.Advance]  # for the seats that it waits for one by one
     actions: list[Any] | None = None  # a column for each leaf; None for a reset
     autoreset: bool = False
-    ops: Array | None = None  # None if every slot does the same
-    limit: int | None = None  # a chunk's max_episode_steps
-    ignore_terminations: bool = False
     step: int = 0  # of the run
+    together: Sequence[Group] = ()  # those that it waits for as one, with no request for each
+    ops: Array | None = None  # None if every slot does the same
+    is_plain: bool = True  # nothing is to be done with an answer that ends nothing, but to count it
+    fits_table: bool = False  # whether its `requests` can go through the table
+    into: list[int] | None = None  # where the batch's observations lie in shared memory
     slots: list[int] | None = None  # those of its actions' rows, if it is not for all
-    success_keys: tuple[str, ...] = ()  # these two say what a chunk tells of its sub-steps
+    # The rest is for a chunk.
+    reset_if: bytes = b""
+    seeds: list[Any] | None = None
+    limit: int | None = None  # max_episode_steps
+    ignore_terminations: bool = False
+    success_keys: tuple[str, ...] = ()  # these two say what it tells of its sub-steps
     every_step: bool = False
+
+
+def event_of(replies: Mapping[Seat, Reply]) -> str:
+    """What it means for the run to receive these."""
+    return "env_error" if m.Failure in map(type, replies.values()) else "receive"
 
 
 class LossPolicy(Protocol):
@@ -176,7 +216,7 @@ class LossPolicy(Protocol):
     replaces: bool  # whether a new client may take a lost one's seat
     records: bool  # whether it wants to hear of every answer
 
-    def record(self, seat: Seat, reply: Reply) -> None:
+    def record(self, seat: Seat, task: m.Request, reply: Reply, step: int) -> None:
         """Take note that the seat's task has been answered."""
 
     def watches(self, seat: Seat, call: m.Call) -> bool:
@@ -187,6 +227,9 @@ class LossPolicy(Protocol):
 
     def recover(self, seat: Seat) -> Recovery:
         """Bring a replacement's envs up to date, and have it answer the seat's task."""
+
+    def diverts(self, seat: Seat) -> bool:
+        """Whether `divert` may have something for one of the seat's next tasks."""
 
     def divert(self, seat: Seat) -> Recovery | None:
         """What to do in place of the seat's task, while a loss still has its effects."""
@@ -222,14 +265,19 @@ class Core:
         self.filled = 0
         self.required: set[str] = set()  # features that the run has come to depend on
         self.pending: PendingStep | None = None
+        self.together: Sequence[Group] = ()  # whose seats take the steps as one, for now
+        self._steps_together = 0  # since then
+        self._last_together: Sequence[ClientBatch] = ()  # each group's answer to the last of them
         self.in_flight: dict[Seat, m.Advance] = {}  # in place of that, for first-ready batches
         self.ready: dict[Seat, None] = {}  # those of them that have answered, the earliest first
-        self.unanswered = 0  # seats whose task is open
+        self.unanswered = 0  # seats whose own task is open
         self.any_lost = False  # whether the run has lost a client so far
         self.given_up: dict[Seat, str] = {}  # lost for good, each with what the user can do
         self.to_renew: list[Seat] = []  # whose recovery has asked for a new client
         self.fault: BridgeError | None = None  # for the trainer's thread to raise
         self.ending = ""  # why the run is over
+        # Whether nothing but the state can stand against a step: no fault, call or abandoned step.
+        self.is_clear = False
         self.failed = False  # whether an error ended it
 
     # The run.
@@ -267,7 +315,9 @@ class Core:
                 f"A step of {name_slots(sorted(busy))} is in flight. Receive it first."
             )
 
-    def start(self) -> None:
+    def start(self, request_for: Callable[[PendingStep, Seat], m.Advance]) -> None:
+        """`request_for` makes one seat's part of a step that it has been asked with others."""
+        self._request_for = request_for
         assert self.filled == self.num_envs
         self.state, self.started = RUN_STATES[self.state]["start"], True
 
@@ -277,15 +327,59 @@ class Core:
 
     def begin_step(self, pending: PendingStep) -> None:
         self.state = RUN_STATES[self.state]["reset" if pending.actions is None else "step"]
+        if pending.together is not self.together:
+            self._unite(pending.together)
         self.pending = pending
 
-    def end_step(self) -> dict[Seat, Any]:
-        """The reply of each seat that the pending step names. Any may be a failure."""
-        assert self.pending and not self.unanswered
-        replies = self.collect(self.pending.requests)
-        event = "env_error" if m.Failure in map(type, replies.values()) else "receive"
+    def end_step(self, shared: Sequence[ClientBatch], event: str = "receive") -> None:
+        """Once the seats that were asked alone are collected. `shared` is each group's answer."""
+        if shared:
+            self._steps_together += 1
+            self._last_together = shared
+            if self.policy.records:
+                self._record_together()
         self.state, self.pending = RUN_STATES[self.state][event], None
-        return replies
+
+    def _unite(self, groups: Sequence[Group]) -> None:
+        self.divide()
+        self.together = groups
+        for group in groups:
+            for seat in group.seats:
+                assert (seat.phase, seat.presence) == (Phase.IDLE, _HERE)
+                seat.is_together = True
+
+    def _last_answers(self) -> Iterator[tuple[Seat, ClientBatch]]:
+        for group, rows in zip(self.together, self._last_together, strict=False):
+            for seat in group.seats:
+                yield seat, rows.lasting_part(seat.start - group.start, seat.size, group.size)
+
+    def _record_together(self) -> None:
+        pending: Any = self.pending
+        for seat, reply in self._last_answers():
+            self.policy.record(seat, self._request_for(pending, seat), reply, pending.step)
+
+    def divide(self) -> list[Seat]:
+        """Bring each seat that was together with others up to date, so that it stands for itself.
+
+        Returns those that have thereby got a request, which their clients already have.
+        """
+        if not self.together:
+            return []
+        for seat, reply in self._last_answers():
+            seat.seq += self._steps_together
+            seat.last, seat.called, seat.tries = reply, False, 0
+        seats = [seat for group in self.together for seat in group.seats]
+        for seat in seats:
+            seat.is_together = False
+        self.together, self._last_together, self._steps_together = (), (), 0
+        if not (pending := self.pending):
+            return []
+        for seat in seats:
+            pending.requests[seat] = request = self._request_for(pending, seat)
+            self.ask(seat, request, pending.step)
+        pending.together = ()
+        pending.requests = dict(sorted(pending.requests.items(), key=lambda each: each[0].start))
+        return seats
 
     def abandon(self) -> None:
         """The last batch has not reached the trainer, so no step may follow from it."""
@@ -308,26 +402,23 @@ class Core:
         replies = self.collect(seats)
         for seat in seats:
             del self.in_flight[seat], self.ready[seat]
-        if self.in_flight:
-            event = "receive_some"
-        else:
-            event = "env_error" if m.Failure in map(type, replies.values()) else "receive"
+        event = "receive_some" if self.in_flight else event_of(replies)
         self.state = RUN_STATES[self.state][event]
         return replies
 
     def fail(self, error: BridgeError) -> None:
         """The first such error is what the trainer hears."""
-        self.fault = self.fault or error
+        self.fault, self.is_clear = self.fault or error, False
 
     def end(self, reason: str, failed: bool = False) -> None:
         """The run is over. Any thread may say so, to end a wait in the thread that has the lock."""
         if not self.ending:
-            self.failed, self.ending = failed, reason
+            self.failed, self.ending, self.is_clear = failed, reason, False
 
     def close(self) -> PendingStep | None:
         """Returns the step that will now never be received, if there is one."""
         pending, self.pending, self.state = self.pending, None, RunState.CLOSED
-        self.in_flight, self.ready = {}, {}
+        self.in_flight, self.ready, self.together = {}, {}, ()
         return pending
 
     # Who holds which slots.
@@ -397,6 +488,8 @@ class Core:
     # One seat's requests and replies.
 
     def ask(self, seat: Seat, task: m.Request, step: int) -> bool:
+        if seat.is_together:
+            self.divide()
         phase = seat.phase = PHASES[seat.phase]["ask"]
         seat.task, seat.step = task, step
         self.unanswered += 1
@@ -449,7 +542,7 @@ class Core:
 
     def _finish(self, seat: Seat, reply: Reply) -> bool:
         if self.policy.records:
-            self.policy.record(seat, reply)
+            self.policy.record(seat, seat.task, reply, seat.step)
             if seat.tries and seat.phase is _ASKED and isinstance(seat.task, (m.Step, m.Chunk)):
                 seat.tries = 0
         if type(reply) is ClientBatch:

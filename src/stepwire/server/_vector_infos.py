@@ -9,8 +9,7 @@ import numpy as np
 
 from stepwire import _compat
 from stepwire._wire.arrays import Array
-from stepwire._wire.schemas import Part
-from stepwire.server._info_columns import InfoColumns
+from stepwire.server._info_columns import InfoColumns, is_stacked
 
 # What some slots have at one place in their infos: a value for one slot, or else a part of a
 # schema, with the table that has a row for each of the slots.
@@ -31,7 +30,7 @@ def batch_infos(
     if isinstance(infos, InfoColumns):
         for slots, schema, table in infos.tables():
             entries.append((slots, schema.root, table))
-        infos = infos.values
+        infos = infos.values or {}
     for slot, info in infos.items():
         entries.append(((slot,), info, None))
     if len(entries) > 1:
@@ -83,21 +82,9 @@ def _all_true(num_envs: int) -> Array:
     return np.ones(num_envs, bool)
 
 
-@lru_cache(maxsize=1024)
-def _stacked_fields(part: Part) -> list[tuple[str, str, str]] | None:
-    """For each key its mask's key and its field, if the dict holds only what Gymnasium stacks."""
-    if _compat.FINAL_OBS in part.by_key or not all(map(_is_stacked, part.parts)):
-        return None
-    return [(key, f"_{key}", each.field) for key, each in part.by_key.items()]
-
-
 def _batch(dicts: list[_Entry], num_envs: int) -> dict[Any, Any]:
     batched: dict[Any, Any] = {}
-    everyone, (slots, source, table) = _all_true(num_envs), dicts[0]
-    if table is not None and len(slots) == num_envs and (fields := _stacked_fields(source)):
-        for key, mask_key, field in fields:
-            batched[key], batched[mask_key] = table[field].copy(), everyone.copy()
-        return batched
+    everyone = _all_true(num_envs)
     by_key: dict[Any, list[_Entry]] = {}
     for entry in dicts:
         for key, value in _contents(entry).items():
@@ -147,7 +134,7 @@ def _is_dict(entry: _Entry) -> bool:
 def _stack_rows(entries: list[_Entry], num_envs: int) -> Array | None:
     """One array, if all entries are rows of one kind of number that Gymnasium stacks."""
     slots, first, table = entries[0]
-    if table is None or not _is_stacked(first):
+    if table is None or not is_stacked(first):
         return None
     rows: Array = table[first.field]
     if len(slots) == num_envs:
@@ -158,13 +145,6 @@ def _stack_rows(entries: list[_Entry], num_envs: int) -> Array | None:
             return None
         column[slots] = table[part.field]
     return column
-
-
-def _is_stacked(part: Part) -> bool:
-    node = part.node
-    if node.type == "array":
-        return _compat.NESTED_INFOS
-    return bool(part.field) and (node.type, node.dtype) != ("scalar", "|b1")
 
 
 def _stack(values: Sequence[Any]) -> Array | None:

@@ -31,7 +31,7 @@ class EarlierSteps:
         self._digests_observations = digested and request.every_step
         self._keeps_observations = request.every_step and not request.quiet
         count = size * self._steps
-        self._successes, self._digests = bytearray(count), [0] * size
+        self.successes, self._digests = bytearray(count), [0] * size
         self._columns: list[Any] = []
         self._infos: list[Any] = []
         if self._keeps_observations:
@@ -46,7 +46,7 @@ class EarlierSteps:
             return
         row, layout = env * self._steps + sub_step, self._layout
         if info and isinstance(info, dict):
-            self._successes[row] = success_in(info, self._keys)
+            self.successes[row] = success_in(info, self._keys)
         if self._digests_observations:
             self._digests[env] = digest(layout, observation, self._digests[env])
         if self._keeps_observations:
@@ -57,12 +57,12 @@ class EarlierSteps:
                 self._infos[row] = self._pack_info(info)
 
     def digest(self, env: int) -> int:
-        successes = self._successes[env * self._steps : (env + 1) * self._steps]
+        successes = self.successes[env * self._steps : (env + 1) * self._steps]
         return xxh3_64_intdigest(successes, self._digests[env])
 
     def finish(self, compress: bool) -> m.Earlier | None:
         """None if there is nothing to tell."""
         if not self._keeps_observations:
-            return m.Earlier(bytes(self._successes)) if any(self._successes) else None
+            return m.Earlier(bytes(self.successes)) if any(self.successes) else None
         entries, buffers = pack_observations(self._columns, compress)
-        return m.Earlier(bytes(self._successes), entries, list[Any](buffers), self._infos)
+        return m.Earlier(bytes(self.successes), entries, list[Any](buffers), self._infos)

@@ -2,24 +2,27 @@
 
 import struct
 from collections.abc import Collection, Sequence
+from itertools import chain
 from math import isnan
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from stepwire._client.serving.earlier import EarlierSteps
+from stepwire._client.serving.sheets import Sheet, TableSheet
 from stepwire._wire import frames, values
 from stepwire._wire import messages as m
-from stepwire._wire.arrays import Buffer, raw_bytes
+from stepwire._wire.arrays import Buffer
 from stepwire._wire.features import Feature
 from stepwire._wire.layout import Layout
 from stepwire._wire.observations import INLINE_BYTES, pack_observations
 from stepwire._wire.schemas import SchemaWriter
 
 _MOST_ANNOUNCEMENTS = 100
-_pack_head = frames.REPLY_HEAD.pack_into
+_pack_head = frames.REPLY_HEAD.pack
 
 Encoded: TypeAlias = tuple[bytes, Sequence[Buffer]]  # a message, and the raw buffers after it
+IN_THE_TABLE: Encoded = b"", ()
 
 
 def _check_info(info: Any) -> None:
@@ -41,7 +44,7 @@ class _Announcements:
 
 
 class ReplyBuilder:
-    """It owns the columns of the reply in the making, and the schemas that its infos have.
+    """It owns the reply in the making, and the schemas that its infos have.
 
     Everything is copied as it is given, since envs reuse their arrays and dicts. For a server
     without the feature `columns`, no info has a schema, and the reply is a msgpack `result`.
@@ -57,13 +60,7 @@ class ReplyBuilder:
         self._schemas = SchemaWriter(depth) if Feature.COLUMNS in features else None
         self._flat_schemas = self._schemas.flat if self._schemas else {}
         self._fitting: set[int] = set()  # any final observation of these schemas fits the space
-        self._own: list[Any] = [
-            np.zeros((size, *leaf.shape), leaf.dtype) if leaf.fixed else [None] * size
-            for leaf in layout.leaves
-        ]
-        raw = [raw_bytes(own) for own in self._own if type(own) is not list and own.size]
-        small = layout.nbytes * size < INLINE_BYTES
-        self._inline, self._raw = raw if small else [], [] if small else raw
+        self._is_small = layout.nbytes * size < INLINE_BYTES
         self._described = self._compress or not layout.fixed  # in the extras
         self._memory: Any = None
         self._shared: dict[tuple[int, ...], list[Any]] = {}
@@ -72,43 +69,40 @@ class ReplyBuilder:
         self._others: list[tuple[int, Any]] = []
         self.fingerprints: list[m.Fingerprint] | None = None  # beside the `generators`
         self._earlier: EarlierSteps | None = None
-        self._resize(1)
-        self.begin(1, None, None)
+        self._own = Sheet.private(layout, size, 1, self._digested)
+        self._no_rows = [b""] * size
+        self._use(self._own)
+        self.begin(1, None, None, None)
 
-    def begin(self, length: int, into: list[int] | None, memory: Any) -> None:
-        if length != self._length:
-            self._resize(length)
-        self._fixed[:] = self._zeros
+    def begin(self, length: int, into: list[int] | None, memory: Any, sheet: Sheet | None) -> None:
+        """`sheet` is the table's, if the request has come through that."""
+        if sheet is None:
+            if length != self._own.length:
+                self._own = Sheet.private(self.layout, self.size, length, self._digested)
+            sheet = self._own
+        if sheet is not self._sheet:
+            self._use(sheet)
+        any(map(*sheet.clearing))
         self._earlier = None
-        self._info_rows: list[bytes] = []
+        self._info_rows = self._no_rows.copy()
         self._info_values: list[Any] | None = None
         self.errors: list[tuple[int, str]] | None = None
-        # Each is a Final, or else its env, both schemas' numbers and both rows.
-        self.finals: list[Any] = []
-        self.columns = self._own if into is None else self._columns_in(memory, tuple(into))
+        self._final_rows: dict[int, tuple[bytes, bytes]] = {}  # an observation's and an info's
+        self._final_values: list[m.Final] = []
+        self.columns = sheet.observations if into is None else self._columns_in(memory, (*into,))
 
-    def _resize(self, length: int) -> None:
-        """The columns are views of a frame's fixed part, so that nothing is left to pack."""
-        sizes = frames.reply_columns(self.size, length, self._digested)
-        self._zeros = bytes(frames.REPLY_HEAD.size + sum(sizes))
-        self._fixed = memoryview(bytearray(self._zeros))
-        at, views = frames.REPLY_HEAD.size, []
-        for size in sizes:
-            views.append(self._fixed[at : at + size])
-            at += size
-        rewards, self.terminated, self.truncated = views[:3]
-        self._info_schemas, self._final_schemas = views[3:5]
-        self.rewards: Any = rewards.cast("d")
-        self.digests = views[5]
-        self._length = length
+    def _use(self, sheet: Sheet) -> None:
+        self._sheet, self._info_schemas = sheet, sheet.info_schemas
+        self.rewards, self.terminated, self.truncated = sheet.outcomes
+        self.digests = sheet.digests
 
     def _columns_in(self, memory: Any, offsets: tuple[int, ...]) -> list[Any]:
         if memory is not self._memory:
             self._memory, self._shared = memory, {}
         if offsets not in self._shared:
             self._shared[offsets] = [
-                np.ndarray(own.shape, own.dtype, memory, offset) if leaf.fixed else own
-                for leaf, own, offset in zip(self.layout.leaves, self._own, offsets, strict=True)
+                np.ndarray(own.shape, own.dtype, memory, offset) if type(own) is not list else own
+                for own, offset in zip(self._own.observations, offsets, strict=True)
             ]
         return self._shared[offsets]
 
@@ -127,7 +121,6 @@ class ReplyBuilder:
                 column[:] = self.codec.pack_each(part)
 
     def put_info(self, env: int, info: Any) -> None:
-        """Call it in the order of the envs."""
         if type(info) is dict:
             numbers = info.values()
             if flat := self._flat_schemas.get((*info, *map(type, numbers))):
@@ -137,14 +130,13 @@ class ReplyBuilder:
                         if isnan(info[key]):
                             break
                     else:
-                        self._info_rows.append(pack(*numbers))
+                        self._info_rows[env] = pack(*numbers)
                         self._info_schemas[env] = number
                         return
                 except struct.error:  # an int past 64 bits
                     pass
         if written := self._write_info(info):
-            self._info_schemas[env] = written[0]
-            self._info_rows.append(written[1])
+            self._info_schemas[env], self._info_rows[env] = written
         else:
             self._info_values = self._info_values or [None] * self.size
             self._info_values[env] = self.codec.pack_info(info, self._dropped.add)
@@ -159,7 +151,8 @@ class ReplyBuilder:
         if not (seen and seen[0] in self._fitting) and self.layout.check(observation) and seen:
             self._fitting.add(seen[0])
         if seen and (last_info := self._write_info(info) if info else (0, b"")):
-            self.finals.append((env, seen[0], last_info[0], seen[1] + last_info[1]))
+            sheet, self._final_rows[env] = self._sheet, (seen[1], last_info[1])
+            sheet.final_schemas[env], sheet.final_info_schemas[env] = seen[0], last_info[0]
             return
         if info:
             _check_info(info)
@@ -171,7 +164,7 @@ class ReplyBuilder:
             plainer = self.layout.join(parts)
             self.codec.notify_changed(observation, plainer)
             packed = self.codec.pack(plainer)
-        self.finals.append(
+        self._final_values.append(
             m.Final(env, packed, self.codec.pack_info(info or {}, self._dropped.add))
         )
 
@@ -200,27 +193,27 @@ class ReplyBuilder:
     def finish(self, request: m.Advance, seconds: float, saved_states: Any) -> Encoded:
         if self._schemas is None:
             return self._as_result(request, seconds, saved_states)
-        fixed, placed, extras = self._fixed, request.into is not None, b""
-        rows, final_values = self._info_rows, []
-        for final in self.finals:
-            if type(final) is tuple:
-                env, self._final_schemas[env], self._final_schemas[self.size + env], both = final
-                rows.append(both)
-            else:
-                final_values.append(final)
-        entries, inline = None, self._inline
-        buffers: Sequence[Buffer] = self._raw
+        sheet, schemas = self._sheet, self._schemas.unannounced
+        loose = self._info_values or self._final_values or saved_states or self.errors
+        loose = loose or schemas or self.agent_ends or self._others
+        if (
+            not loose
+            and type(sheet) is TableSheet
+            and sheet.put(seconds, self._info_rows, self._final_rows, self._earlier)
+        ):
+            return IN_THE_TABLE
+        entries, extras, placed = None, b"", request.into is not None
+        buffers: Sequence[Buffer]
+        inline, buffers = (sheet.raw, ()) if self._is_small else ((), sheet.raw)
         if self._described or placed or request.quiet:
-            inline, buffers = [], ()
+            inline, buffers = (), ()
             if self._described and not request.quiet:
                 entries, buffers = self._observation_entries(request)
-        schemas = self._schemas.unannounced
-        loose = self._info_values or final_values or saved_states or self.errors or self._earlier
-        if schemas or entries or loose or self.agent_ends or self._others:
-            named = self._values(final_values, saved_states)
-            extras = m.to_msgpack(frames.Extras(schemas, entries, **named))
-        _pack_head(fixed, 0, len(extras), request.seq, seconds, placed)
-        return b"".join([fixed, extras, *rows, *inline]), buffers
+        if loose or entries or self._earlier:
+            extras = m.to_msgpack(frames.Extras(schemas, entries, **self._values(saved_states)))
+        head = _pack_head(len(extras), request.seq, seconds, placed)
+        finals = chain.from_iterable(self._final_rows.values()) if self._final_rows else ()
+        return b"".join([head, *sheet.fixed, extras, *self._info_rows, *finals, *inline]), buffers
 
     def _as_result(self, request: m.Advance, seconds: float, saved_states: Any) -> Encoded:
         entries, buffers = self._observation_entries(request)
@@ -230,7 +223,7 @@ class ReplyBuilder:
             observations=entries,
             digests=bytes(self.digests),
             **self.outcome(),
-            **self._values(self.finals, saved_states),
+            **self._values(saved_states),
         )
         return m.pack_message(result), buffers
 
@@ -238,15 +231,15 @@ class ReplyBuilder:
         if request.quiet:
             return [], ()
         if request.into is not None:
-            return [own if type(own) is list else None for own in self._own], ()
-        return pack_observations(self._own, self._compress)
+            return [own if type(own) is list else None for own in self.columns], ()
+        return pack_observations(self.columns, self._compress)
 
-    def _values(self, finals: list[m.Final], saved_states: Any) -> dict[str, Any]:
+    def _values(self, saved_states: Any) -> dict[str, Any]:
         self.announces = True
         agent_ends, others, self._others = self.take_agent_ends(), self._others, []
         return {
             "infos": self._info_values,
-            "finals": finals or None,
+            "finals": self._final_values or None,
             "earlier": self._earlier and self._earlier.finish(self._compress),
             "saved_states": saved_states,
             "fingerprints": self.fingerprints,

@@ -8,32 +8,45 @@ from typing import Any
 
 from stepwire._client.serving.calls import Notes
 from stepwire._client.serving.envs import Envs
-from stepwire._client.serving.replies import Encoded
+from stepwire._client.serving.replies import IN_THE_TABLE, Encoded
+from stepwire._client.serving.sheets import Sheet
 from stepwire._errors import BridgeError
 from stepwire._wire import messages as m
 from stepwire._wire.env_errors import describe_error
 from stepwire._wire.private_names import private_name
 
 _clock = time.perf_counter
+# With the methods that run them.
+_ADVANCES: dict[Any, str] = {m.Step: "step", m.Reset: "reset", m.Chunk: "chunk"}
 
 
-def run(envs: Envs, request: Any, memory: Any, limit: int, spent: float = 0.0) -> Encoded:
-    """`spent` is the seconds that the envs have worked on it already."""
+def run(
+    envs: Envs,
+    request: Any,
+    memory: Any,
+    limit: int,
+    sheet: Sheet | None = None,
+    spent: float = 0.0,
+) -> Encoded:
+    """`sheet` is the table's, if the request has come through that.
+
+    `spent` is the seconds that the envs have worked on it already.
+    """
     started, reply, kind = _clock() - spent, envs.reply, type(request)
     envs.at = None
     try:
-        if kind is m.Call:
-            encoded: Encoded = m.pack_message(_call(envs, request, started)), ()
-        elif kind is m.Rebuild:
-            envs.rebuild(request.envs)
-            encoded = m.pack_message(m.Returned(request.seq, [], seconds=_clock() - started)), ()
-        else:
-            reply.begin(request.length if kind is m.Chunk else 1, request.into, memory)
-            (envs.step if kind is m.Step else envs.reset if kind is m.Reset else envs.chunk)(
-                request
-            )
+        if kind in _ADVANCES:
+            reply.begin(request.length if kind is m.Chunk else 1, request.into, memory, sheet)
+            getattr(envs, _ADVANCES[kind])(request)
             saved_states = envs.put_digests(request) if envs.digested else None
             encoded = reply.finish(request, _clock() - started, saved_states)
+            if encoded is IN_THE_TABLE:
+                return encoded
+        elif kind is m.Call:
+            encoded = m.pack_message(_call(envs, request, started)), ()
+        else:
+            envs.rebuild(request.envs)
+            encoded = m.pack_message(m.Returned(request.seq, [], seconds=_clock() - started)), ()
         envs.at = None
         message, buffers = encoded
         size = len(message) + sum(map(len, buffers)) if buffers else len(message)

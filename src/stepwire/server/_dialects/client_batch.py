@@ -1,25 +1,18 @@
-"""`ClientBatch`: one client's part of a batch, in whichever dialect and form it came."""
+"""`ClientBatch`: the answer for a run of slots, in whichever dialect and form it came."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import msgspec
 import numpy as np
 
+from stepwire._wire import digests
 from stepwire._wire import messages as m
-from stepwire._wire.arrays import Array, Buffer, raw_bytes
+from stepwire._wire.arrays import Array, raw_bytes
 from stepwire._wire.layout import Layout
 from stepwire._wire.observations import ValueColumn
-from stepwire._wire.schemas import Schema
 from stepwire._wire.values import PLAIN, Codec
-
-
-class InfoRows(NamedTuple):
-    """The infos of those of a client's envs that have one schema."""
-
-    schema: Schema
-    envs: Sequence[int]
-    rows: Buffer
+from stepwire.server._info_columns import InfoColumns
 
 
 class ClientBatch(msgspec.Struct):
@@ -33,8 +26,9 @@ class ClientBatch(msgspec.Struct):
     # For each leaf: its bytes, a ValueColumn, or None if the client wrote it into the batch.
     observations: list[Any]
     digests: bytes = b""
+    info_rows: InfoColumns | None = None
     seconds: float = 0.0
-    info_rows: Sequence[InfoRows] = ()
+    has_ends: bool = False  # false in an answer from the table if it is a step that ends nothing
     infos: dict[int, dict[Any, Any]] | None = None  # by env, those that came as values
     finals: Sequence[m.Final] = ()
     saved_states: list[tuple[int, Any]] | None = None
@@ -53,10 +47,16 @@ class ClientBatch(msgspec.Struct):
         return [np.frombuffer(data, dtype).reshape(size, -1).copy() for data, dtype in fields]
 
     def infos_by_env(self) -> dict[int, dict[Any, Any]]:
-        infos = dict(self.infos or {})
-        for schema, envs, rows in self.info_rows:
-            infos.update(zip(envs, schema.root.values(schema.table(rows, len(envs))), strict=True))
-        return infos
+        return {**(self.infos or {}), **(self.info_rows.by_slot() if self.info_rows else {})}
+
+    def lasting_part(self, first: int, count: int, size: int) -> "ClientBatch":
+        """What outlasts the step, for `count` of its `size` envs: observations and digests."""
+
+        def cut(column: Any) -> Any:
+            width = len(column or b"") // size
+            return column and column[first * width : (first + count) * width]
+
+        return ClientBatch(0, b"", b"", b"", [*map(cut, self.observations)], cut(self.digests))
 
     def _copies(self, layout: Layout, size: int) -> list[Any]:
         return [
@@ -95,3 +95,13 @@ Reply: TypeAlias = ClientBatch | m.Failure | m.Returned
 def idle_batch(seq: int, count: int, observations: list[Any]) -> ClientBatch:
     """With the rewards and flags of `count` steps in which nothing happened."""
     return ClientBatch(seq, bytes(8 * count), bytes(count), bytes(count), observations)
+
+
+def repeated(last: ClientBatch | None, size: int) -> ClientBatch:
+    """The part of a seat that was not asked: its last observations, and nothing else."""
+    assert last
+    batch = idle_batch(0, size, last.observations)
+    batch.stand_ins = last.stand_ins
+    if last.digests:
+        batch.digests = digests.of_idle_envs(last.digests, size)
+    return batch

@@ -40,7 +40,7 @@ class NativeDialect(Dialect):
         """`vector_mode` is the autoreset mode of the VectorEnv that the client serves, if any."""
         self.size, self.layout, self.codec, self.features = size, layout, codec, features
         self.casts_actions = Feature.ANY_DTYPE not in features
-        self._digested, self._verified, self._vector_mode = digested, verified, vector_mode
+        self.digested, self._verified, self._vector_mode = digested, verified, vector_mode
         self._slots_per_env, self._max_message_bytes = slots_per_env, max_message_bytes
         self.serves_a_vector_env = bool(vector_mode)
 
@@ -114,7 +114,7 @@ class NativeDialect(Dialect):
             batch = ClientBatch(result.seq, result.rewards, result.terminated, result.truncated, [])
         if not request.quiet:
             batch.observations = self._read_observations(result.observations, rest, request)
-        if self._digested:
+        if self.digested:
             if (
                 len(result.digests)
                 != self.size * digests.record_type(m.length_of(request)).itemsize
@@ -125,7 +125,7 @@ class NativeDialect(Dialect):
         self._read_values(result, batch)
         if type(request) is m.Chunk:
             self._read_earlier(result.earlier, batch, request)
-        self._check_finals(batch, request)
+        self.check_finals(batch, request)
         return batch
 
     def _read_observations(
@@ -152,7 +152,7 @@ class NativeDialect(Dialect):
                 self._check_final(final)
             batch.finals = sorted([*batch.finals, *sent.finals], key=lambda final: final.env)
             self.sent_as_values += len(sent.finals)
-        if self._digested:
+        if self.digested:
             for env, _ in sent.saved_states or ():
                 self._check_env(env)
             for fingerprint in sent.fingerprints or ():
@@ -214,7 +214,7 @@ class NativeDialect(Dialect):
         except ValueError as error:
             raise ProtocolError(f"env {final.env}'s final {error}", Topic.FINALS) from None
 
-    def _check_finals(self, batch: ClientBatch, request: m.Advance) -> None:
+    def check_finals(self, batch: ClientBatch, request: m.Advance) -> None:
         if (count := self._slots_per_env) > 1:
             ends = bytes(map(or_, batch.terminated, batch.truncated))
             if any(ends[agent::count] != ends[::count] for agent in range(1, count)):

@@ -5,8 +5,8 @@ the length of the message.
 """
 
 import struct
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
 from itertools import accumulate, compress, pairwise
 from typing import Any
 
@@ -16,16 +16,36 @@ from stepwire._wire import messages as m
 from stepwire._wire.arrays import Buffer, decode
 from stepwire._wire.layout import Layout
 from stepwire._wire.schemas import MAX_SCHEMAS, Node, Schema, schema_of
-from stepwire.server._dialects.client_batch import ClientBatch, InfoRows, Reply
+from stepwire.server._dialects.client_batch import ClientBatch, Reply
 from stepwire.server._dialects.native import NativeDialect
+from stepwire.server._info_columns import InfoColumns, InfoLayout, KnownLayouts, Run, runs_of
 
 _CUT_SHORT = "its frame is shorter than its columns and rows"
 
 
 @lru_cache(maxsize=64)
 def _fixed_part(size: int, length: int, digested: bool) -> struct.Struct:
-    columns = frames.reply_columns(size, length, digested)
-    return struct.Struct(frames.REPLY_HEAD.format + "".join(f"{each}s" for each in columns))
+    widths = frames.reply_widths(length, digested).values()
+    return struct.Struct(frames.REPLY_HEAD.format + "".join(f"{size * each}s" for each in widths))
+
+
+def _known(schemas: Mapping[int, Schema], number: int, of_info: bool) -> Schema:
+    schema = schemas.get(number)
+    if schema is None:
+        raise ProtocolError(f"it named schema {number}, and has announced {len(schemas)}")
+    if of_info and not schema.root.is_dict:
+        raise ProtocolError("an info must be a map")
+    return schema
+
+
+def _packed_layout(schemas: Mapping[int, Schema], numbers: bytes) -> InfoLayout:
+    """Of rows that follow each other with no gap, as a frame's do."""
+    runs, size = [], 0
+    for number, first, stop in runs_of(numbers):
+        schema = _known(schemas, number, True)
+        runs.append(Run(schema, first, stop, size, schema.size))
+        size += (stop - first) * schema.size
+    return InfoLayout(runs, len(numbers), size)
 
 
 class FramesDialect(NativeDialect):
@@ -38,9 +58,13 @@ class FramesDialect(NativeDialect):
         if actions.fixed:
             self.encode = frames.RequestFrames(size, layout, actions).write  # type: ignore[method-assign]
         self._schemas: dict[int, Schema] = {}
+        self._layouts = KnownLayouts(partial(_packed_layout, self._schemas))
+        # Of the rows that it has sent, for which a table must have room.
+        self.info_sizes: set[int] = set()
+        self.final_sizes: set[int] = set()
         self._fitting: set[Schema] = set()  # any final observation of these fits the space
-        self._step_part = _fixed_part(size, 1, self._digested)
-        self._zeros, self._no_finals = bytes(size), bytes(2 * size)
+        self._step_part = _fixed_part(size, 1, self.digested)
+        self._zeros = bytes(size)
         self._envs = range(size)
         # Where each leaf's column lies, counted back from the end of a frame that has them all.
         sizes = self._column_sizes = [size * leaf.nbytes for leaf in layout.leaves]
@@ -60,17 +84,18 @@ class FramesDialect(NativeDialect):
             fields = fixed.unpack_from(data)
         except struct.error:
             raise ProtocolError(_CUT_SHORT, Topic.SHAPES) from None
-        extra, seq, seconds, placed, rewards, terminated, truncated, infos, finals, digests = fields
-        batch = ClientBatch(seq, rewards, terminated, truncated, [], digests, seconds)
+        extra, seq, seconds, placed, rewards, terminated, truncated, infos, finals, *rest = fields
+        batch = ClientBatch(seq, rewards, terminated, truncated, [], rest[1], None, seconds)
         at, extras, zeros = fixed.size + extra, None, self._zeros
         if extra:
             extras = decode(frames.EXTRAS, data[fixed.size : at])
             space_sizes.check_values(data[fixed.size : at], self._max_message_bytes)
             self._learn(extras.schemas)
-        if infos != zeros:
-            at = self._read_infos(batch, infos, data, at)
-        if finals != self._no_finals:
-            at = self._read_finals(batch, finals, data, at)
+        if layout := self._layouts[infos]:
+            batch.info_rows = InfoColumns(layout, data[at : (at := at + layout.size)])
+            self.info_sizes |= layout.row_sizes
+        if finals != zeros:
+            at = self._read_finals(batch, finals, rest[0], data, at)
         if extras:
             self._read_values(extras, batch)
             if any(infos[env] for env in batch.infos or ()):
@@ -86,7 +111,7 @@ class FramesDialect(NativeDialect):
             batch.observations = self._find_columns(parts, at, placed, extras, request)
         if batch.finals or terminated != zeros or truncated != zeros or kind is m.Chunk:
             m.check_flags(terminated + truncated)
-            self._check_finals(batch, request)
+            self.check_finals(batch, request)
             if kind is m.Chunk:
                 self._read_earlier(extras.earlier if extras else None, batch, request)
         return batch
@@ -95,7 +120,7 @@ class FramesDialect(NativeDialect):
         if not isinstance(request, m.Advance):
             what = "does not answer its request" if request else "nobody asked for"
             raise ProtocolError(f"it sent a result that {what}")
-        return _fixed_part(self.size, m.length_of(request), self._digested)
+        return _fixed_part(self.size, m.length_of(request), self.digested)
 
     def _learn(self, announced: list[Node]) -> None:
         if len(self._schemas) + len(announced) > MAX_SCHEMAS:
@@ -103,49 +128,35 @@ class FramesDialect(NativeDialect):
         if announced:
             schemas = [schema_of(node, self.codec.depth) for node in announced]
             self._schemas = self._schemas | dict(enumerate(schemas, len(self._schemas) + 1))
+            self._layouts = KnownLayouts(partial(_packed_layout, self._schemas))
 
-    def _schema(self, number: int, of_info: bool) -> Schema:
-        schema = self._schemas.get(number)
-        if schema is None:
-            raise ProtocolError(f"it named schema {number}, and has announced {len(self._schemas)}")
-        if of_info and not schema.root.is_dict:
-            raise ProtocolError("an info must be a map")
-        return schema
+    def schema(self, number: int, of_info: bool) -> Schema:
+        return _known(self._schemas, number, of_info)
 
-    def _read_infos(self, batch: ClientBatch, numbers: bytes, data: Buffer, at: int) -> int:
-        """Group the rows that begin at `at` by their schema. Returns where they end."""
-        if numbers.count(numbers[0]) == self.size:
-            schema = self._schema(numbers[0], True)
-            end = at + schema.size * self.size
-            batch.info_rows = [InfoRows(schema, self._envs, data[at:end])]
-            return end
-        groups: dict[int, tuple[Schema, list[int], list[Buffer]]] = {}
-        for env, number in enumerate(numbers):
-            if number:
-                if number not in groups:
-                    groups[number] = self._schema(number, True), [], []
-                schema, envs, rows = groups[number]
-                envs.append(env)
-                rows.append(data[at : at + schema.size])
-                at += schema.size
-        batch.info_rows = [
-            InfoRows(schema, envs, b"".join(rows)) for schema, envs, rows in groups.values()
-        ]
-        return at
-
-    def _read_finals(self, batch: ClientBatch, numbers: bytes, data: Buffer, at: int) -> int:
+    def _read_finals(
+        self, batch: ClientBatch, numbers: bytes, info_numbers: bytes, data: Buffer, at: int
+    ) -> int:
         """Read the final observations and infos that begin at `at`. Returns where they end."""
         finals = batch.finals = []
         for env in compress(self._envs, numbers):
-            schema, info = self._schema(numbers[env], False), {}
-            observation, at = schema.read(data, at), at + schema.size
-            if number := numbers[self.size + env]:
-                info_schema = self._schema(number, True)
-                info, at = info_schema.read(data, at), at + info_schema.size
-            finals.append(m.Final(env, observation, info))
-            if schema not in self._fitting and self._check_final(finals[-1]):
-                self._fitting.add(schema)
+            number, info_number = numbers[env], info_numbers[env]
+            size = self.schema(number, False).size
+            info_size = self.schema(info_number, True).size if info_number else 0
+            row, info_row = data[at : at + size], data[at + size : (at := at + size + info_size)]
+            finals.append(self.read_final(env, number, row, info_number, info_row))
+            self.final_sizes.add(size)
+            self.info_sizes.add(info_size)
         return at
+
+    def read_final(
+        self, env: int, number: int, row: Buffer, info_number: int, info_row: Buffer
+    ) -> m.Final:
+        schema = _known(self._schemas, number, False)
+        info = _known(self._schemas, info_number, True).read(info_row) if info_number else {}
+        final = m.Final(env, schema.read(row), info)
+        if schema not in self._fitting and self._check_final(final):
+            self._fitting.add(schema)
+        return final
 
     def _find_columns(
         self, parts: Sequence[Buffer], at: int, placed: bool, extras: Any, request: m.Advance

@@ -36,6 +36,7 @@ _DISPENSABLE = {
     Feature.RESUME,
     Feature.LZ4,
     Feature.COLUMNS,
+    Feature.TABLE,
     Feature.SUMMED_CHUNK,
     Feature.KEYWORDS,
     Feature.LAYERS,

@@ -21,9 +21,9 @@ class Policy(ABC):
     def __init__(self, restorer: Restorer | None = None) -> None:
         self.restorer, self.records = restorer, restorer is not None
 
-    def record(self, seat: Seat, reply: Reply) -> None:
+    def record(self, seat: Seat, task: m.Request, reply: Reply, step: int) -> None:
         assert self.restorer
-        self.restorer.record.add(seat, seat.task, reply)
+        self.restorer.record.add(seat, task, reply, step)
 
     def watches(self, seat: Seat, call: m.Call) -> bool:
         return self.restorer is not None and self.restorer.record.watches(seat, call)
@@ -33,6 +33,9 @@ class Policy(ABC):
 
     @abstractmethod
     def recover(self, seat: Seat) -> Recovery: ...
+
+    def diverts(self, seat: Seat) -> bool:
+        return seat.client.is_stale
 
     def divert(self, seat: Seat) -> Recovery | None:
         return self._on_unused_envs(seat) if seat.client.is_stale else None

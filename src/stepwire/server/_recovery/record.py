@@ -75,8 +75,8 @@ class Record:
         named = call.name in _READS or call.name in self._promised or call.name == _EVERY_STEP
         return named or is_state
 
-    def add(self, seat: Seat, request: m.Request, reply: Reply) -> None:
-        entries = entries_of(request, reply, seat.step, seat.size)
+    def add(self, seat: Seat, request: m.Request, reply: Reply, step: int) -> None:
+        entries = entries_of(request, reply, step, seat.size)
         if type(request) is m.Call:
             entries = self._worth_keeping(seat, request, reply, entries)
         journal = self.journals.get(seat) or self.of(seat)

@@ -41,20 +41,20 @@ class Truncate(Policy):
         self._keywords: dict[Seat, dict[str, Any] | None] = {}  # with which its envs are reset
         self._rewritten: Reply | None = None  # not what the envs gave, so not for the record
 
-    def record(self, seat: Seat, reply: Reply) -> None:
-        self._note_keywords(seat)
+    def record(self, seat: Seat, task: m.Request, reply: Reply, step: int) -> None:
+        self._note_keywords(seat, task)
         if reply is not self._rewritten:
-            super().record(seat, reply)
+            super().record(seat, task, reply, step)
 
-    def _note_keywords(self, seat: Seat) -> None:
-        if type(seat.task) is m.Reset:
-            self._keywords[seat] = seat.task.keywords
-        elif _resets(seat.task):
+    def _note_keywords(self, seat: Seat, task: m.Request) -> None:
+        if type(task) is m.Reset:
+            self._keywords[seat] = task.keywords
+        elif _resets(task):
             self._keywords[seat] = {}
 
     def _new_episodes(self, seat: Seat) -> m.Reset:
         """The call that would have begun the lost envs' next ones, without a seed or options."""
-        self._note_keywords(seat)
+        self._note_keywords(seat, seat.task)
         return m.Reset(keywords=self._keywords.get(seat))
 
     def obstacle(self, seat: Seat) -> str:
@@ -72,7 +72,7 @@ class Truncate(Policy):
             assert isinstance(first, m.Failure)
             error = remote_error(seat, first, f"to reset when it {REPLACING.why},")
             raise ClientLost(str(error), error.client, seat.slots, seat.step)
-        self._record.add(seat, reset, first)
+        self._record.add(seat, reset, first, seat.step)
         if seat.last:
             envs = set(range(seat.size))
             owed = {env for env in envs if seat.start + env not in self._ended}
@@ -80,6 +80,9 @@ class Truncate(Policy):
         if diverted := self.divert(seat):
             return (yield from diverted)
         return (yield for_replacement(seat.task))
+
+    def diverts(self, seat: Seat) -> bool:
+        return seat in self._losses or super().diverts(seat)
 
     def divert(self, seat: Seat) -> Recovery | None:
         if seat in self._losses and isinstance(seat.task, m.Advance):
@@ -97,7 +100,7 @@ class Truncate(Policy):
             others = bytes(m.SKIP if env in cut else op for env, op in enumerate(ops))
             request = msgspec.structs.replace(task, ops=others)
         reply = self._rewritten = yield request
-        self._record.add(seat, request, reply)
+        self._record.add(seat, request, reply, seat.step)
         if not isinstance(reply, ClientBatch):
             return reply
         if type(request) is not type(task):

@@ -67,14 +67,19 @@ class BatchBuffers:
             slab += 1
         self._next = slab
 
-    def offsets(self, first_slot: int) -> list[int]:
-        key = self._next, first_slot
+    def offsets(self, first_slot: int, slab: int | None = None) -> list[int]:
+        """Where each leaf's rows from that slot on lie, by default in the chosen slab."""
+        key = self._next if slab is None else slab, first_slot
         if key not in self._known:
             self._known[key] = [
-                self._next * self._size + offset + leaf.nbytes * first_slot
+                key[0] * self._size + offset + leaf.nbytes * first_slot
                 for leaf, offset in zip(self._leaves, self._offsets, strict=True)
             ]
         return self._known[key]
+
+    def first_offsets(self, first_slot: int) -> list[int]:
+        """`offsets` in the first slab."""
+        return self.offsets(first_slot, 0)
 
     def copy_out(self, rows: slice, parts: list[Any]) -> list[Any]:
         """A reply's observations, with the bytes of those that it wrote into the chosen slab."""

@@ -15,8 +15,9 @@ from stepwire.server._state import PendingStep, Seat
 
 
 def gather(
-    layout: Layout, pending: PendingStep, replies: Mapping[Seat, ClientBatch], batch: Batch
+    layout: Layout, pending: PendingStep, replies: Mapping[Any, ClientBatch], batch: Batch
 ) -> SubSteps:
+    """`replies` is by seat or group."""
     successes, steps = np.zeros(pending.shape, np.uint8), pending.shape[1] - 1
     last_infos = {**batch.infos, **{slot: final[1] for slot, final in batch.finals.items()}}
     for slot, info in last_infos.items():
@@ -25,7 +26,7 @@ def gather(
         if reply.earlier and reply.earlier.successes:
             told = np.frombuffer(reply.earlier.successes, np.uint8)
             successes[seat.rows, :-1] = told.reshape(seat.size, steps)
-        elif steps and reply.finals and seat.client.dialect.resets_itself:
+        elif steps and reply.finals and type(seat) is Seat and seat.client.dialect.resets_itself:
             # Its one env has stopped at the episode's end, so its info is of that sub-step.
             ends = batch.terminated[seat.start] | batch.truncated[seat.start]
             successes[seat.start] = successes[seat.start, -1] * ends

@@ -65,18 +65,22 @@ class Episodes:
             lengths[over] = self._final_lengths[over]
         return lengths
 
+    def go_on(self, rewards: Array) -> None:
+        """One step that all slots took, and in which none was over or ended."""
+        self.step += 1
+        self.returns += rewards
+
     def count(
         self, rewards: Array, terminated: Array, truncated: Array, active: Array | None
     ) -> dict[int, Episode]:
         """One step, which only the `active` slots took. Returns the episodes that it ended."""
-        self.step += 1
         live = None
         if active is not None or self.over:
             live = np.ones(len(rewards), bool) if active is None else active.copy()
             self._origin += ~live
             live[list(self.over)] = False
             rewards = np.where(live, rewards, 0.0)
-        self.returns += rewards
+        self.go_on(rewards)
         if 1 not in terminated.tobytes() and 1 not in truncated.tobytes():
             return {}
         ends = terminated | truncated

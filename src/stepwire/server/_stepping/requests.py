@@ -36,7 +36,7 @@ from stepwire.server._stepping.sent_values import (
 
 log = logging.getLogger("stepwire")
 
-_ROWS, _START = attrgetter("rows"), attrgetter("start")
+_START, _STEP = attrgetter("start"), bytes([m.STEP])
 
 
 class RequestBuilder:
@@ -47,9 +47,10 @@ class RequestBuilder:
         self._layout, self._count = actions, core.num_envs
         self._checked_modes: set[str] = set()
         self._warned_of_seeds = False
+        self.spin = False  # whether clients may stay awake for a moment after a step
 
     def reset(self, seeds: Any, options: Any, mask: Any) -> PendingStep:
-        pending = PendingStep((self._count,), {})
+        pending = PendingStep((self._count,), {}, step=self._episodes.step)
         if mask is not None:
             pending.ops = check_mask("the reset mask", mask, self._count) * np.uint8(m.RESET)
         seeds = pack_seeds(seeds, self._count)
@@ -70,6 +71,7 @@ class RequestBuilder:
             pending.requests = {seat: pending.requests[seat] for seat in seats}
             pending.slots = [slot for seat in seats for slot in seat.slots]
             pending.shape = (len(pending.slots),)
+        self._core.divide()  # so that each seat knows its last observations
         _share_ops(pending, m.RESET, Feature.RESET_MASK)
         return pending
 
@@ -87,19 +89,45 @@ class RequestBuilder:
         require(self._core, self._options, autoreset)
         self._checked_modes.add(autoreset)
 
-    def step(self, actions: Any, mask: Any, autoreset: str, spin: bool) -> PendingStep:
-        columns = check_actions(self._layout, actions, (self._count,))
-        pending = self._step(columns, self._count, self._all_rows(), autoreset, spin)
-        if mask is not None or self._episodes.over:
-            self._choose_ops(pending, mask, autoreset)
-        return pending
+    def check_step(self, actions: Any, count: int, autoreset: str) -> list[Any]:
+        """The actions' columns, which later changes to the trainer's arrays do not reach."""
+        columns = self._own_columns(actions, (count,))
+        if autoreset not in self._checked_modes:
+            self._check_mode(autoreset)
+        return columns
 
-    def step_some(
-        self, actions: Any, slots: Any, mask: Any, autoreset: str, spin: bool
-    ) -> PendingStep:
+    def _own_columns(self, actions: Any, shape: tuple[int, ...]) -> list[Any]:
+        columns = check_actions(self._layout, actions, shape)
+        return [each.copy() if type(each) is np.ndarray else each for each in columns]
+
+    def share(self, pending: PendingStep, seats: Iterable[Seat]) -> None:
+        """Give those of the seats that need to be asked their requests for a step or a chunk."""
+        for seat in seats:
+            pending.requests[seat] = self.request_for(pending, seat)
+        if pending.ops is not None:
+            _share_ops(pending, m.STEP, Feature.MASK)
+
+    def request_for(self, pending: PendingStep, seat: Seat, rows: Any = None) -> m.Advance:
+        """`rows` is where the seat's actions are, if not at its slots."""
+        client, columns = seat.client, pending.actions or ()
+        cast = client.dialect.casts_actions
+        packed = pack_actions(self._layout, columns, rows or seat.rows, cast, client.codec)
+        request: m.Advance
+        if pending.reset_if:
+            request = self._chunk_for(pending, seat, packed)
+        else:
+            request = m.Step(packed, pending.autoreset, spin=self.spin)
+        if pending.ops is not None and (ops := pending.ops[seat.rows].tobytes()).strip(_STEP):
+            request.ops = ops
+        if pending.into:
+            pairs = zip(pending.into, client.dialect.layout.leaves, strict=True)
+            request.into = [offset + seat.start * leaf.nbytes for offset, leaf in pairs]
+        return request
+
+    def step_some(self, actions: Any, slots: Any, mask: Any, autoreset: str) -> PendingStep:
         """The actions and the mask have a row for each of `slots`, in any order."""
         given = check_slots(slots, self._count)
-        columns = check_actions(self._layout, actions, (len(given),))
+        columns = self.check_step(actions, len(given), autoreset)
         places = self._places(given)
         self._core.check_not_in_flight(places)
         rows: dict[Seat, Any] = {}
@@ -113,36 +141,18 @@ class RequestBuilder:
             rows[seat] = (
                 slice(at[0], at[0] + seat.size) if in_order else sorted(at, key=given.__getitem__)
             )
-        pending = self._step(columns, len(given), rows.items(), autoreset, spin)
-        pending.slots = given
+        pending = PendingStep((len(given),), {}, columns, autoreset == "same_step", slots=given)
+        for seat, own in rows.items():
+            pending.requests[seat] = self.request_for(pending, seat, own)
         if mask is not None or not self._episodes.over.isdisjoint(given):
             chosen = np.zeros(self._count, bool)
             chosen[given] = True if mask is None else check_mask("mask", mask, len(given))
-            self._choose_ops(pending, chosen, autoreset)
+            self.choose_ops(pending, chosen, autoreset)
+            _share_ops(pending, m.STEP, Feature.MASK)
         return pending
 
-    def _all_rows(self) -> Iterable[tuple[Seat, slice]]:
-        return zip(self._core.seats, map(_ROWS, self._core.seats), strict=False)
-
-    def _step(
-        self,
-        columns: list[Any],
-        count: int,
-        rows: Iterable[tuple[Seat, Any]],
-        autoreset: str,
-        spin: bool,
-    ) -> PendingStep:
-        if autoreset not in self._checked_modes:
-            self._check_mode(autoreset)
-        layout, same_step = self._layout, autoreset == "same_step"
-        requests: dict[Seat, m.Advance] = {}
-        for seat, own in rows:
-            cast = seat.client.dialect.casts_actions
-            packed = pack_actions(layout, columns, own, cast, seat.client.codec)
-            requests[seat] = m.Step(packed, same_step, spin=spin)
-        return PendingStep((count,), requests, columns, same_step)
-
-    def _choose_ops(self, pending: PendingStep, mask: Any, autoreset: str) -> None:
+    def choose_ops(self, pending: PendingStep, mask: Any, autoreset: str) -> None:
+        pending.is_plain = False
         if mask is None:
             ops = pending.ops = np.full(self._count, m.STEP, np.uint8)
             over = list(self._episodes.over)
@@ -153,38 +163,34 @@ class RequestBuilder:
             ops[over] = m.RESET
         elif over:
             require_of(self._places(over), Feature.NO_AUTORESET)
-        _share_ops(pending, m.STEP, Feature.MASK)
 
     def chunk(
-        self,
-        actions: Any,
-        autoreset: bool,
-        limit: int | None,
-        endless: bool,
-        seeds: Any,
-        spin: bool,
+        self, actions: Any, autoreset: bool, limit: int | None, endless: bool, seeds: Any
     ) -> PendingStep:
-        """With `endless`, terminations are ignored."""
+        """With `endless`, terminations are ignored. It has no requests yet."""
         if autoreset not in (False, True):
             raise ValueError(f"a chunk's autoreset must be True or False, not {autoreset!r}")
         check_number("max_episode_steps", limit, 1, whole=True, optional=True)
         seeds = pack_seeds(seeds, self._count)
         given = np.shape(self._layout.split(actions)[0])
         shape = self._count, max(1, given[1] if len(given) > 1 else 1)
-        columns = check_actions(self._layout, actions, shape)
-        pending = PendingStep(shape, {}, columns, autoreset, None, limit, endless)
+        columns, step = self._own_columns(actions, shape), self._episodes.step + 1
+        pending = PendingStep(shape, {}, columns, autoreset, step, limit=limit, seeds=seeds)
         rule = m.IF_TRUNCATED | (0 if endless else m.IF_TERMINATED)
         rules = np.full(self._count, rule if autoreset else 0, np.uint8)
         if autoreset and limit is not None:
             rules[self._episodes.elapsed + shape[1] >= limit] = m.ALWAYS
-        for seat in self._core.seats:
-            cast = seat.client.dialect.casts_actions
-            packed = pack_actions(self._layout, columns, seat.rows, cast, seat.client.codec)
-            reset_if = rules[seat.rows].tobytes()
-            chunk = m.Chunk(packed, shape[1], reset_if, _part(seeds, seat), spin=spin)
-            able = Feature.CHUNK in seat.client.features
-            pending.requests[seat] = chunk if able else self._downgrade_chunk(pending, seat, chunk)
+        pending.reset_if, pending.ignore_terminations = rules.tobytes(), endless
         return pending
+
+    def _chunk_for(self, pending: PendingStep, seat: Seat, actions: list[Any]) -> m.Advance:
+        length, seeds = pending.shape[1], _part(pending.seeds, seat)
+        chunk = m.Chunk(actions, length, pending.reset_if[seat.rows], seeds, spin=self.spin)
+        if Feature.CHUNK not in seat.client.features:
+            return self._downgrade_chunk(pending, seat, chunk)
+        if length > 1:
+            chunk.success_keys, chunk.every_step = pending.success_keys, pending.every_step
+        return chunk
 
     def ask_for_sub_steps(self, pending: PendingStep, success_keys: Any, every_step: bool) -> bool:
         """Returns False if the chunk must be run in parts instead, which tells the same."""
@@ -202,9 +208,6 @@ class RequestBuilder:
             self._core.require(Feature.SUB_STEPS)
         else:
             return False
-        for seat in able:
-            chunk: Any = pending.requests[seat]
-            chunk.success_keys, chunk.every_step = pending.success_keys, pending.every_step
         return True
 
     def _can_tell(self, seat: Seat, pending: PendingStep) -> bool:
@@ -215,20 +218,19 @@ class RequestBuilder:
 
     def part(self, whole: PendingStep, at: int, ended: Array) -> PendingStep:
         """One sub-step as a chunk of its own. The last also resets the `ended` slots, if any do."""
-        columns = [column[:, at : at + 1] for column in whole.actions or ()]
-        resets = whole.autoreset and at + 1 == whole.shape[1]
         pending = msgspec.structs.replace(
-            whole, shape=(self._count, 1), requests={}, actions=columns, autoreset=resets
+            whole,
+            shape=(self._count, 1),
+            requests={},
+            actions=[column[:, at : at + 1].copy() for column in whole.actions or ()],
+            autoreset=whole.autoreset and at + 1 == whole.shape[1],
+            step=self._episodes.step + 1,
         )
-        for seat, chunk in whole.requests.items():
-            assert isinstance(chunk, m.Chunk)
-            cast = seat.client.dialect.casts_actions
-            packed = pack_actions(self._layout, columns, seat.rows, cast, seat.client.codec)
-            request = pending.requests[seat] = m.Chunk(packed, 1, bytes(seat.size), spin=chunk.spin)
-            if resets:
-                rules = zip(chunk.reset_if, ended[seat.rows], strict=True)
-                request.reset_if = bytes(m.ALWAYS if over else rule for rule, over in rules)
-                request.seeds = chunk.seeds
+        if pending.autoreset:
+            rules = zip(whole.reset_if, ended, strict=True)
+            pending.reset_if = bytes(m.ALWAYS if over else rule for rule, over in rules)
+        else:
+            pending.reset_if, pending.seeds = bytes(self._count), None
         return pending
 
     def _downgrade_chunk(self, pending: PendingStep, seat: Seat, chunk: m.Chunk) -> m.Advance:

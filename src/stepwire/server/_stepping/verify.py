@@ -1,7 +1,7 @@
 """Compares what the trainer gave and is handed with what the envs took and gave."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,8 @@ Outcomes = tuple[Array | None, Array | None, Array | None]
 class Verifier:
     """It owns the digests of the last step: the trainer's actions, and the clients' records."""
 
-    def __init__(self, observations: Layout, actions: Layout) -> None:
+    def __init__(self, seats: Sequence[Seat], observations: Layout, actions: Layout) -> None:
+        self._seats = seats
         self._observations, self._actions = observations, actions
         self._noted: dict[int, int] = {}  # by slot, since some may be in flight while others return
 
@@ -41,23 +42,17 @@ class Verifier:
         self._noted.update(zip(pending.slots or range(len(given)), given, strict=True))
 
     def check_batch(
-        self, batch: Batch, replies: Mapping[Seat, ClientBatch], step: int | None
+        self, batch: Batch, rows: ClientBatch, slots: Sequence[int] | None, step: int | None
     ) -> None:
-        """Without a `step`, each seat is at its own."""
-        records = b"".join([reply.digests for reply in replies.values()])
-        self._slots = [slot for seat in replies for slot in seat.slots]
-        self._given = [self._noted[slot] for slot in self._slots]
-        self._expected = digests.read_records(records, math.prod(batch.rewards.shape[1:]))
-        self._seats, self._step = list(replies), step
+        """`rows` is what the batch was made from. A first-ready one has `slots`, and no `step`."""
+        self._slots = range(len(batch.rewards)) if slots is None else slots
+        self._given = [*map(self._noted.__getitem__, self._slots)]
+        self._expected = digests.read_records(rows.digests, math.prod(batch.rewards.shape[1:]))
+        self._step, self._stand_ins = step, list(rows.stand_ins)
         self._covers_earlier = False
-        if batch.sub_steps and batch.rewards.shape[1] > 1:
+        if batch.rewards.shape[1:] > (1,) and batch.sub_steps:
             self._expected, self._covers_earlier = self._expected.copy(), True
             self._expected["final observation"] ^= self._digests_of_earlier(batch.sub_steps)
-        self._stand_ins = [
-            self._slots.index(seat.start + env)
-            for seat, reply in replies.items()
-            for env in reply.stand_ins
-        ]
         finals = {slot: final[0] for slot, final in batch.finals.items()}
         self.check(batch.observations, finals, (batch.rewards, batch.terminated, batch.truncated))
 
