@@ -202,6 +202,7 @@ def test_a_record_from_the_start_leaves_memory_flat(replaying):
     server = replaying(1, replay_from="start", max_replay_bytes=1000)
     Client(partial(Walk, ends=0), server.addresses[0])
     server.reset(0)
+    server.step(STILL), server.step(STILL)  # which lay the table out
     tracemalloc.start()
     try:
         for _ in range(1000):
@@ -233,7 +234,8 @@ def test_clients_that_are_lost_together_replay_side_by_side(replaying):
             together.wait(30)
             return super().step(action)
 
-    server, fuses = replaying(6), [[] for _ in range(6)]
+    # A fingerprint would see the barrier, which the other clients' threads keep changing.
+    server, fuses = replaying(6, replay_from="episode"), [[] for _ in range(6)]
     for slot, fuse in enumerate(fuses):
         Client(partial(Meeting, ends=0, fuse=fuse), server.addresses[0], first_slot=slot)
     server.reset(0)

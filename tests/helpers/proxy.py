@@ -34,9 +34,11 @@ class Proxy:
     """While `cuts_left`, each connection is cut after a random count of bytes below `within`.
 
     A cut swallows what was in flight, and is a close, a reset, or one that only the client sees.
+    On shm:// all steps pass through it, unless it lets clients have `tables`.
     """
 
-    def __init__(self, target, seed=0, within=3000):
+    def __init__(self, target, seed=0, within=3000, tables=False):
+        self._hides_tables = not tables
         self.cuts_left, self.cuts = 0, Counter()
         self.silent = False
         self.change = lambda data: data  # of what goes to the server
@@ -91,7 +93,7 @@ class Proxy:
         doomed, left = chance.choice([client, server]), chance.randrange(self._within)
         while True:
             for source in select.select([client, server], [], [])[0]:
-                sink, data = server if source is client else client, source.recv(1 << 16)
+                sink, data = server if source is client else client, self._receive(source, client)
                 if not data:
                     return "half-open" if self.silent else "close"
                 if self.silent:
@@ -105,6 +107,17 @@ class Proxy:
                         return chance.choice(["close", "reset", "half-open"])
                     left -= len(data)
                 sink.sendall(self.change(data) if source is client else data)
+
+    def _receive(self, source, client):
+        if self._target.scheme != "shm":
+            return source.recv(1 << 16)
+        data, files, *_ = socket.recv_fds(source, 1 << 16, 3)
+        if files:
+            socket.send_fds(client, [data[:1]], files)
+            data = data[1:]
+            for fd in files:
+                os.close(fd)
+        return data.replace(b"\xa5table", b"\xa5other") if self._hides_tables else data
 
     def _take_cut(self):
         with self._lock:

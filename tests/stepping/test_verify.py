@@ -76,13 +76,19 @@ def caught_at_the_third_step(step, plant, slot, field):
     assert (caught.value.slots, caught.value.step) == ((slot,), 3)
 
 
+def drop_finals(reply):
+    reply._final_rows.clear()
+    reply._sheet.final_schemas[:] = bytes(reply.size)
+
+
 def plant_in_the_client(monkeypatch, fault, earlier):
     real = ReplyBuilder.finish
 
     def finish(reply, *arguments):
         flags = {name: np.frombuffer(getattr(reply, name), bool) for name in FLAGS}
         data = {"observations": reply.columns[0], "rewards": np.frombuffer(reply.rewards)}
-        fault(SimpleNamespace(**data, **flags, finals=reply.finals, earlier=earlier))
+        finals = SimpleNamespace(clear=partial(drop_finals, reply))
+        fault(SimpleNamespace(**data, **flags, finals=finals, earlier=earlier))
         return real(reply, *arguments)
 
     monkeypatch.setattr(ReplyBuilder, "finish", finish)

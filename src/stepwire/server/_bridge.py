@@ -344,6 +344,7 @@ class BridgeServer:
         """The trainer will not receive the step or reset that it has sent, so it must reset."""
         self._interrupts.abandon()
 
+    @interruptible_step
     def verify(
         self, observations: Any, finals: Mapping[int, Any], outcomes: Outcomes, folded: bool = False
     ) -> None:
