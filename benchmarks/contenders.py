@@ -164,6 +164,32 @@ def floor_zeromq(make: Make, clients: int) -> Contender:
     return Contender(step, lambda: (send(b""), router.context.destroy(1000)))
 
 
+def pipes(make: Make, workers: int) -> Contender:
+    """Workers that never spin: each has a SyncVectorEnv, and blocks on a pipe."""
+
+    def serve(pipe: Any) -> None:
+        mode = gymnasium.vector.AutoresetMode.SAME_STEP
+        env = gymnasium.vector.SyncVectorEnv([make] * (NUM_ENVS // workers), autoreset_mode=mode)
+        env.reset()
+        while (actions := pipe.recv()) is not None:
+            pipe.send(env.step(actions))
+
+    ends = [_fork.Pipe() for _ in range(workers)]
+    for _, theirs in ends:
+        _fork.Process(target=serve, args=[theirs], daemon=True).start()
+    space = make().action_space
+    space.seed(0)
+    shares = np.split(np.array([space.sample() for _ in range(NUM_ENVS)]), workers)
+
+    def step() -> Any:
+        for (pipe, _), share in zip(ends, shares, strict=True):
+            pipe.send(share)
+        *columns, infos = zip(*[pipe.recv() for pipe, _ in ends], strict=True)
+        return *map(np.concatenate, columns), infos
+
+    return Contender(step, lambda: [pipe.send(None) for pipe, _ in ends])
+
+
 def import_pufferlib() -> Any:
     """The module, or None. Importing it leaves a link in the working folder."""
     here = os.getcwd()

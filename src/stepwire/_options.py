@@ -209,7 +209,10 @@ def _listen(options: Options) -> list[str]:
         usual = Address.parse(address.DEFAULT)
         return [str(Address("ws", host or usual.host, usual.port if port is None else port))]
     if listen is None:
-        return [options["launcher"].default_listen() if options["launcher"] else address.DEFAULT]
+        if not options["launcher"]:
+            return [address.DEFAULT]
+        chosen = options["launcher"].default_listen()
+        return [chosen.replace("ws://", "tcp://", 1) if options["curve_key"] else chosen]
     if isinstance(listen, Sequence) and not isinstance(listen, str) and listen:
         return list(listen)
     return [str(listen)]

@@ -109,6 +109,8 @@ def _websocket(before, data):
     pieces = [piece for piece in (before, data[:7], data[7:]) if piece]
 
     def recv_into(view):
+        if not pieces:
+            raise BlockingIOError
         piece = pieces.pop(0)
         size = min(len(view), len(piece))
         view[:size] = piece[:size]

@@ -7,7 +7,6 @@ import sys
 from functools import partial
 from pathlib import Path
 
-import gymnasium
 import numpy as np
 import psutil
 import pytest
@@ -97,7 +96,7 @@ def test_a_python_that_lacks_the_names_for_shared_memory_still_has_it(closing, m
 def test_where_shared_memory_is_forbidden_local_uses_another_link(closing, monkeypatch):
     monkeypatch.setattr(region, "_MFD_CLOEXEC", 1 << 20)  # a flag that the kernel refuses
     server = closing(BridgeServer(2, launcher=Local(Camera, 1)))
-    assert server.addresses[0].startswith("tcp://127.0.0.1:")
+    assert server.addresses[0].startswith("ws://127.0.0.1:")
     assert np.array_equal(server.reset(0).observations[1], frames(0)[0])
     with pytest.raises(BridgeError, match=r"no shared memory.*another address"):
         BridgeServer(1, listen=address("shm"))
@@ -152,22 +151,3 @@ def test_an_idle_client_goes_to_sleep(link, closing):
         server.step(ACTIONS)
     process = psutil.Process(pids(server)[0])
     until(lambda: all(process.status() == psutil.STATUS_SLEEPING for _ in range(200)))
-
-
-def test_a_client_that_moves_to_its_own_core_stays_free_to_use_all():
-    class Telling(gymnasium.Wrapper):
-        def step(self, action):
-            return *super().step(action)[:4], {"cores": sorted(os.sched_getaffinity(0))}
-
-    allowed = os.sched_getaffinity(0)
-    few = sorted(allowed)[:2]
-    os.sched_setaffinity(0, few)
-    try:
-        launcher = Local(lambda: Telling(gymnasium.make("Pendulum-v1")), 2)
-        with BridgeServer(2, launcher=launcher) as server:
-            server.reset()
-            for _ in range(20):
-                infos = server.step(np.zeros((2, 1))).infos
-                assert infos == {0: {"cores": few}, 1: {"cores": few}}
-    finally:
-        os.sched_setaffinity(0, allowed)

@@ -132,7 +132,10 @@ def test_a_changed_action(link, verifying, monkeypatch):
 
     def run(envs, request, *rest):
         (column,) = request.actions
-        column.data = column.data[:8] + bytes([column.data[8] ^ 1]) + column.data[9:]
+        if isinstance(column, np.ndarray):  # in the table
+            flip(column, 1)
+        else:
+            column.data = column.data[:8] + bytes([column.data[8] ^ 1]) + column.data[9:]
         return real(envs, request, *rest)
 
     def plant(_):

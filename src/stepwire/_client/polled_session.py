@@ -40,7 +40,7 @@ class PolledSession(Session):
     def _wait(self, spin: bool, table: TableView | None) -> None:
         connection, left = self._connection, max(0.0, self._deadline - time.monotonic())
         if left:
-            self._waiter.wait(left, spin and left > _MOMENT, table)
+            self._waiter.wait(left, spin and left > _MOMENT, table.watched if table else None)
             return
         while not connection.inbox and connection.link and connection.poller.poll(0):
             pass  # a large message comes in pieces

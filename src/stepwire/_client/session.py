@@ -135,13 +135,28 @@ class Session:
         connection, envs, lock = self._connection, self._envs, self._lock
         while True:
             with lock:
-                self._send_reply()
-                request = self._next_request()
-            if type(request) is m.Stop:
-                return request
+                request = self._sheet and self._reply is IN_THE_TABLE and self._next_in_the_table()
+                if not request:
+                    self._send_reply()
+                    request = self._next_request()
+                    if type(request) is m.Stop:
+                        return request
             self._reply = worker.run(envs, request, self._memory, self._limit, self._sheet)
             if connection.in_a_fork:
                 connection.check_not_in_a_fork()
+
+    def _next_in_the_table(self) -> Any:
+        """End the turn, and wait once. Most often that brings the next request."""
+        table: Any = self._table
+        table.end_turn(True)
+        connection = self._connection
+        if table.link is connection.link and not connection.inbox:
+            self._waiter.wait(self._wait_period, self._spin, table.watched)
+            if table.link is connection.link and (request := table.take(self.served + 1)):
+                self.served, self._replied_on = request.seq, None
+                return request if request.into is None else self._begin(request)
+        self._sheet = None
+        return None
 
     def _send_reply(self) -> None:
         """At most once on each link: a second copy would be a result that nobody asked for."""
@@ -155,15 +170,14 @@ class Session:
                 self._replied_on = link
 
     def _wait(self, spin: bool, table: TableView | None) -> None:
-        self._waiter.wait(self._wait_period, spin, table)
+        self._waiter.wait(self._wait_period, spin, table.watched if table else None)
 
     def _begin(self, request: Any) -> Any:
         self.served, self._replied_on = request.seq, None
         if isinstance(request, m.Advance):
-            self._spin = request.spin
-            if request.into:
-                link = self._connection.link
-                self._memory = link and link.region and link.region.memory
+            self._spin, link = request.spin, self._connection.link
+            if request.into and link and link.region:
+                self._memory = link.region.memory
         return request
 
     def _sit_at(self, laid: m.Table) -> None:

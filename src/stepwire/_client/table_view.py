@@ -1,10 +1,12 @@
 """A client's view of the table: it takes requests from there, and says when they are answered."""
 
 import contextlib
-import math
 import os
 import struct
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from stepwire._client.serving.envs import Envs
 from stepwire._client.serving.sheets import TableSheet
@@ -14,6 +16,7 @@ from stepwire._links.fence import new_fence
 from stepwire._links.poller import Poller
 from stepwire._links.readiness import RUNG
 from stepwire._links.region import Region
+from stepwire._links.waiting import Watched
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import parse_dtype
 from stepwire._wire.table import ANSWERED, ASKED, FOR_ANY, NOTHING, ON_THE_LINK
@@ -47,43 +50,35 @@ class TableView:
 
     def _find_columns(self, envs: Envs) -> None:
         laid, at, size = self._laid, self._laid.at, envs.size
-        self._turn, self._asleep, self._server = at["turn"], at["asleep"], at["server"]
+        self._turn, self._server = at["turn"], at["server"]
         self._turns = slice(at["turns"], at["turns"] + laid.clients)
         self._ops, self._all_step = slice(at["ops"], at["ops"] + size), bytes([m.STEP]) * size
-        self._actions = []
-        for leaf, dtype, start in zip(envs.actions.leaves, laid.dtypes, laid.actions, strict=True):
-            count = size * (laid.length or 1) * math.prod(leaf.shape)
-            place = slice(start, start + count * parse_dtype(dtype).itemsize)
-            self._actions.append((m.ActionArray(dtype, b""), place))
-        actions: list[Any] = [column for column, _ in self._actions]
+        batch = (size, laid.length) if laid.length else (size,)
+        actions: Any = tuple(
+            np.ndarray(batch + leaf.shape, parse_dtype(dtype), self._memory, start)
+            for leaf, dtype, start in zip(
+                envs.actions.leaves, laid.dtypes, laid.actions, strict=True
+            )
+        )
+        view = memoryview(self._memory)
+        is_asked = partial(view[self._turn : self._turn + 1].__eq__, bytes([ASKED]))
+        self.watched = Watched(is_asked, view[at["asleep"] : at["asleep"] + 1])
+        self._has_more = bool(laid.into or laid.length)
         # One request is open at a time, so one object will do.
         self._request: Any = m.Step(actions, laid.autoreset, spin=laid.spin)
         if laid.length:
             self._request = m.Chunk(actions, laid.length, b"", None, laid.success_keys)
             self._request.spin = laid.spin
 
-    def has_news(self) -> bool:
-        return self._memory[self._turn] == ASKED
-
-    def fall_asleep(self) -> bool:
-        self._memory[self._asleep] = 1
-        self._fence()
-        return self._memory[self._turn] == ASKED
-
-    def wake_up(self) -> None:
-        self._memory[self._asleep] = 0
-
     def take(self, seq: int) -> m.Advance | None:
-        """A copy of the request, if there is one. It must be answered before the next is taken."""
+        """The request, if there is one. Its actions are views, which hold until it is answered."""
         memory = self._memory
         if memory[self._turn] != ASKED:
             return None
         self._fence()
         request, ops = self._request, memory[self._ops]
         request.seq, request.ops = seq, None if ops == self._all_step else ops
-        for column, place in self._actions:
-            column.data = memory[place]
-        if self._laid.into or self._laid.length:
+        if self._has_more:
             self._read_the_rest(request)
         return request  # type: ignore[no-any-return]
 

@@ -78,6 +78,9 @@ class Link(ABC):
     peer: str  # for people to read
     limit: int  # the largest message it will receive
     region: "Region | None" = None  # memory shared with the peer
+    # Where the end of the next message is best put, if it is long enough and the link can. These
+    # very objects are then the message's last parts.
+    landing: Sequence[memoryview] = ()
 
     @abstractmethod
     def send(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:

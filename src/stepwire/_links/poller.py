@@ -21,7 +21,7 @@ class Poller:
         self._ready = Readiness()
         self._look = self._ready.poll
         self._callbacks: dict[int, Callable[[int], object]] = {}
-        # Asked before every wait, since their news may make no descriptor ready, as ZeroMQ's.
+        # ZeroMQ's descriptors signal only changes, so its sockets are asked before every wait.
         self.eager: list[Callable[[], bool]] = []
         self.timers: list[Callable[[float], None]] = []
         self.lingering: dict[Callable[[], None], float] = {}  # closing links and their deadlines
@@ -38,16 +38,16 @@ class Poller:
         if self._callbacks.pop(fd, None):
             self._ready.unregister(fd)
 
-    def poll(self, timeout: float) -> bool:
-        """Serve what is ready, or wait up to `timeout` for it. Returns whether anything was."""
-        if self.eager and any([serve() for serve in self.eager]):  # noqa: C419, each has its turn
+    def poll(self, timeout: float, eagerly: bool = True) -> bool:
+        """Serve what is ready, or wait up to `timeout` for it. Returns whether anything was.
+
+        Without `eagerly`, it looks only at the descriptors.
+        """
+        if self.eager and eagerly and sum([serve() for serve in self.eager]):
             self._streak += 1
             if not self._streak & 31:  # now and then the other links get a turn regardless
-                self.serve_descriptors(0)
+                self.poll(0, False)
             return True
-        return self.serve_descriptors(timeout)
-
-    def serve_descriptors(self, timeout: float) -> bool:
         ready = self._look(timeout, _MOST_EVENTS)
         for fd, events in ready:
             if fd in self._callbacks:  # an earlier one may have closed it

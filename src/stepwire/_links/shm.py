@@ -26,7 +26,7 @@ _pack_size, _unpack_size = _SIZE.pack, _SIZE.unpack_from
 _CREDENTIALS = struct.Struct("iII")
 _UNSEEN = (
     "Connection refused; if the trainer is up, note that shm:// reaches only the same user in the "
-    "same network namespace, so give a container the trainer's network, or use tcp://"
+    "same network namespace, so give a container the trainer's network, or use ws://"
 )
 
 _MOST_FILES = 3  # with one message
@@ -43,15 +43,15 @@ class _ShmStream(Stream):
             raise self.too_large(size)
         return 4 + size
 
-    def deliver(self, frame: Buffer) -> None:
+    def deliver(self, frame: Buffer, landed: Sequence[Buffer] = ()) -> None:
         if len(frame) > 4:  # an empty one only wakes this process
             self.receiver.on_message([frame[4:]])
 
     def send(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:
-        size = len(message) + sum(map(len, buffers)) if buffers else len(message)
-        self.write(_pack_size(size) + message)
-        for buffer in buffers:
-            self.write(buffer)
+        if buffers:
+            self.write_all([_pack_size(len(message) + sum(map(len, buffers))), message, *buffers])
+        else:
+            self.write(_pack_size(len(message)) + message)
 
     def send_with_files(self, message: Buffer, files: Sequence[int]) -> bool:
         if self.state != "open" or self._backlog:

@@ -7,7 +7,7 @@ import sys
 import time
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,8 @@ _READ_BYTES = 64 << 10
 # Lockstep has one message in flight. A backlog is a peer that pings and never reads.
 _MAX_BACKLOG = 16384
 _LINGER = 5.0
+_LEAST_HEAD = 32  # of a frame, before what may land
+_MOST_PIECES = 512
 # Or peers that are turned away and never hang up could use up the process's descriptors.
 _MOST_LINGERING = 128
 
@@ -38,11 +40,12 @@ class Stream(Link):
         self.alive = False  # set on any progress, for whoever watches for silence
         ssl = sys.modules.get("ssl")  # which is slow to import, and of no use to shm://
         self._tls: Any = sock if ssl and isinstance(sock, ssl.SSLSocket) else None
+        self._gathers = hasattr(sock, "sendmsg") and not self._tls
         waits = (ssl.SSLWantReadError, ssl.SSLWantWriteError) if ssl else ()
         self._would_block = (BlockingIOError, *waits)
         self._head = b""  # the start of a frame whose size is not yet known
-        self._frame: memoryview | None = None  # a frame being filled
-        self._filled = 0
+        self._frame: list[memoryview] = []  # the pieces of a frame that is being filled
+        self._unfilled: deque[memoryview] = deque()  # what is left of them
         self._backlog: deque[Buffer] = deque()
         poller.add(sock.fileno(), self._ready_with_tls if self._tls else self._ready)
 
@@ -51,8 +54,12 @@ class Stream(Link):
         """The size of the frame that `data` begins, or 0 if that is not yet known."""
 
     @abstractmethod
-    def deliver(self, frame: Buffer) -> None:
-        """Act on one whole frame."""
+    def deliver(self, frame: Buffer, landed: Sequence[Buffer] = ()) -> None:
+        """Act on one whole frame. If it has `landed`, that is its end."""
+
+    def may_land(self, data: bytes) -> bool:
+        """Whether the frame that `data` begins is a whole message, which arrives as it was sent."""
+        return False
 
     def _ready_with_tls(self, events: int) -> None:
         self._ready(events)
@@ -65,26 +72,19 @@ class Stream(Link):
             self._flush()
             if events == WRITE:
                 return
-        frame = self._frame
-        got: Any  # bytes, or how many went into the frame
         try:
-            if frame is None:
-                got = self.receive(_READ_BYTES)
-            else:
-                got = self.sock.recv_into(frame[self._filled :])
-        except self._would_block:
-            return
-        except OSError as error:
-            self.fail(error.strerror or str(error))
-            return
-        try:
+            try:
+                got: Any = self._fill() if self._unfilled else self.receive(_READ_BYTES)
+            except self._would_block:
+                return
+            except OSError as error:
+                self.fail(error.strerror or str(error))
+                return
             if not got:
                 self.fail("the connection closed")
-            elif frame is not None:
-                self._filled += got
-                if self._filled == len(frame):
-                    self._frame = None
-                    self.deliver(frame)
+            elif got is True:
+                (first, *landed), self._frame = self._frame, []
+                self.deliver(first, landed)
             elif self.state == "open" and not self._head and self.measure(got) == len(got):
                 self.deliver(got)
             else:
@@ -94,21 +94,58 @@ class Stream(Link):
         except MemoryError:
             self.receiver.on_protocol_error(TooLarge("there is not enough memory for its message"))
 
+    def _fill(self) -> bool:
+        """Returns True once the frame is whole, and False at the end of the connection."""
+        unfilled = self._unfilled
+        while unfilled:
+            if not (count := self.sock.recv_into(unfilled[0])):
+                return False
+            self._advance(count)
+        return True
+
+    def _advance(self, count: int) -> None:
+        if rest := self._unfilled.popleft()[count:]:
+            self._unfilled.appendleft(rest)
+
     def _split(self, data: bytes) -> None:
         while data and self.state == "open":
             size = self.measure(data)
             if not size:
                 break
             if size > len(data):
-                # np.empty touches no pages, so a size that is claimed and never sent costs nothing.
-                self._frame = np.empty(size, np.uint8).data
-                self._filled = len(data)
-                self._frame[: len(data)] = data
+                self._begin_frame(data, size)
                 data = b""
             else:
                 frame, data = data[:size], data[size:]
                 self.deliver(frame)
         self._head = data if self.state == "open" else b""
+
+    def _begin_frame(self, data: bytes, size: int) -> None:
+        landing = sum(map(len, self.landing))
+        if landing + _LEAST_HEAD > size or not self.may_land(data):
+            landing = 0
+        # np.empty touches no pages, so a size that is claimed and never sent costs nothing.
+        self._frame = [np.empty(size - landing, np.uint8).data, *(self.landing if landing else ())]
+        self._unfilled = deque(self._frame)
+        rest = memoryview(data)
+        while rest:
+            count = min(len(rest), len(self._unfilled[0]))
+            self._unfilled[0][:count], rest = rest[:count], rest[count:]
+            self._advance(count)
+
+    def _drop_frame(self) -> None:
+        self._frame, self._unfilled = [], deque()
+
+    def write_all(self, pieces: Sequence[Buffer]) -> None:
+        """With one system call, where there is such a call."""
+        sent = 0
+        if self.state == "open" and not self._backlog and self._gathers:
+            with contextlib.suppress(OSError):  # `write` meets it again
+                sent = self.sock.sendmsg(pieces[:_MOST_PIECES])
+        for piece in pieces:
+            if sent < len(piece):
+                self.write(memoryview(piece)[sent:])
+            sent = max(0, sent - len(piece))
 
     def write(self, data: Buffer) -> None:
         if self.state != "open":
@@ -156,7 +193,8 @@ class Stream(Link):
         # Closing with unread input would reset the connection, and the peer could lose our last
         # words. So input is discarded until the peer hangs up too.
         if self.state == "open":
-            self.state, self._frame = "closing", None
+            self.state = "closing"
+            self._drop_frame()
             lingering = self.poller.lingering
             if len(lingering) >= _MOST_LINGERING:
                 next(iter(lingering))()
@@ -166,7 +204,8 @@ class Stream(Link):
 
     def abort(self) -> None:
         if self.state != "closed":
-            self.state, self._frame = "closed", None
+            self.state = "closed"
+            self._drop_frame()
             self._backlog.clear()
             self.poller.lingering.pop(self.abort, None)
             self.poller.remove(self.sock.fileno())

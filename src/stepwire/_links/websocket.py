@@ -5,7 +5,6 @@ every frame, bypasses it, because its parser copies a payload several times.
 """
 
 import logging
-import os
 import re
 import socket
 import ssl
@@ -14,6 +13,7 @@ import struct
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
@@ -62,7 +62,11 @@ class _WebSocket(Stream):
         self._upgraded = False
         self._held: list[Buffer] = []  # sent before the handshake was done
         self._fragments: bytearray | None = None
-        self._payload_at = 0
+        # Of the frame that was measured last. Its head is kept if the payload needs no work, since
+        # the next frame most likely has the same.
+        self._payload_at, self._is_whole = 0, False
+        self._usual_head: bytes | tuple[()] = ()
+        self._usual_size = 0
 
     def tolerate_silence(self, seconds: float) -> None:
         tcp.keep_alive(self.sock, seconds)
@@ -72,33 +76,47 @@ class _WebSocket(Stream):
         return tcp.ends(self.sock)
 
     def measure(self, data: bytes) -> int:
+        if data.startswith(self._usual_head):
+            return self._usual_size
         if not self._upgraded:
             end = data.find(b"\r\n\r\n")
             if end < 0 and (len(data) > _MAX_HANDSHAKE or not data[:1].isalpha()):
                 raise ProtocolError("it does not speak WebSocket; check the address's scheme")
             return end + 4 if end >= 0 else 0
+        self._usual_head = ()
         if len(data) < 2:
             return 0
         size, start = data[1] & 0x7F, 2
         if size > 125:
             start = 4 if size == 126 else 10
-            if len(data) < start:
-                return 0
+        is_masked = data[1] >> 7
+        self._payload_at = start + 4 * is_masked
+        if len(data) < start:
+            return 0
+        if size > 125:
             size = int.from_bytes(data[2:start], "big")
         total = size + len(self._fragments) if self._fragments else size
         if total > self.limit:
             raise self.too_large(total)
-        self._payload_at = start + 4 * (data[1] >> 7)
+        if len(data) < self._payload_at:
+            return 0
+        self._is_whole = (
+            data[0] == _WHOLE_BINARY and self._fragments is None and is_masked != self.masks
+        )
+        if self._is_whole and not any(data[start : self._payload_at]):
+            self._usual_head, self._usual_size = data[: self._payload_at], self._payload_at + size
         return self._payload_at + size
 
-    def deliver(self, frame: Buffer) -> None:
-        whole = frame[0] == _WHOLE_BINARY and self._upgraded and self._fragments is None
-        if whole and frame[1] >> 7 != self.masks:
-            start = self._payload_at
-            payload = frame[start:]
-            if not self.masks and (mask := frame[start - 4 : start]) != b"\0\0\0\0":
-                payload = _unmask(payload, bytes(mask))
-            self.receiver.on_message([payload])
+    def may_land(self, data: bytes) -> bool:
+        return bool(self._usual_head)
+
+    def deliver(self, frame: Buffer, landed: Sequence[Buffer] = ()) -> None:
+        start = self._payload_at
+        if self._usual_head:
+            self.receiver.on_message([frame[start:], *landed])
+            return
+        if self._is_whole:
+            self.receiver.on_message([_unmask(frame[start:], bytes(frame[start - 4 : start]))])
             return
         self.protocol.receive_data(bytes(frame))
         events = self.protocol.events_received()
@@ -142,26 +160,11 @@ class _WebSocket(Stream):
     def send(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:
         if not self._upgraded:
             self._held.append(message)
-            return
-        size = len(message) + sum(map(len, buffers)) if buffers else len(message)
-        masked = 0x80 if self.masks else 0
-        if size < 126:
-            head = bytes((_WHOLE_BINARY, masked | size))
-        elif size < 1 << 16:
-            head = struct.pack("!BBH", _WHOLE_BINARY, masked | 126, size)
+        elif buffers:
+            size = len(message) + sum(map(len, buffers))
+            self.write_all([_head(size, self.masks), message, *buffers])
         else:
-            head = struct.pack("!BBQ", _WHOLE_BINARY, masked | 127, size)
-        if not masked:
-            self.write(head + message)
-            for buffer in buffers:
-                self.write(buffer)
-            return
-        mask = os.urandom(4)
-        self.write(head + mask + _apply_mask(message, mask))
-        for buffer in buffers:
-            turn = len(message) % 4
-            mask, message = mask[turn:] + mask[:turn], buffer
-            self.write(_apply_mask(buffer, mask))
+            self.write(_head(len(message), self.masks) + message)
 
     def close(self, reason: str = "") -> None:
         if self.state == "open" and self.protocol.state is State.OPEN:
@@ -263,6 +266,21 @@ class _ClientSide(_WebSocket):
             else:
                 self.protocol.send_ping(b"")
                 self.drain()
+
+
+@lru_cache(maxsize=64)
+def _head(size: int, masked: bool) -> bytes:
+    """Of a whole binary frame. A mask's key is zeros, so that no byte has to be touched.
+
+    Random keys keep a web page's script from choosing the bytes that a proxy sees. A program that
+    opens its own socket can choose them anyway.
+    """
+    flag, key = (0x80, bytes(4)) if masked else (0, b"")
+    if size < 126:
+        return bytes((_WHOLE_BINARY, flag | size)) + key
+    if size < 1 << 16:
+        return struct.pack("!BBH", _WHOLE_BINARY, flag | 126, size) + key
+    return struct.pack("!BBQ", _WHOLE_BINARY, flag | 127, size) + key
 
 
 def _unmask(payload: Buffer, mask: bytes) -> Buffer:

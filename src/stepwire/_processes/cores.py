@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -38,12 +37,3 @@ def _cpu_quotas() -> Iterator[int]:
                 quota, period = map(int, text.split())
                 if quota > 0:  # and -1 in version 1
                     yield quota // period
-
-
-def move_to_core(number: int) -> None:
-    """Move this thread to that one of its cores, counted round. It is free to move on."""
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            allowed = sorted(os.sched_getaffinity(0))
-            os.sched_setaffinity(0, [allowed[number % len(allowed)]])
-            os.sched_setaffinity(0, allowed)

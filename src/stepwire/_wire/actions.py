@@ -11,6 +11,8 @@ from stepwire._wire.layout import Layout
 from stepwire._wire.messages import ActionArray
 from stepwire._wire.values import Codec
 
+_copy: Any = np.ndarray.copy
+
 
 def check_actions(layout: Layout, actions: Any, batch: tuple[int, ...]) -> list[Any]:
     """The trainer's actions as columns. Arrays keep their dtype, as they would in-process."""
@@ -62,6 +64,8 @@ def unpack_actions(
     layout: Layout, packed: Sequence[ActionArray | list[Any]], batch: tuple[int, ...], codec: Codec
 ) -> list[Any]:
     """Fresh, writable columns: an env may keep or change its action."""
+    if type(packed) is tuple:  # of views of the table
+        return [*map(_copy, packed)]
     columns: list[Any] = []
     for index, leaf in enumerate(layout.leaves):
         part = packed[index]

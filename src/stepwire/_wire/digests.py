@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,10 @@ from stepwire._wire.messages import STEP, to_msgpack
 
 HASHES = struct.Struct("<QQQ")
 SUB_STEP = struct.Struct("<d??")
+_STEP_RECORD = struct.Struct(HASHES.format + SUB_STEP.format[1:])
 HASHED = ("action", "observation", "final observation")
 OUTCOMES = ("reward", "terminated", "truncated")
-_SMALL = 4096  # bytes, below which a copy is quicker than a view
+SMALL = 4096  # bytes, below which a copy is quicker than a view
 
 
 class _DigestCodec(values.Codec):
@@ -65,7 +67,7 @@ def digest(layout: Layout, value: Any, seed: int = 0, cast: bool = True) -> int:
     plain = layout.plain
     data: Any
     if plain and type(value) is np.ndarray and value.dtype is plain.dtype:
-        data = value.tobytes() if plain.nbytes < _SMALL else value.ravel()
+        data = value.tobytes() if plain.nbytes < SMALL else value.ravel()
         return xxh3_64_intdigest(data, seed)
     for leaf, part in zip(layout.leaves, layout.split(value), strict=True):
         if not leaf.fixed:
@@ -76,14 +78,24 @@ def digest(layout: Layout, value: Any, seed: int = 0, cast: bool = True) -> int:
     return seed
 
 
+@lru_cache(maxsize=64)
+def _splitter(size: int, count: int) -> Any:
+    return struct.Struct(f"{size}s" * count).unpack
+
+
 def digest_rows(layout: Layout, columns: Sequence[Any], seeds: list[int]) -> list[int]:
     """Each env's digest, from columns that are already in the right dtypes."""
-    count = len(seeds)
+    if not (count := len(seeds)):
+        return seeds
     for leaf, column in zip(layout.leaves, columns, strict=True):
-        if leaf.fixed:
-            rows: Any = np.ascontiguousarray(column).reshape(count, -1 if leaf.nbytes else 0)
-        else:
+        rows: Any
+        if not leaf.fixed:
             rows = [to_msgpack(_CODEC.pack(part)) for part in column]
+        elif leaf.nbytes < SMALL:
+            data = np.asarray(column).tobytes()
+            rows = _splitter(len(data) // count, count)(data)
+        else:
+            rows = np.ascontiguousarray(column).reshape(count, -1)
         seeds = list(map(xxh3_64_intdigest, rows, seeds))
     return seeds
 
@@ -112,6 +124,20 @@ def records(
     for name, outcome in zip(OUTCOMES, outcomes, strict=True):
         found["steps"][name] = outcome.reshape(count, -1)
     return found
+
+
+def step_records(
+    layout: Layout,
+    actions: Sequence[int],
+    observations: Any,
+    finals: Mapping[int, int],
+    outcomes: Sequence[Array],
+) -> bytes:
+    """The bytes of `records` for a step, which are several times quicker to make."""
+    count = len(actions)
+    seen = digest_rows(layout, layout.split(observations), [0] * count)
+    ends = map(finals.get, range(count), repeat(0))
+    return b"".join(map(_STEP_RECORD.pack, actions, seen, ends, *map(np.ndarray.tolist, outcomes)))
 
 
 def first_difference(expected: Array, found: Array) -> tuple[int, str] | None:

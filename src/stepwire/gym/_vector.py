@@ -207,8 +207,9 @@ class BridgeVectorEnv(AsyncCalls, _VectorEnv):
         if self._episode_stats:
             self._add_episode_stats(infos, batch)
         if self.server.verifying:
-            ended = np.flatnonzero(infos.get(f"_{_compat.FINAL_OBS}", ())).tolist()
-            finals = {slot: infos[_compat.FINAL_OBS][slot] for slot in ended}
+            finals = {}
+            if (ended := infos.get(f"_{_compat.FINAL_OBS}")) is not None:
+                finals = {at: infos[_compat.FINAL_OBS][at] for at in ended.nonzero()[0].tolist()}
             outcomes = batch.rewards, batch.terminated, batch.truncated
             self.server.verify(batch.observations, finals, outcomes)
 

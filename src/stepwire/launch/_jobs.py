@@ -38,7 +38,6 @@ class Job:
     secret: str | None = field(default=None, repr=False)  # that makes it a trusted child
     # The variables that its process must start with.
     environ: Mapping[str, str] = field(default_factory=dict, repr=False)
-    home_core: int | None = None  # if the run's clients need all of this machine's cores
 
     def run(self) -> None:
         if not self.files:

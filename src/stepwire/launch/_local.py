@@ -59,7 +59,7 @@ class Local(EnvLauncher):
         self._forks, self._module_values = start_method == "fork", module_values
 
     def default_listen(self) -> str:
-        return f"shm://{secrets.token_hex(8)}" if can_share_memory() else "tcp://127.0.0.1:0"
+        return f"shm://{secrets.token_hex(8)}" if can_share_memory() else "ws://127.0.0.1:0"
 
     def start(self, plan: LaunchSpec) -> Fleet:
         usable, listed = cores.usable_cores(), self.num_envs or 0
@@ -68,8 +68,6 @@ class Local(EnvLauncher):
         jobs = self._jobs(plan, address, default)
         if address.is_local:  # where nobody can come between the two
             jobs = [replace(job, secret=plan.secret) for job in jobs]
-        if len(jobs) >= usable:
-            jobs = [replace(job, home_core=index) for index, job in enumerate(jobs)]
         if self._clients is None and len(jobs) < listed:
             log.warning(
                 "The %d factories share %d processes, since more than %d might not fit in memory. "

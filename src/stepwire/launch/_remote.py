@@ -97,7 +97,7 @@ class RemoteLauncher(EnvLauncher):
         # A name that the clients use may lead to any interface.
         named = self._trainer_host
         host = self._own_host() if named is None else "::" if ":" in named else "0.0.0.0"
-        return str(Address("tcp", host))
+        return str(Address("ws", host))
 
     def _address(self, plan: LaunchSpec) -> Address:
         """What the clients dial."""
@@ -105,7 +105,7 @@ class RemoteLauncher(EnvLauncher):
         if not networked:
             raise ValueError(
                 f"{type(self).__name__}'s clients cannot reach shm://. Leave listen out, or add a "
-                "tcp:// or ws:// address."
+                "ws:// or tcp:// address."
             )
         address = min(networked, key=lambda address: address.is_local)
         if self._trainer_host:

@@ -53,7 +53,7 @@ class BridgeVecEnv(VecEnv):
             self._monitored = self.env_is_wrapped(Monitor)
         self.metadata = {**self.metadata, **opened.metadata}
         self._actions = Layout(opened.action_space, "action")
-        self._began = time.time()
+        self._began, self._verifying = time.time(), opened.verifying
 
     @interruptible_step
     def reset(self) -> VecEnvObs:
@@ -80,17 +80,20 @@ class BridgeVecEnv(VecEnv):
     def step_wait(self) -> VecEnvStepReturn:
         self.waiting = False
         batch = self.server.recv()
-        infos: list[dict[str, Any]] = [{_TIME_LIMIT: False} for _ in range(self.num_envs)]
-        for slot, info in batch.infos.items():
-            if slot not in batch.finals:
-                infos[slot] = _usable(info)
-                info[_TIME_LIMIT] = False
-        for slot in batch.finals:
+        told, finals = batch.infos, batch.finals
+        infos: list[Any] = [*map(told.get, range(self.num_envs))]
+        for slot in finals:
+            self.reset_infos[slot], infos[slot] = infos[slot] or {}, None
+        for slot, info in enumerate(infos):
+            if info is None:
+                infos[slot] = {_TIME_LIMIT: False}
+            else:
+                (_usable(info) if "episode" in info else info)[_TIME_LIMIT] = False
+        for slot in finals:
             infos[slot] = self._last_info(batch, slot)
-            self.reset_infos[slot] = batch.infos.get(slot, {})
         rewards, dones = batch.rewards.astype(np.float32), batch.terminated | batch.truncated
         result = _ordered(batch.observations), rewards, dones, infos
-        if self.server.verifying:
+        if self._verifying:
             self._verify(*result)
         return result
 

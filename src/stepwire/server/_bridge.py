@@ -363,7 +363,7 @@ class BridgeServer:
         """These episodes have reached an adapter's own limit, so they count as finished."""
         run = self._run
         with run.lock:
-            going_on = set(check_slots(slots, run.num_envs)) - run.episodes.over
+            going_on = set(check_slots(slots, run.num_envs)) - run.episodes.over.keys()
             run.episodes.finish(sorted(going_on))
             if run.core.pending:
                 run.core.pending.is_plain = False

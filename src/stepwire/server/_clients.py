@@ -115,6 +115,8 @@ class Clients:
         """Have the observations of its answer land in the batch, if its link allows that."""
         if buffers.region and self.region_of(seat) is buffers.region:
             request.into = buffers.offsets(seat.start)
+        elif seat.client.dialect.ends_with_columns and not self._core.policy.needs_observations:
+            self.connections[seat].landing = request, buffers.rooms(seat.rows)
 
     def on_leaving_the_table(self, connection: SeatConnection) -> None:
         self.tables.release(connection.seat)

@@ -13,7 +13,7 @@ from stepwire._errors import BridgeError
 from stepwire._links.address import Address
 from stepwire._links.base import Listener
 from stepwire._links.poller import TICK, BackgroundPoller, Poller
-from stepwire._links.waiting import Waiter
+from stepwire._links.waiting import Waiter, Watched
 from stepwire._options import Options
 from stepwire._processes import cores
 from stepwire._wire.layout import Layout
@@ -84,6 +84,7 @@ class EventLoop:
     def _serve_in_background(self) -> bool:
         until, served = monotonic() + _BACKGROUND_TURN, False
         try:
+            self._tables.serve()
             while self._poller.poll(0) and monotonic() < until:
                 served = True
             if monotonic() >= self._next_timers:
@@ -112,7 +113,7 @@ class EventLoop:
         self, done: Callable[[], bool], check_deadlines: Callable[[float], None]
     ) -> None:
         """Serve the links. `check_deadlines` gets the time at which this began, and may raise."""
-        started, tables = monotonic(), self._tables
+        started = monotonic()
         while not done():
             if self.interrupts.held:
                 self.interrupts.let_through()
@@ -120,12 +121,12 @@ class EventLoop:
             elif self.limit:
                 self._wait_within(*self.limit, done)
             else:
-                self._waiter.wait(TICK, self.spin, tables.table and tables)
+                self._waiter.wait(TICK, self.spin, self._tables.watched())
             if monotonic() >= self._next_timers:
                 self._look_around(check_deadlines, started)
 
     def _wait_within(self, seconds: float, since: float, done: Callable[[], bool]) -> None:
-        core, clients, watched = self._core, self.clients, self._tables.table and self._tables
+        core, clients, watched = self._core, self.clients, self._tables.watched()
         if clients.are_paused() or core.given_up:  # a loss is about to be raised, and says more
             self._waiter.wait(TICK, False, watched)
         elif (left := seconds - clients.pauses.elapsed(since, monotonic())) > 0:
@@ -136,7 +137,7 @@ class EventLoop:
                 self._deadlines.check_limit(seconds)
 
     def _look_around(self, check_deadlines: Callable[[float], None], started: float) -> None:
-        self._poller.serve_descriptors(0)  # a quick run never waits for them
+        self._poller.poll(0, eagerly=False)  # a quick run never waits for them
         self._check_timers()
         self._next_look = self._next_timers
         self._core.check_health()
@@ -167,6 +168,13 @@ class EventLoop:
         local = all(connection.scheme == "shm" for connection in connections)
         self.spin = local and (len(core.seats) < usable or not _is_rationed(usable))
 
+    def wait_once(self, watched: Watched) -> None:
+        """Most steps need no more than this, so it leaves all else to the waits that follow."""
+        if not self.limit:
+            self._waiter.wait(TICK, self.spin, watched)
+            if monotonic() >= self._next_timers:
+                self._look_around(self._deadlines.check_answers, monotonic())
+
     def wait_for_answers(self) -> None:
         """Serve until every seat that was asked has answered, through its recovery if need be."""
         done = self._all_have_had_turns if self.clients.turns else self._tables.all_answered
@@ -183,6 +191,7 @@ class EventLoop:
             self._deadlines.check_answers(-inf)
 
         if not enough():
+            self._tables.serve()
             self._poller.poll(0)
             if monotonic() >= self._next_look:
                 self._look_around(check_deadlines, -inf)
@@ -192,7 +201,7 @@ class EventLoop:
         """As the run ends, so no deadline is raised."""
         until = monotonic() + _CLOSING_SECONDS
         while monotonic() < until and any(seat.request for seat in self._core.seats):
-            self._waiter.wait(TICK, False, self._tables.table and self._tables)
+            self._waiter.wait(TICK, False, self._tables.watched())
 
     def _all_have_had_turns(self) -> bool:
         self.clients.give_turns()

@@ -41,6 +41,8 @@ class SeatConnection:
     asked_at: float = 0.0
     # Its process is ending, and its launcher has yet to say why.
     awaits_account: bool = False
+    # A request, and the batch's memory for the observations of its answer.
+    landing: tuple[m.Request, Sequence[memoryview]] | None = None
     is_at_table: bool = False  # whether it has rows in the newest table
 
     # Running totals, from which the status takes differences.
@@ -53,7 +55,10 @@ class SeatConnection:
         self.asked_at = monotonic()
         message = self.dialect.encode(self.seat.request)
         if type(message) is bytes:
-            self.link.send(message)  # type: ignore[union-attr]
+            link: Any = self.link
+            if self.landing and self.landing[0] is self.seat.request:
+                link.landing = self.landing[1]
+            link.send(message)
         elif self.core.answer(self.seat, message):  # type: ignore[arg-type]
             self.transmit()
 
@@ -62,8 +67,11 @@ class SeatConnection:
             self.events.on_leaving_the_table(self)
             if not self.link:  # what it had written there was wrong
                 return
+        link: Any = self.link
+        has_landed = link.landing and parts[-1] is link.landing[-1]
+        link.landing, decode = (), self.dialect.decode_landed if has_landed else self.dialect.decode
         try:
-            reply: Any = self.dialect.decode(parts, self.seat.request)
+            reply: Any = decode(parts, self.seat.request)
             if type(reply) is m.Leave:
                 self.events.on_left(self, f"it left ({printable(reply.reason, 200)})")
             elif reply is not None:
@@ -76,14 +84,11 @@ class SeatConnection:
     def on_reply(self, reply: Reply) -> None:
         """Raises ProtocolError if none is due."""
         more = self.core.answer(self.seat, reply)
-        self.add_times(1, reply.seconds, monotonic() - self.asked_at)
+        self.answers += 1
+        self.env_seconds += reply.seconds
+        self.total_seconds += monotonic() - self.asked_at
         if more:
             self.transmit()
-
-    def add_times(self, answers: int, in_envs: float, in_all: float) -> None:
-        self.answers += answers
-        self.env_seconds += in_envs
-        self.total_seconds += in_all
 
     def on_protocol_error(self, error: ProtocolError) -> None:
         self.events.on_protocol_error(self, error)

@@ -5,7 +5,7 @@ BridgeError if the trainer caused it, ProtocolError if a client did, and KeyErro
 did. docs/architecture.md shows the tables.
 """
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from enum import IntEnum, auto
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -17,7 +17,7 @@ from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
 from stepwire._wording import name_slots
 from stepwire.server._client_info import ClientInfo
-from stepwire.server._dialects.client_batch import ClientBatch, Reply
+from stepwire.server._dialects.client_batch import ClientBatch, Reply, cut
 
 Error = TypeVar("Error", bound=StepError)
 
@@ -214,6 +214,7 @@ class LossPolicy(Protocol):
     """What `on_client_lost` chooses. It does no I/O, and changes nothing of a seat's."""
 
     replaces: bool  # whether a new client may take a lost one's seat
+    needs_observations: bool  # whether it reads a seat's last, which then stay out of the batch
     records: bool  # whether it wants to hear of every answer
 
     def record(self, seat: Seat, task: m.Request, reply: Reply, step: int) -> None:
@@ -348,15 +349,13 @@ class Core:
                 assert (seat.phase, seat.presence) == (Phase.IDLE, _HERE)
                 seat.is_together = True
 
-    def _last_answers(self) -> Iterator[tuple[Seat, ClientBatch]]:
-        for group, rows in zip(self.together, self._last_together, strict=False):
-            for seat in group.seats:
-                yield seat, rows.lasting_part(seat.start - group.start, seat.size, group.size)
-
     def _record_together(self) -> None:
         pending: Any = self.pending
-        for seat, reply in self._last_answers():
-            self.policy.record(seat, self._request_for(pending, seat), reply, pending.step)
+        for group, rows in zip(self.together, self._last_together, strict=True):
+            for seat in group.seats:
+                digests = cut(rows.digests, seat.start - group.start, seat.size, group.size)
+                reply = ClientBatch(0, b"", b"", b"", [], digests)
+                self.policy.record(seat, self._request_for(pending, seat), reply, pending.step)
 
     def divide(self) -> list[Seat]:
         """Bring each seat that was together with others up to date, so that it stands for itself.
@@ -365,9 +364,10 @@ class Core:
         """
         if not self.together:
             return []
-        for seat, reply in self._last_answers():
-            seat.seq += self._steps_together
-            seat.last, seat.called, seat.tries = reply, False, 0
+        for group, rows in zip(self.together, self._last_together, strict=False):
+            for seat in group.seats:
+                seat.last = rows.lasting_part(seat.start - group.start, seat.size, group.size)
+                seat.seq, seat.called, seat.tries = seat.seq + self._steps_together, False, 0
         seats = [seat for group in self.together for seat in group.seats]
         for seat in seats:
             seat.is_together = False

@@ -145,10 +145,12 @@ class Stepper:
         pending: Any = self._core.pending
         try:
             try:
-                rows = self._tables.seating.take() if pending.together else None
+                rows = pending.together and (
+                    self._tables.seating.take() or self._wait_once(pending)
+                )
             except ProtocolError:  # waiting finds out whose fault that is
                 rows = None
-            if rows is None:
+            if not rows:
                 shared = self._wait(pending)
                 if pending.requests or not shared:
                     return self._finish_parts(pending, shared)
@@ -170,6 +172,17 @@ class Stepper:
         except BaseException as error:
             self._end_after(error)
             raise
+
+    def _wait_once(self, pending: PendingStep) -> ClientBatch | None:
+        if pending.requests:
+            return None
+        table = self._tables.table
+        self._loop.wait_once(table.watched)
+        if not pending.together:
+            return None
+        if rows := table.take(table.whole):
+            table.note_times()
+        return rows  # type: ignore[no-any-return]
 
     def _wait(self, pending: PendingStep) -> list[ClientBatch]:
         """For all answers. Returns those of the groups that are still together by then."""

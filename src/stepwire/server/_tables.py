@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from time import monotonic
 from typing import Any
 
 import msgspec
@@ -15,9 +14,10 @@ from gymnasium import spaces
 from stepwire._errors import ProtocolError
 from stepwire._links.poller import Poller
 from stepwire._links.readiness import RUNG
+from stepwire._links.waiting import Watched
 from stepwire._wire.features import Feature
 from stepwire._wire.layout import Layout
-from stepwire._wire.table import ASKED, AWAKE, FOR_ANY, FOR_THE_LAST, ON_THE_LINK
+from stepwire._wire.table import ASKED, FOR_ANY, FOR_THE_LAST, ON_THE_LINK
 from stepwire.server._dialects.client_batch import ClientBatch
 from stepwire.server._seat_connection import SeatConnection
 from stepwire.server._state import Core, Group, Presence, Seat
@@ -55,7 +55,6 @@ class Tables:
         self.seating = self.on_links = Seating(())
         self._open: dict[Seat, int] = {}  # each with its number among the table's seats
         self._missed: object = None  # the last form that found no table, and when
-        self._times: list[tuple[float, bytes]] = []  # that the connections have yet to hear of
         self._bells: Bells | None = None
         self._closing = contextlib.ExitStack()
 
@@ -133,7 +132,6 @@ class Tables:
             self._bells = Bells.make(self._closing)
             self._poller.add(self._bells.server, bool, RUNG)  # it only ends a wait
             self._closing.callback(self._poller.remove, self._bells.server)
-            self._poller.eager.append(self.serve)
         into = self._buffers.first_offsets if self._buffers else None
         table = self.table = Table(form, seats, self._core.num_envs, self._layouts, into)
         links: Any = {seat: self._connections[seat].link for seat in seats}
@@ -148,7 +146,7 @@ class Tables:
         """Each group's answer, once all are there. If one is wrong, it divides the step."""
         with contextlib.suppress(ProtocolError):
             if all(shared := [*map(self.table.take, self.table.of_groups)]):
-                self.note_times()
+                self.table.note_times()
                 return shared
         self.divide()
         return []
@@ -206,7 +204,7 @@ class Tables:
             if needed[0] > room[0] or needed[1] > room[1]:
                 self.outdate()
 
-    # Waiting, as a `Watched`.
+    # Waiting.
 
     def all_answered(self) -> bool:
         """Whether nothing is awaited any more, in the table or on a link."""
@@ -215,21 +213,19 @@ class Tables:
             return False
         if core.pending is None or not core.pending.together:
             return True
-        return self.table.turns() == self.table.whole.answered  # type: ignore[no-any-return]
+        return self.table.watched.has_news()  # type: ignore[no-any-return]
 
-    def has_news(self) -> bool:
+    def watched(self) -> Watched | None:
+        if self.table is None:
+            return None
+        asleep = FOR_ANY if self._core.in_flight else FOR_THE_LAST
+        return Watched(self._has_news, self.table.watched.flag, asleep)
+
+    def _has_news(self) -> bool:
         if self._open:
             return self.serve()
         pending = self._core.pending
         return pending is not None and bool(pending.together) and self.all_answered()
-
-    def fall_asleep(self) -> bool:
-        self.table.ask_to_be_woken(FOR_ANY if self._core.in_flight else FOR_THE_LAST)
-        return self.has_news()
-
-    def wake_up(self) -> None:
-        if self.table:  # a signal's handler may have closed the run
-            self.table.ask_to_be_woken(AWAKE)
 
     # Times.
 
@@ -238,23 +234,22 @@ class Tables:
         pending = self._core.pending
         if pending and pending.together:
             if self.all_answered():
-                self.note_times()
+                self.table.note_times()
             elif now > self.table.asked_at + patience:
                 self.divide()
         self.add_times()
 
-    def note_times(self) -> None:
-        """Of a step that the table's seats have just answered together."""
-        self._times.append((monotonic() - self.table.asked_at, self.table.seconds()))
-
     def add_times(self) -> None:
         """Tell the connections. All that a step took beyond its slowest envs is link time."""
-        if not self._times:
+        if not self.table or not self.table.times:
             return
-        (waits, rows), self._times = zip(*self._times, strict=True), []
+        (waits, rows), self.table.times = zip(*self.table.times, strict=True), []
         with np.errstate(all="ignore"):  # the clients' own word may be anything
             seconds = np.frombuffer(b"".join(rows), "<f8").reshape(len(rows), -1)
             on_the_link = float(np.fmax(waits - seconds.max(axis=1), 0).sum())
             in_envs = seconds.sum(axis=0).tolist()
         for seat, own in zip(self.table.seats, in_envs, strict=True):
-            self._connections[seat].add_times(len(rows), own, own + on_the_link)
+            connection = self._connections[seat]
+            connection.answers += len(rows)
+            connection.env_seconds += own
+            connection.total_seconds += own + on_the_link

@@ -27,6 +27,8 @@ def batch_infos(
     Rows become columns as they are, with no dict made for their slots.
     """
     entries: list[_Entry] = []
+    if not infos and finals:
+        return _with_finals({}, entries, finals, num_envs)
     if isinstance(infos, InfoColumns):
         for slots, schema, table in infos.tables():
             entries.append((slots, schema.root, table))

@@ -60,6 +60,7 @@ class ReplyBuilder:
         self._schemas = SchemaWriter(depth) if Feature.COLUMNS in features else None
         self._flat_schemas = self._schemas.flat if self._schemas else {}
         self._fitting: set[int] = set()  # any final observation of these schemas fits the space
+        self._array_schemas: dict[tuple[Any, ...], int] = {}  # by dtype and shape
         self._is_small = layout.nbytes * size < INLINE_BYTES
         self._described = self._compress or not layout.fixed  # in the extras
         self._memory: Any = None
@@ -145,9 +146,20 @@ class ReplyBuilder:
         _check_info(info)
         return self._schemas.write(info) if self._schemas else None
 
+    def _write_final(self, observation: Any) -> tuple[int, bytes] | None:
+        if type(observation) is not np.ndarray:
+            return self._schemas.write(observation) if self._schemas else None
+        form = observation.dtype, observation.shape
+        if number := self._array_schemas.get(form):
+            return number, observation.tobytes()
+        if self._schemas and (written := self._schemas.write(observation)):
+            self._array_schemas[form] = written[0]
+            return written
+        return None
+
     def put_final(self, env: int, observation: Any, info: Any) -> None:
         """Call it in the order of the envs."""
-        seen = self._schemas.write(observation) if self._schemas else None
+        seen = self._write_final(observation)
         if not (seen and seen[0] in self._fitting) and self.layout.check(observation) and seen:
             self._fitting.add(seen[0])
         if seen and (last_info := self._write_info(info) if info else (0, b"")):

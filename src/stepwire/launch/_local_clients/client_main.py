@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NoReturn
 
-from stepwire._links.waiting import Waiter
 from stepwire._processes import sigterm
 from stepwire._processes.board import Board, Report
 from stepwire._processes.children import GRACE
@@ -117,7 +116,6 @@ def _serve(job: Job, console: RemoteConsole) -> None:
 
     if len(job.slots) > 1:
         job = replace(job, env=SeedingWatch(warn).watching(job.env))
-    Waiter.home_core = job.home_core
     job.run()
 
 

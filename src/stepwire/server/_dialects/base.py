@@ -27,6 +27,7 @@ class Dialect(ABC):
     casts_actions: bool  # whether actions must be put in their space's dtype for it
     sent_as_values = 0  # infos and final observations, so far
     has_compressed = False
+    ends_with_columns = False  # whether its results usually end with the observations' bytes
     serves_a_vector_env = False  # and not a list of single envs
 
     @abstractmethod
@@ -39,6 +40,12 @@ class Dialect(ABC):
 
         Whether the client may speak now, and whether `seq` is right, is for the core to say.
         """
+
+    def decode_landed(
+        self, parts: Sequence[Buffer], request: m.Request | None
+    ) -> Reply | m.Leave | None:
+        """`decode`, for a message whose end was put in the batch on a guess."""
+        return self.decode([b"".join(parts)], request)
 
     def unfinished(self) -> ClientBatch | None:
         """What a lost client had already said of the open request, without observations."""

@@ -51,12 +51,10 @@ class ClientBatch(msgspec.Struct):
 
     def lasting_part(self, first: int, count: int, size: int) -> "ClientBatch":
         """What outlasts the step, for `count` of its `size` envs: observations and digests."""
-
-        def cut(column: Any) -> Any:
-            width = len(column or b"") // size
-            return column and column[first * width : (first + count) * width]
-
-        return ClientBatch(0, b"", b"", b"", [*map(cut, self.observations)], cut(self.digests))
+        *observations, records = (
+            cut(column, first, count, size) for column in (*self.observations, self.digests)
+        )
+        return ClientBatch(0, b"", b"", b"", observations, records)
 
     def _copies(self, layout: Layout, size: int) -> list[Any]:
         return [
@@ -79,6 +77,11 @@ class ClientBatch(msgspec.Struct):
             for column, part in zip(columns, layout.split(observation), strict=True):
                 column[env] = part
         self.observations = observation_columns(columns, codec)
+
+
+def cut(column: Any, first: int, count: int, size: int) -> Any:
+    """`count` of the `size` rows in a column's bytes, if it has any."""
+    return column and column[first * len(column) // size : (first + count) * len(column) // size]
 
 
 def observation_columns(columns: Sequence[Any], codec: Codec = PLAIN) -> list[Any]:

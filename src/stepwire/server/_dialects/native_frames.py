@@ -57,6 +57,7 @@ class FramesDialect(NativeDialect):
         super().__init__(size, layout, *rest, **named)
         if actions.fixed:
             self.encode = frames.RequestFrames(size, layout, actions).write  # type: ignore[method-assign]
+        self.ends_with_columns = layout.fixed
         self._schemas: dict[int, Schema] = {}
         self._layouts = KnownLayouts(partial(_packed_layout, self._schemas))
         # Of the rows that it has sent, for which a table must have room.
@@ -115,6 +116,22 @@ class FramesDialect(NativeDialect):
             if kind is m.Chunk:
                 self._read_earlier(extras.earlier if extras else None, batch, request)
         return batch
+
+    def decode_landed(self, parts: Sequence[Buffer], request: Any) -> Reply | m.Leave | None:
+        if not self._has_only_observations_after(parts[0], request):
+            return super().decode_landed(parts, request)
+        batch: Any = self.decode(parts, request)
+        batch.observations = [None] * len(batch.observations)
+        return batch  # type: ignore[no-any-return]
+
+    def _has_only_observations_after(self, head: Buffer, request: Any) -> bool:
+        if head[:4] != frames.MARK or not isinstance(request, m.Advance) or request.quiet:
+            return False
+        if not (size := int.from_bytes(head[4:8], "little")):
+            return True
+        start = self._fixed_part(request).size
+        extras = head[start : start + size]
+        return len(extras) == size and decode(frames.EXTRAS, extras).observations is None
 
     def _fixed_part(self, request: m.Request | None) -> struct.Struct:
         if not isinstance(request, m.Advance):

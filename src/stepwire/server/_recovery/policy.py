@@ -15,7 +15,6 @@ class Policy(ABC):
     """The core's `LossPolicy`. It owns the run's record, if one is kept."""
 
     replaces = True
-    # Whether it reads a seat's last observations, which clients then may not write into the batch.
     needs_observations = False
 
     def __init__(self, restorer: Restorer | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Memory for large batches, which clients on shm:// write into directly.
+"""Memory for large batches. Clients on shm:// write into it, and ws:// receives into it.
 
 A slab is reused only once every array that was made from it is gone. Any view of an array, a
 torch tensor included, keeps it alive.
@@ -35,6 +35,7 @@ class BatchBuffers:
         count = min(_MOST_SLABS, _MOST_BYTES // self._size)
         self._lent: list[list[weakref.ref[Any]]] = [[] for _ in range(count + 1)]
         self._known: dict[tuple[int, int], list[int]] = {}
+        self._rooms: dict[tuple[int, int], list[memoryview]] = {}
         self._spare = count  # never lent: what lands there is copied
         self._next = self._spare
         self.region = region
@@ -76,6 +77,17 @@ class BatchBuffers:
                 for leaf, offset in zip(self._leaves, self._offsets, strict=True)
             ]
         return self._known[key]
+
+    def rooms(self, rows: slice) -> list[memoryview]:
+        """The bytes of those rows in the chosen slab, or none if that is not going to be read."""
+        if self._next == self._spare and not self.region:
+            return []
+        key = self._next, rows.start
+        if key not in self._rooms:
+            edges = zip(self.offsets(rows.start), self.offsets(rows.stop), strict=True)
+            view = memoryview(self._memory)
+            self._rooms[key] = [view[start:stop] for start, stop in edges if start < stop]
+        return self._rooms[key]
 
     def first_offsets(self, first_slot: int) -> list[int]:
         """`offsets` in the first slab."""

@@ -87,7 +87,7 @@ class Counting:
     def count_step(self, pending: PendingStep, batch: Batch) -> None:
         episodes, ops = self.episodes, pending.ops
         active = None if ops is None else ops == m.STEP
-        count = episodes.count if len(pending.shape) == 1 else partial(self._count_chunk, pending)
+        count = partial(self._count_chunk, pending) if pending.reset_if else episodes.count
         batch.episodes = finished = count(batch.rewards, batch.terminated, batch.truncated, active)
         if batch.finals:
             episodes.restart(batch.finals)
@@ -95,7 +95,7 @@ class Counting:
             episodes.restart((ops == m.RESET).nonzero()[0].tolist())
         if finished:
             episodes.write()
-            if pending.limit and pending.autoreset and (stuck := episodes.over & finished.keys()):
+            if pending.limit and pending.autoreset and (stuck := episodes.over.keys() & finished):
                 raise Unsupported(
                     f"The episode in {name_slots(sorted(stuck))} has reached "
                     f"max_episode_steps ({pending.limit}), but its client resets itself and cannot "

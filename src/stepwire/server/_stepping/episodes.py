@@ -3,7 +3,8 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -17,6 +18,7 @@ from stepwire.server._batch import Episode
 logger = logging.getLogger("stepwire")
 
 _RECENT = 100
+_episode = partial(tuple.__new__, Episode)  # without the Python code of its own `__new__`
 
 
 class EpisodeCounts(msgspec.Struct):
@@ -39,7 +41,8 @@ class Episodes:
         self.step = 0  # those that all slots took together
         self.finished = 0
         self.recent: deque[float] = deque(maxlen=_RECENT)
-        self.over: set[int] = set()  # slots whose episode has ended, and which await a reset
+        # The slots whose episode has ended, and which await a reset, each with its length.
+        self.over: dict[int, int] = {}
         self.agent_lengths: dict[int, int] = {}  # of agents that missed some of their env's steps
         self.log: EpisodeLog | None = None
         self._rows: list[tuple[int, int, float, int]] = []
@@ -50,8 +53,7 @@ class Episodes:
         self.returns = np.zeros(num_envs)
         self._own_steps = np.zeros(num_envs, np.int64)  # those in first-ready batches
         self._origin = np.zeros(num_envs, np.int64)  # so that a usual step touches no length
-        self._began = np.full(num_envs, time.perf_counter())
-        self._final_lengths = np.zeros(num_envs, np.int64)
+        self._began = [time.perf_counter()] * num_envs
 
     @property
     def elapsed(self) -> Array:
@@ -60,9 +62,9 @@ class Episodes:
 
     @property
     def lengths(self) -> Array:
-        lengths, over = self.elapsed, list(self.over)
-        if over:
-            lengths[over] = self._final_lengths[over]
+        lengths = self.elapsed
+        if self.over:
+            lengths[list(self.over)] = list(self.over.values())
         return lengths
 
     def go_on(self, rewards: Array) -> None:
@@ -112,32 +114,32 @@ class Episodes:
         self._origin[slot] = max(self._origin.item(slot), self.step - length)
 
     def finish(self, slots: Sequence[int]) -> dict[int, Episode]:
-        finished, now = {}, time.perf_counter()
+        finished, now, step = {}, time.perf_counter(), self.step
         for slot in slots:
-            self.end(slot)
-            reward, length = self.returns.item(slot), self.step - self._origin.item(slot)
-            if not (length := self.agent_lengths.get(slot, length)):
-                continue  # an agent that never came has had no episode
-            finished[slot] = Episode(reward, length, now - self._began.item(slot))
-            self._rows.append((self.step_of(slot), slot, reward, length))
-            self.recent.append(reward)
+            length = step - self._origin.item(slot)
+            self.over.setdefault(slot, length)
+            if length := self.agent_lengths.get(slot, length):  # an agent may never have come
+                reward = self.returns.item(slot)
+                finished[slot] = _episode((reward, length, now - self._began[slot]))
+                self.recent.append(reward)
+                if self.log:
+                    self._rows.append((self.step_of(slot), slot, reward, length))
         self.finished += len(finished)
         return finished
 
     def end(self, slot: int) -> None:
-        if slot not in self.over:
-            self.over.add(slot)
-            self._final_lengths[slot] = self.step - self._origin[slot]
+        self.over.setdefault(slot, self.step - self._origin.item(slot))
 
-    def restart(self, slots: Collection[int]) -> None:
+    def restart(self, slots: Iterable[int]) -> None:
         now = time.perf_counter()
         for slot in slots:
             self.returns[slot], self._origin[slot], self._began[slot] = 0.0, self.step, now
-            self.agent_lengths.pop(slot, None)
-        self.over.difference_update(slots)
+            self.over.pop(slot, None)
+            if self.agent_lengths:
+                self.agent_lengths.pop(slot, None)
 
     def counts(self) -> EpisodeCounts:
-        final_lengths = {slot: self._final_lengths.item(slot) for slot in sorted(self.over)}
+        final_lengths = dict(sorted(self.over.items()))
         so_far = self.returns.tolist(), self.elapsed.tolist(), final_lengths
         own = self._own_steps.tolist(), dict(self.agent_lengths)
         return EpisodeCounts(self.step, *so_far, self.finished, list(self.recent), *own)
@@ -149,7 +151,6 @@ class Episodes:
         self.recent.extend(counts.recent)
         self.agent_lengths.update(counts.agent_lengths)
         self.over.update(counts.final_lengths)
-        self._final_lengths[list(counts.final_lengths)] = list(counts.final_lengths.values())
 
     def plan_log(self, position: LogPosition | None) -> Callable[[], None]:
         """Refuse a checkpoint that the log cannot follow, or return what follows `restore`."""

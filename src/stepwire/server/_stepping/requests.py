@@ -144,7 +144,7 @@ class RequestBuilder:
         pending = PendingStep((len(given),), {}, columns, autoreset == "same_step", slots=given)
         for seat, own in rows.items():
             pending.requests[seat] = self.request_for(pending, seat, own)
-        if mask is not None or not self._episodes.over.isdisjoint(given):
+        if mask is not None or not self._episodes.over.keys().isdisjoint(given):
             chosen = np.zeros(self._count, bool)
             chosen[given] = True if mask is None else check_mask("mask", mask, len(given))
             self.choose_ops(pending, chosen, autoreset)

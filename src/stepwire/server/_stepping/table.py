@@ -20,10 +20,11 @@ from stepwire._errors import ProtocolError, Topic
 from stepwire._links.base import Link
 from stepwire._links.fence import new_fence
 from stepwire._links.region import Region
+from stepwire._links.waiting import Watched
 from stepwire._wire import frames, sub_steps
 from stepwire._wire import messages as m
 from stepwire._wire.layout import Layout
-from stepwire._wire.table import ANSWERED, ASKED, NO_TURN, NOTHING
+from stepwire._wire.table import ANSWERED, ASKED, FOR_THE_LAST, NO_TURN, NOTHING
 from stepwire.server._dialects.client_batch import ClientBatch
 from stepwire.server._dialects.native_frames import FramesDialect
 from stepwire.server._info_columns import InfoColumns, InfoLayout, KnownLayouts, Run, runs_of
@@ -64,11 +65,14 @@ class Place:
     """Where the table has the rows of a span, and the turns of that span's seats."""
 
     layouts: KnownLayouts[bytes]
+    finals: list[tuple[Any, ...]]  # for each env: its number, its reader, and where both rows are
     wake: Callable[[], object]
 
     def __init__(self, table: "Table", span: Span, seats: Sequence[Seat], first: int) -> None:
         """`first` is the number of the first seat among the table's."""
         self.span, self.seats, self.first = span, seats, first
+        self.numbers = slice(first, first + len(seats))
+        self.into = table.into(span.start) if table.into else []
         self.at = at = {
             name: slice(start + span.start * width, start + span.slots.stop * width)
             for name, (start, width) in table.by_slot.items()
@@ -76,7 +80,7 @@ class Place:
             name: slice(start + first * width, start + (first + len(seats)) * width)
             for name, (start, width) in table.by_seat.items()
         }
-        self.turns, self.asleep = at["turn"], at["asleep"]
+        self.turns, self.asleep, self.seconds = at["turn"], at["asleep"], at["seconds"]
         self.actions = [at[name] for name in table.action_columns]
         self.observations = [at[name] for name in table.observation_columns]
         self.asked, self.answered = bytes([ASKED]) * len(seats), bytes([ANSWERED]) * len(seats)
@@ -95,6 +99,13 @@ def _copier(places: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
     for place in places:
         codes, end = f"{codes}{place.start - end}x{place.stop - place.start}s", place.stop
     return struct.Struct(codes).unpack_from
+
+
+def _rooms(column: slice, count: int) -> list[slice]:
+    width = (column.stop - column.start) // count
+    return [
+        slice(column.start + row * width, column.start + (row + 1) * width) for row in range(count)
+    ]
 
 
 def _dialect(seat: Seat) -> FramesDialect:
@@ -139,7 +150,9 @@ class Table:
             raise
         self._fence = new_fence()
         self.asked_at = 0.0
-        self._reset_if, self._shifts = bytearray(count), [NOTHING] * len(seats)
+        self._reset_if = bytearray(count)
+        self._placed = bytearray(len(seats))  # not 0 if the seat is to write into the batch
+        self._has_more, self._step = bool(into or form.length), m.Step([], form.mode == "same_step")
         self._dialects: list[Any] = [None] * count
         for seat in seats:
             self._dialects[seat.rows] = [_dialect(seat)] * seat.size
@@ -149,6 +162,11 @@ class Table:
             self._place(g, g.seats, self.places[g.seats[0]].first) for g in self.groups
         ]
         self.whole = self._place(Span(0, count), seats, 0)
+        view = memoryview(self._memory)
+        all_answered = partial(view[self.whole.turns].__eq__, self.whole.answered)
+        self.watched = Watched(all_answered, view[:1], FOR_THE_LAST)
+        # For each step: how long it took, and a float64 for each seat's time in its envs.
+        self.times: list[tuple[float, bytes]] = []
 
     def _lay_out(self, count: int, observations: Layout, actions: Layout) -> int:
         """Give each column its start, beside its bytes for one seat or slot. Returns the size."""
@@ -189,6 +207,9 @@ class Table:
     def _place(self, span: Span, seats: Sequence[Seat], first: int) -> Place:
         place = Place(self, span, seats, first)
         place.layouts = KnownLayouts(partial(_info_layout, span, seats, self._info_bytes))
+        readers = [each and each.read_final for each in self._dialects[span.rows]]
+        rooms = (_rooms(place.at[name], span.size) for name in ("finals", "final_infos"))
+        place.finals = list(zip(range(span.size), readers, *rooms, strict=True))
         return place
 
     def invite(self, links: Mapping[Seat, Link], bells: Bells, spin: bool) -> list[Seat]:
@@ -210,7 +231,7 @@ class Table:
                     actions=list(map(at.pop, self.action_columns)),
                     observations=list(map(at.pop, self.observation_columns)),
                     at=at | {"server": 0, "turns": self.whole.turns.start},
-                    into=self.into(seat.start) if self.into else None,
+                    into=place.into or None,
                 )
                 place.wake = partial(links[seat].send, b"")
                 files = self._region.fd, *bells
@@ -234,14 +255,13 @@ class Table:
             place.wake()
 
     def _write_more(self, place: Place, request: Any) -> None:
-        memory, span, count = self._memory, place.span, len(place.seats)
+        memory, span = self._memory, place.span
         memory[place.at["ops"]] = place.all_step if request.ops is None else request.ops
-        all_step = place is self.whole and request.ops is None
-        self._writes_more = not all_step or bool(self.into or self.form.length)
+        self._writes_more = self._has_more or request.ops is not None or place is not self.whole
         if self.into:
-            shift = request.into[0] - self.into(span.start)[0] if request.into else NOTHING
-            memory[place.at["shift"]] = _NUMBER.pack(shift) * count
-            self._shifts[place.first : place.first + count] = [shift] * count
+            shift = request.into[0] - place.into[0] if request.into else NOTHING
+            memory[place.at["shift"]] = _NUMBER.pack(shift) * len(place.seats)
+            self._placed[place.numbers] = place.awake if shift == NOTHING else place.asked
         if self.form.length:
             memory[place.at["reset_if"]] = self._reset_if[span.rows] = request.reset_if
             seeds = [NOTHING if seed is None else seed for seed in request.seeds or ()]
@@ -251,21 +271,17 @@ class Table:
         """Nothing more is awaited from it, so another client must be the last to answer."""
         self._memory[self.places[seat].turns.start] = NO_TURN
 
-    def ask_to_be_woken(self, when: int) -> None:
-        self._memory[0] = when
-        self._fence()
-
     # Answers.
 
     def turns(self) -> bytes:
         return self._memory[self.whole.turns]
 
-    def seconds(self) -> bytes:
-        """For each seat, a float64: its envs' time in its last request."""
-        return self._memory[self.whole.at["seconds"]]
+    def note_times(self) -> None:
+        """Of a step that all its seats have just answered."""
+        self.times.append((_monotonic() - self.asked_at, self._memory[self.whole.seconds]))
 
     def seconds_of(self, place: Place) -> float:
-        return struct.unpack_from("<d", self._memory, place.at["seconds"].start)[0]  # type: ignore[no-any-return]
+        return struct.unpack_from("<d", self._memory, place.seconds.start)[0]  # type: ignore[no-any-return]
 
     def take(self, place: Place) -> ClientBatch | None:
         """The answer for a place, or None unless all its seats have given one.
@@ -293,41 +309,35 @@ class Table:
         return rows
 
     def _read_more(self, place: Place, rows: ClientBatch, finals: bytes) -> None:
-        memory, form, span = self._memory, self.form, place.span
-        if self.into and self._shifts[place.first] == NOTHING:
-            rows.observations = [*map(memory.__getitem__, place.observations)]
-        elif self.into:
-            rows.observations = [None] * len(place.observations)
-        if (rows.terminated, rows.truncated, finals) == place.nothing_ends:
-            return
+        if self.into:
+            if self._placed[place.first]:
+                rows.observations = [None] * len(place.observations)
+            else:
+                rows.observations = [*map(self._memory.__getitem__, place.observations)]
+            if (rows.terminated, rows.truncated, finals) == place.nothing_ends:
+                return
         rows.has_ends = True
         m.check_flags(rows.terminated + rows.truncated)
         if any(finals):
             rows.finals = self._read_finals(place, finals)
-        dialect = self._dialects[span.start]
-        request: m.Advance = m.Step([], form.mode == "same_step")
-        if form.length:
-            request = m.Chunk([], form.length, bytes(self._reset_if[span.rows]))
-            if form.success_keys:
-                told = m.Earlier(memory[place.at["successes"]])
-                rows.earlier = sub_steps.read(
-                    told, request, span.size, dialect.layout, dialect.codec
-                )
-        dialect.check_finals(rows, request)
+        request = self._read_chunk(place, rows) if self.form.length else self._step
+        self._dialects[place.span.start].check_finals(rows, request)
+
+    def _read_chunk(self, place: Place, rows: ClientBatch) -> m.Chunk:
+        """Add what it tells of its sub-steps. Returns the request, as far as its resets go."""
+        span, dialect = place.span, self._dialects[place.span.start]
+        request = m.Chunk([], self.form.length, bytes(self._reset_if[span.rows]))
+        if self.form.success_keys:
+            told = m.Earlier(self._memory[place.at["successes"]])
+            rows.earlier = sub_steps.read(told, request, span.size, dialect.layout, dialect.codec)
+        return request
 
     def _read_finals(self, place: Place, numbers: bytes) -> list[m.Final]:
-        memory, at, finals = self._memory, place.at, []
-        info_numbers, dialects = memory[at["final_info_schemas"]], self._dialects[place.span.rows]
-        for env in compress(range(len(numbers)), numbers):
-            start = at["finals"].start + env * self._final_bytes
-            observation = memory[start : start + self._final_bytes]
-            start = at["final_infos"].start + env * self._info_bytes
-            info = memory[start : start + self._info_bytes]
-            final = dialects[env].read_final(
-                env, numbers[env], observation, info_numbers[env], info
-            )
-            finals.append(final)
-        return finals
+        memory, info_numbers = self._memory, self._memory[place.at["final_info_schemas"]]
+        return [
+            read(env, numbers[env], memory[row], info_numbers[env], memory[info_row])
+            for env, read, row, info_row in compress(place.finals, numbers)
+        ]
 
 
 def _info_layout(span: Span, seats: Sequence[Seat], stride: int, numbers: bytes) -> InfoLayout:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -79,13 +80,18 @@ class Verifier:
 
         With `folded`, termination hides truncation and rewards are float32, as in SB3.
         """
-        layout, expected = self._observations, self._expected
+        layout, expected, ends = self._observations, self._expected, {}
+        for slot, final in finals.items():
+            ends[self._slots.index(slot)] = digests.digest(layout, final)
+        given: Any = shown
+        if not folded and all(map(isinstance, shown, repeat(np.ndarray))) and given[0].ndim == 1:
+            quick = digests.step_records(layout, self._given, observations, ends, given)
+            if quick == expected.tobytes():
+                return
         outcomes = [
             expected["steps"][name] if each is None else each
             for name, each in zip(digests.OUTCOMES, shown, strict=True)
         ]
-        row_of = {slot: row for row, slot in enumerate(self._slots)} if finals else {}
-        ends = {row_of[slot]: digests.digest(layout, final) for slot, final in finals.items()}
         found = digests.records(layout, self._given, observations, ends, outcomes)
         if folded or self._stand_ins:
             expected = expected.copy()
