@@ -21,7 +21,7 @@ add_library(stepwire_objects OBJECT
   src/api_serve.cpp src/api_setup.cpp src/api_task.cpp src/arrays.cpp src/calls.cpp src/client.cpp
   src/env.cpp src/handshake.cpp src/info.cpp src/link.cpp src/messages.cpp src/owner.cpp
   src/replies.cpp src/request.cpp src/scheduler.cpp src/session.cpp src/settings.cpp src/space.cpp
-  src/values.cpp src/websocket.cpp)
+  src/table.cpp src/values.cpp src/websocket.cpp)
 if(CMAKE_SYSTEM_NAME STREQUAL Linux)
   target_sources(stepwire_objects PRIVATE src/shm.cpp)
 endif()

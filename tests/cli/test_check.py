@@ -70,8 +70,26 @@ def test_our_own_client_passes_every_rule(check, link, env):
 def test_the_client_that_carries_the_faults_is_otherwise_sound(check, monkeypatch, more):
     monkeypatch.setenv("STEPWIRE_TOKEN", "one of the user's own")
     report = check(faulty("none", f"{EVERYTHING} {more}"))
-    passed = [rule for rule in report.rules if more or rule != "columns"]
+    passed = [rule for rule in report.rules if rule not in ("table", "" if more else "columns")]
     assert report.status == 0 and report.all("passed") == passed, report.text
+
+
+IN_A_TABLE = {
+    "ends its turn wrongly": ("table_view.ANSWERED = 7", "must write 2 or 3"),
+    "writes no rows": ("sheets.TableSheet.put = lambda *_: True", "differ"),
+}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="shm:// needs Linux")
+@pytest.mark.parametrize("fault", IN_A_TABLE)
+def test_a_fault_in_the_table_fails_its_rule_alone(check, fault):
+    planted, found = IN_A_TABLE[fault]
+    program = (
+        "import stepwire; from stepwire._client import table_view; "
+        "from stepwire._client.serving import sheets; "
+        f"{planted}; stepwire.run_client('FrozenLake-v1', 2)"
+    )
+    check(f"{PYTHON} -c {shlex.quote(program)}").assert_only_failure("table", found)
 
 
 def test_what_a_client_lacks_is_not_a_failure(check):

@@ -125,7 +125,7 @@ def test_infos_arrive_after_the_schemas_have_run_out(probes):
 
 
 @links
-def test_images_and_frames_that_are_larger_than_the_mailbox_arrive(probes, link):
+def test_images_and_frames_that_are_larger_than_a_socket_s_buffer_arrive(probes, link):
     ours = same_step(probes("serve", link, side=224, verify=True))
     assert_same(trajectory(ours, 9), trajectory(local(side=224), 9))
 

@@ -7,6 +7,7 @@ the message as the server would. Any other exception is a bug.
 import contextlib
 import copy
 import struct
+import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -19,6 +20,7 @@ from websockets.frames import Frame, Opcode
 from stepwire._client.serving import worker
 from stepwire._client.serving.agent_envs import AgentEnvs
 from stepwire._client.serving.envs import EnvList
+from stepwire._client.serving.sheets import TableSheet
 from stepwire._client.session import introduction
 from stepwire._errors import ProtocolError
 from stepwire._links.base import Link
@@ -28,6 +30,7 @@ from stepwire._options import parse_options
 from stepwire._wire import digests, frames
 from stepwire._wire import messages as m
 from stepwire._wire.actions import pack_actions
+from stepwire._wire.table import ANSWERED
 from stepwire._wire.values import Codec
 from stepwire.server._clients import Clients
 from stepwire.server._dialects.client_batch import ClientBatch
@@ -41,6 +44,7 @@ from stepwire.server._state import Core, Presence, Seat
 from stepwire.server._status import StatusTracker
 from stepwire.server._stepping.assembly import assemble
 from stepwire.server._stepping.episodes import Episodes
+from stepwire.server._stepping.table import Bells, Form, Table
 from tests.helpers import plugrl_client
 from tests.helpers.agents import SCOUT_ENDS_AT, Shuffled, unlike
 from tests.helpers.envs import Informer, Sampler
@@ -60,6 +64,7 @@ VALUES = {
     "rare": [np.random.default_rng(0), np.random.Generator(np.random.Philox(0)), BOX],
     "spec": EnvSpec("A-v0"),
 }
+TABLE = b"ROWS"  # before a copy of a table's memory
 HELLO = m.pack_message(m.Hello([1], bytes(16)))
 UPGRADE = (
     b"GET / HTTP/1.1\r\nHost: a\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
@@ -130,11 +135,62 @@ def _websocket(before, data):
 
 def _replying(dialect, request, message):
     """`dialect` has heard the replies before this one."""
-    layout = dialect.layout
     try:
         reply = copy.copy(dialect).decode([message], request)
     except ProtocolError:
         return
+    _use(dialect, request, reply)
+
+
+def _landing(dialect, request, message):
+    """Its last bytes have been put in the batch, where they may not belong."""
+    size = dialect.size * dialect.layout.nbytes
+    with contextlib.suppress(ProtocolError):
+        copy.copy(dialect).decode_landed([message[:-size], message[-size:]], request)
+
+
+def _in_a_table(table, request, message):
+    """The client has written this over the whole table."""
+    data = message[len(TABLE) :][: len(table._memory)]
+    table._memory[: len(data)] = data
+    try:
+        reply = table.take(table.whole)
+    except ProtocolError:
+        return
+    _use(table.seats[0].client.dialect, request, reply)
+
+
+def _table_cases(make_envs, features):
+    """For steps and for chunks, once the client has announced its schemas on its link."""
+    for length in (0, 2):
+        envs = EnvList(make_envs())
+        envs.prepare(["columns", *features], 64)
+        layouts = envs.observations, envs.actions
+        dialect = FramesDialect(2, *layouts, codec=Codec(), digested=envs.digested)
+        actions = np.zeros((2, length, 2) if length else (2, 2), np.float32)
+        packed = pack_actions(envs.actions, [actions], slice(2), False, Codec())
+        keys = ("n",) * bool(length)
+        request = m.Chunk(packed, 2, b"\3\3", None, keys) if length else m.Step(packed, True)
+        for each in (m.Reset([0, 1]), *[request] * 8):
+            dialect.decode([worker.run(envs, each, None, 1 << 20)[0]], each)
+        seat = Seat(SimpleNamespace(is_stale=False, dialect=dialect), 2, None)
+        table, sent = (
+            Table(Form((actions.dtype,), "same_step", length, keys), [seat], 2, layouts),
+            [],
+        )
+        link = SimpleNamespace(send=id, send_with_files=lambda data, _: not sent.append(data))  # noqa: B023
+        table.invite({seat: link}, Bells(-1, -1), False)
+        laid = m.unpack_message(m.FROM_SERVER, sent)
+        sheet = TableSheet(table._memory, laid, envs.observations, 2, envs.digested)
+        table.ask(table.whole, [actions], request)
+        assert worker.run(envs, request, None, 1 << 20, sheet) == (b"", ())
+        table._memory[laid.at["turn"]] = ANSWERED
+        assert table.take(table.whole).finals
+        yield partial(_in_a_table, table, request), TABLE + table._memory[:]
+
+
+def _use(dialect, request, reply):
+    layout = dialect.layout
     if type(reply) is ClientBatch and reply.seq == request.seq:
         size = dialect.size
         shape = size, m.length_of(request)
@@ -181,6 +237,8 @@ def _conversation(envs, features):
         header, buffers = worker.run(envs, request, None, 1 << 20)
         reply = header + b"".join(buffers)
         yield partial(_replying, copy.copy(dialect), request), reply
+        if "columns" in features and envs.observations.space.shape == (LARGE,):
+            yield partial(_landing, copy.copy(dialect), request), reply
         assert dialect.decode([reply], request).seq == request.seq
     for request in requests[1:3]:
         yield partial(_from_server, frames.RequestFrames(2, *layouts)), dialect.encode(request)
@@ -227,6 +285,10 @@ def native_cases():
         envs = EnvList([Informer(seed + index, ends=0.5, action_space=BOX) for index in (0, 1)])
         cases += _conversation(envs, ["columns"])
     cases += _agent_cases()
+    if sys.platform == "linux":
+        two = spaces.Dict(a=BOX, b=spaces.Discrete(3))
+        cases += _table_cases(lambda: [Sampler(BOX, BOX, ends) for ends in (0, 1)], [])
+        cases += _table_cases(lambda: [Sampler(two, BOX, ends) for ends in (1, 1)], ["digest"])
     upgrade = UPGRADE + b"Sec-WebSocket-Protocol: stepwire.v1\r\n\r\n"
     frames = _frames(
         (Opcode.BINARY, HELLO),
@@ -316,6 +378,9 @@ def mutate(data, random):
 
     Returns None if the message is not msgpack.
     """
+    if data[1:5] == TABLE:  # each of its columns begins a line of 64 bytes
+        at = 5 + 64 * random.randrange((len(data) - 5) // 64 or 1) + random.randrange(2)
+        return data[:at] + bytes([random.choice([0, 1, 2, 3, 4, 255])]) + data[at + 1 :]
     if data[1:5] == frames.MARK:
         return _mutate_frame(data, random)
     framed = data[4:5] == b"\0"

@@ -32,7 +32,7 @@ void Client::complete(Env& env) {
 
 void Client::reply_if_complete() {
     if (scheduler_.has_tasks()) return;
-    writer_->write(session_.reply(), now() - started_, session_.link());
+    writer_->write(session_.reply(), now() - started_, session_.link(), session_.table());
     session_.reply_is_ready();
 }
 

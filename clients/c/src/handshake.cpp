@@ -86,7 +86,7 @@ Welcome read_welcome(const Json& message) {
 Json introduction(const Settings& settings) {
     Json features = {"same_step", "disabled", "next_step",  "no_autoreset",  "seed",
                      "mask",      "chunk",    "reset_mask", "any_dtype",     "columns",
-                     "resume",    "digest",   "contain_errors"};
+                     "resume",    "digest",   "contain_errors", "table"};
     if (settings.render_fps) features.push_back("call");
     if (settings.can_replay) features.push_back("replay");
     const std::optional<std::size_t> first_slot = settings.first_slot();

@@ -6,9 +6,11 @@
 #include <memory>
 #include <string>
 
-#include "bytes.hpp"
+#include "memory.hpp"
 
 namespace stepwire {
+
+class Table;
 
 // Seconds on a clock that only goes forward. A deadline is such a time, or infinity.
 inline double now() {
@@ -45,11 +47,11 @@ public:
 
     // A failure shows in `receive`, after whatever the server said last.
     virtual void send(const Bytes& message) = 0;
-    // `send` for a reply, which may go by a quicker way.
-    virtual void post(const Bytes& message) { send(message); }
-    // Returns false if no message has come by the deadline. With `spin` it may stay awake for a
-    // moment first. Throws LinkDown and ProtocolError.
+    // Returns false if no message has come by the deadline, or once the table has a request. With
+    // `spin` it may stay awake for a moment first. Throws LinkDown and ProtocolError.
     virtual bool receive(Bytes& message, double deadline, bool spin) = 0;
+    // Those of the oldest message that had any.
+    virtual std::vector<Descriptor> take_files() { return {}; }
     // That part of the shared memory, or null if the link has none. Throws ProtocolError.
     virtual std::uint8_t* shared_memory(std::uint64_t, std::size_t) { return nullptr; }
 
@@ -58,6 +60,7 @@ public:
 
     // The largest message to take. It is small until the server has proved who it is.
     std::size_t limit = 1 << 20;
+    std::shared_ptr<Table> table;  // the newest that has come on this link
 
 protected:
     void check_size(std::size_t size) const {

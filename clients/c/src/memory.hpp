@@ -36,9 +36,15 @@ public:
 
     // The file is mapped when it is first used, since it has no size before the first request.
     std::uint8_t* span(std::uint64_t offset, std::size_t size) {
-        if (!holds(offset, size)) map();
+        if (!holds(offset, size) && !is_in_place_) map();
         if (!holds(offset, size)) throw ProtocolError("it named a place outside its shared memory");
         return start_ + offset;
+    }
+
+    // Maps it now and never again, so that what `span` gives stays good.
+    void keep_in_place() {
+        map();
+        is_in_place_ = true;
     }
 
 private:
@@ -65,6 +71,7 @@ private:
     Descriptor file_;
     std::uint8_t* start_ = nullptr;
     std::size_t size_ = 0;
+    bool is_in_place_ = false;
 };
 
 }  // namespace stepwire

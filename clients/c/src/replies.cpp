@@ -4,7 +4,7 @@
 
 namespace stepwire {
 
-void ReplyWriter::write(Bytes& reply, double seconds, Link* link) {
+void ReplyWriter::write(Bytes& reply, double seconds, Link* link, Table* table) {
     const Request& request = scheduler_.request();
     const bool is_call = request.type == Request::Type::Call;
     if (scheduler_.failure()) {
@@ -12,7 +12,7 @@ void ReplyWriter::write(Bytes& reply, double seconds, Link* link) {
         return;
     }
     if (is_call) reply = write_message(answer_call(request, settings_, envs_));
-    else if (welcome_.columns) write_frame(reply, seconds, place_observations(link));
+    else if (welcome_.columns) write_columns(reply, seconds, place_observations(link), table);
     else reply = write_message(result(seconds, place_observations(link)));
 
     if (reply.size() > welcome_.max_message_bytes) {
@@ -32,14 +32,59 @@ bool ReplyWriter::place_observations(Link* link) const {
         const std::size_t size = envs_[0].observation[leaf].size();
         std::uint8_t* column = link->shared_memory(into[leaf], size * envs_.size());
         if (!column) return false;
-        for (const Env& env : envs_)
-            if (env.was_reset)
-                std::memcpy(column + env.index * size, env.observation[leaf].data(), size);
+        copy_column(column, leaf);
     }
     return true;
 }
 
-void ReplyWriter::write_frame(Bytes& reply, double seconds, bool placed) {
+void ReplyWriter::copy_column(std::uint8_t* column, std::size_t leaf) const {
+    for (const Env& env : envs_) {
+        const Bytes& row = env.observation[leaf];
+        if (env.was_reset) std::copy(row.begin(), row.end(), column + env.index * row.size());
+    }
+}
+
+// Returns false if a row is too long for its room.
+bool ReplyWriter::write_table(Table& table, const Bytes& schemas, double seconds,
+                              bool placed) const {
+    const std::size_t size = envs_.size();
+    Bytes data;
+    const auto put = [&](const char* column, std::size_t offset = 0) {
+        table.put(column, data, offset);
+        data.clear();
+    };
+    const auto put_row = [&](const char* column, const Env& env, std::size_t room) {
+        return data.size() <= room && (put(column, env.index * room), true);
+    };
+    for (const Env& env : envs_) {
+        if (schemas[env.index]) env.info.append_row(data);
+        if (!put_row("infos", env, table.info_bytes)) return false;
+        if (schemas[size + env.index]) append(data, env.final_observation);
+        if (!put_row("finals", env, table.final_bytes)) return false;
+        if (schemas[2 * size + env.index]) env.final_info.append_row(data);
+        if (!put_row("final_infos", env, table.info_bytes)) return false;
+    }
+    std::size_t at = 0;
+    for (const char* column : {"info_schemas", "final_schemas", "final_info_schemas"}) {
+        append(data, schemas.data() + size * at++, size);
+        put(column);
+    }
+    append_outcomes<double>(data, &Outcome::reward);
+    put("rewards");
+    append_outcomes<std::uint8_t>(data, &Outcome::terminated);
+    put("terminated");
+    append_outcomes<std::uint8_t>(data, &Outcome::truncated);
+    put("truncated");
+    if (welcome_.digest) append_digests(data);
+    put("digests");
+    append_number(data, seconds);
+    put("seconds");
+    for (std::size_t leaf = 0; !placed && leaf < envs_[0].observation.size(); ++leaf)
+        copy_column(table.observations(leaf, size * envs_[0].observation[leaf].size()), leaf);
+    return true;
+}
+
+void ReplyWriter::write_columns(Bytes& reply, double seconds, bool placed, Table* table) {
     const std::size_t size = envs_.size();
     Bytes schemas(3 * size);
     for (const Env& env : envs_) {
@@ -56,6 +101,10 @@ void ReplyWriter::write_frame(Bytes& reply, double seconds, bool placed) {
     if (!schemas_.unannounced.is_null()) extras["shapes"] = schemas_.unannounced;
     add_values(extras, schemas);
     if (!extras.is_null()) append_msgpack(packed_extras, extras);
+    // Observations that were to go into the batch and could not have no place in the table.
+    const bool is_where_asked = placed || scheduler_.request().into.empty();
+    if (table && extras.is_null() && is_where_asked && write_table(*table, schemas, seconds, placed))
+        return reply.clear();
 
     reply.assign(4, 0);
     append_number(reply, std::uint32_t(packed_extras.size()));

@@ -3,6 +3,7 @@
 
 #include "link.hpp"
 #include "scheduler.hpp"
+#include "table.hpp"
 
 namespace stepwire {
 
@@ -13,11 +14,14 @@ public:
         : settings_(settings), welcome_(welcome), scheduler_(scheduler), envs_(scheduler.envs()) {}
 
     // The observations go to the link's shared memory, if there is a link and the request asks.
-    void write(Bytes& reply, double seconds, Link* link);
+    // If the request has come through a table and all fits in there, `reply` is left empty.
+    void write(Bytes& reply, double seconds, Link* link, Table* table);
 
 private:
     bool place_observations(Link* link) const;
-    void write_frame(Bytes& reply, double seconds, bool placed);
+    void write_columns(Bytes& reply, double seconds, bool placed, Table* table);
+    bool write_table(Table& table, const Bytes& schemas, double seconds, bool placed) const;
+    void copy_column(std::uint8_t* column, std::size_t leaf) const;
     Json result(double seconds, bool placed) const;
     Json failure(const Failure& what) const;
 

@@ -61,8 +61,8 @@ struct RequestReader {
     void read_header() {
         const Json& header = request.header;
         const std::string& type = as_text(field(header, "type"));
-        if (type == "stop") {
-            request.type = Request::Type::Stop;
+        if (type == "stop" || type == "table") {
+            request.type = type == "stop" ? Request::Type::Stop : Request::Type::Table;
             return;
         }
         request.seq = as_count(field(header, "seq"));

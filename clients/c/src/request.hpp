@@ -10,7 +10,7 @@ enum ResetIf : std::uint8_t { kIfTerminated = 1, kIfTruncated = 2, kAlways = 4 }
 
 // It owns the message that its action columns point into, so it can be moved but not copied.
 struct Request {
-    enum class Type { Reset, Step, Chunk, Call, Stop };
+    enum class Type { Reset, Step, Chunk, Call, Table, Stop };
 
     struct Column {
         Dtype dtype;  // the trainer's, which need not be the space's

@@ -35,11 +35,21 @@ Session::Event Session::wait(double deadline, Request& request) {
 
 Session::Event Session::receive(double deadline, Request& request) {
     Bytes message;
-    if (!link_->receive(message, deadline, may_spin_)) return Event::Nothing;
+    if (!link_->receive(message, deadline, may_spin_)) {
+        if (is_running_ || !link_->table || !link_->table->is_asked()) return Event::Nothing;
+        request = link_->table->take(served_ + 1);
+        table_ = link_->table;
+        asked_ = request.seq;
+        return begin(request);
+    }
     request =
         Request::read(std::move(message), num_envs_, settings_.observations, settings_.actions);
     if (request.type == Request::Type::Stop) {
         on_stop(request.header);
+        return Event::Nothing;
+    }
+    if (request.type == Request::Type::Table) {
+        link_->table = std::make_shared<Table>(request.header, link_->take_files(), settings_);
         return Event::Nothing;
     }
     asked_ = request.seq;
@@ -48,6 +58,10 @@ Session::Event Session::receive(double deadline, Request& request) {
         return Event::Nothing;
     }
     if (request.seq != served_ + 1 || is_running_) throw ProtocolError("a request is out of order");
+    return begin(request);
+}
+
+Session::Event Session::begin(const Request& request) {
     served_ = request.seq;
     is_running_ = true;
     if (request.type != Request::Type::Call) may_spin_ = request.spin;
@@ -56,12 +70,13 @@ Session::Event Session::receive(double deadline, Request& request) {
 
 void Session::reply_is_ready() {
     is_running_ = false;
+    if (table_) std::exchange(table_, nullptr)->end_turn(reply_.empty());
     send_reply_if_owed();
 }
 
 void Session::send_reply_if_owed() {
     if (!link_ || is_running_ || asked_ == answered_) return;
-    link_->post(reply_);
+    if (!reply_.empty()) link_->send(reply_);
     answered_ = asked_;
 }
 

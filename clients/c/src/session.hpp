@@ -4,7 +4,7 @@
 #include <future>
 
 #include "handshake.hpp"
-#include "request.hpp"
+#include "table.hpp"
 
 namespace stepwire {
 
@@ -26,10 +26,13 @@ public:
     void leave(const std::string& reason);
 
     const Welcome& welcome() const { return welcome_; }
+    // The one that the open request has come through, if any. An empty reply is in there.
+    Table* table() { return table_.get(); }
     Link* link() { return link_.get(); }
 
 private:
     Event receive(double deadline, Request& request);
+    Event begin(const Request& request);
     Event connect(double deadline);
     void send_reply_if_owed();
     void on_stop(const Json& stop);
@@ -47,6 +50,7 @@ private:
     bool is_running_ = false;  // whether the envs are at work on a request
     bool may_spin_ = false;
     Bytes reply_;
+    std::shared_ptr<Table> table_;
 
     std::unique_ptr<Link> link_;
     // The last request's number that came on this link, and the last that was answered on it.

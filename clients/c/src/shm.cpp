@@ -1,4 +1,4 @@
-// shm://: a Unix socket, the memory for batches, and a mailbox.
+// shm://: a Unix socket that can pass descriptors, and the memory for batches.
 
 #include <poll.h>
 #include <sched.h>
@@ -7,22 +7,38 @@
 #include <sys/un.h>
 
 #include <cmath>
-#include <optional>
+#include <deque>
 
 #include "link.hpp"
-#include "mailbox.hpp"
+#include "table.hpp"
 
 namespace stepwire {
 namespace {
 
-constexpr double kLongestSpin = 0.005;
-constexpr int kLooksAtMail = 16;  // for each look at the socket
-constexpr int kLongestRest = 512;
-// The server can miss a flag that is set as it sends, so a sleeper looks again this much later.
-constexpr double kSecondLook = 0.01;
+constexpr int kLooks = 400;  // about 0.2 ms of its own time
+constexpr int kLooksAtTheTable = 4;  // for each look at the socket
+// A busy process that is given the core keeps it for longer than this.
+constexpr double kLongestSpin = 0.001;
+// After a spin that was in vain, it only sleeps for up to so many times as long as that one took.
+constexpr double kMostRestFactor = 256, kLongestRest = 2;
 constexpr double kLongestSleep = 60;
 
 LinkDown system_failure() { return LinkDown(std::generic_category().message(errno)); }
+
+ssize_t receive_with_files(int socket, iovec data, int flags, std::vector<Descriptor>& files) {
+    alignas(cmsghdr) char control[CMSG_SPACE(3 * sizeof(int))];
+    msghdr message{};
+    message.msg_iov = &data;
+    message.msg_iovlen = 1;
+    message.msg_control = control;
+    message.msg_controllen = sizeof control;
+    const ssize_t got = ::recvmsg(socket, &message, flags | MSG_CMSG_CLOEXEC);
+    const cmsghdr* header = got < 0 ? nullptr : CMSG_FIRSTHDR(&message);
+    if (header && header->cmsg_level == SOL_SOCKET && header->cmsg_type == SCM_RIGHTS)
+        for (std::size_t at = 0; CMSG_LEN(at + sizeof(int)) <= header->cmsg_len; at += sizeof(int))
+            files.emplace_back(load<int>(CMSG_DATA(header) + at));
+    return got;
+}
 
 // It owns the socket, the bytes that have come by it, and the shared memory.
 class ShmLink final : public Link {
@@ -30,10 +46,7 @@ public:
     ShmLink(Descriptor socket, pid_t server, std::vector<Descriptor> files)
         : socket_(std::move(socket)),
           server_(int(::syscall(SYS_pidfd_open, server, 0))),
-          batches_(std::move(files[0])) {
-        if (files.size() > 1) mailbox_.emplace(std::move(files[1]));
-        if (mailbox_ && !mailbox_->fits()) mailbox_.reset();  // the socket will do
-    }
+          batches_(std::move(files[0])) {}
 
     void send(const Bytes& message) override {
         Bytes framed;
@@ -48,14 +61,18 @@ public:
         }
     }
 
-    void post(const Bytes& message) override {
-        if (!mailbox_ || !mailbox_->put(message)) send(message);
-        else if (mailbox_->server_sleeps()) send({});
+    bool receive(Bytes& message, double deadline, bool spin) override {
+        message.clear();
+        if (now() >= deadline) return look(message);
+        if (spin && stay_awake(message, deadline)) return !message.empty();
+        return sleep(message, deadline);
     }
 
-    bool receive(Bytes& message, double deadline, bool spin) override {
-        if (now() >= deadline) return look(message);
-        return (spin && stay_awake(message, deadline)) || sleep(message, deadline);
+    std::vector<Descriptor> take_files() override {
+        if (files_.empty()) return {};
+        std::vector<Descriptor> oldest = std::move(files_.front());
+        files_.pop_front();
+        return oldest;
     }
 
     std::uint8_t* shared_memory(std::uint64_t offset, std::size_t size) override {
@@ -65,18 +82,18 @@ public:
 private:
     // A fork of the trainer keeps the socket open after its death, so its process is watched too.
     void wait_for(short event, double seconds) {
-        pollfd watched[] = {{socket_.get(), event, 0}, {server_.get(), POLLIN, 0}};
-        ::poll(watched, 2, int(std::ceil(seconds * 1000)));
+        const int bell = table && event == POLLIN ? table->bell() : -1;
+        pollfd watched[] = {{socket_.get(), event, 0}, {server_.get(), POLLIN, 0}, {bell, POLLIN, 0}};
+        ::poll(watched, 3, int(std::ceil(seconds * 1000)));
         server_has_ended_ |= watched[1].revents != 0;
+        if (watched[2].revents) table->hear_bell();
     }
 
-    bool take_mail(Bytes& message) { return mailbox_ && mailbox_->take(message); }
+    bool is_asked() const { return table && table->is_asked(); }
 
-    // Mail is older than whatever has come by the socket, the end of the connection too.
     bool look(Bytes& message) {
-        if (take_mail(message)) return true;
         const bool is_open = read_socket();
-        if (take_mail(message) || cut_message(message)) return true;
+        if (cut_message(message)) return true;
         if (!is_open) throw LinkDown("the connection closed");
         if (server_has_ended_) throw LinkDown("the trainer's process has ended");
         return false;
@@ -86,7 +103,10 @@ private:
     bool read_socket() {
         std::uint8_t buffer[16 << 10];
         while (unread_.size() < limit + sizeof buffer) {
-            const ssize_t got = ::recv(socket_.get(), buffer, sizeof buffer, MSG_DONTWAIT);
+            std::vector<Descriptor> files;
+            const ssize_t got = receive_with_files(socket_.get(), {buffer, sizeof buffer},
+                                                   MSG_DONTWAIT, files);
+            if (!files.empty()) files_.push_back(std::move(files));
             if (got <= 0) return got < 0 && errno == EAGAIN;
             append(unread_, buffer, std::size_t(got));
             if (std::size_t(got) < sizeof buffer) break;
@@ -108,29 +128,33 @@ private:
         return !message.empty();
     }
 
-    // A wait that outlasts the spin has wasted it. Each such wait doubles the number of the next
-    // ones that go straight to sleep.
+    // Returns whether a message or a request in the table has come. A spin that outlasts its moment
+    // has wasted it, or has lost the core to a busy process. Each such spin makes the rest after
+    // the next one longer.
     bool stay_awake(Bytes& message, double deadline) {
-        if (rest_ > 0) return --rest_, false;
-        const double until = now() + kLongestSpin;
+        const double began = now(), until = std::min(began + kLongestSpin, deadline);
+        if (began < rest_until_) return false;
         bool found = false;
-        for (int looks = 1; !found && now() < std::min(until, deadline); ++looks) {
-            found = mailbox_ && looks % kLooksAtMail ? take_mail(message) : look(message);
+        for (int looks = 1; !found && looks <= kLooks && now() < until; ++looks) {
+            found = is_asked() || ((!table || looks % kLooksAtTheTable == 0) && look(message));
             if (!found) ::sched_yield();
         }
-        if (now() < until) next_rest_ = next_rest_ * 15 / 16;
-        else rest_ = std::exchange(next_rest_, std::min(2 * next_rest_ + 1, kLongestRest));
+        const double spent = now() - began;
+        if (found && spent < kLongestSpin) {
+            rest_factor_ *= 0.98;
+        } else {
+            rest_until_ = now() + std::min(rest_factor_ * spent, kLongestRest);
+            rest_factor_ = std::min(2 * rest_factor_ + 1, kMostRestFactor);
+        }
         return found;
     }
 
     bool sleep(Bytes& message, double deadline) {
-        if (mailbox_) mailbox_->set_asleep(true);
-        bool found = look(message);
-        for (double nap = kSecondLook; !found && now() < deadline; nap = kLongestSleep) {
-            wait_for(POLLIN, seconds_until(deadline, nap));
-            found = look(message);
-        }
-        if (mailbox_) mailbox_->set_asleep(false);
+        if (table) table->set_asleep(true);
+        bool found = false;
+        while (!is_asked() && !(found = look(message)) && now() < deadline)
+            wait_for(POLLIN, seconds_until(deadline, kLongestSleep));
+        if (table) table->set_asleep(false);
         return found;
     }
 
@@ -138,29 +162,10 @@ private:
     Descriptor server_;  // -1 if its process is in a namespace that this one cannot see
     bool server_has_ended_ = false;
     SharedMemory batches_;
-    std::optional<Mailbox> mailbox_;
+    std::deque<std::vector<Descriptor>> files_;
     Bytes unread_;
-    int rest_ = 0, next_rest_ = 0;  // in waits
+    double rest_until_ = 0, rest_factor_ = 0;
 };
-
-std::vector<Descriptor> receive_descriptors(int socket) {
-    char byte;
-    iovec data{&byte, 1};
-    alignas(cmsghdr) char control[CMSG_SPACE(2 * sizeof(int))];
-    msghdr message{};
-    message.msg_iov = &data;
-    message.msg_iovlen = 1;
-    message.msg_control = control;
-    message.msg_controllen = sizeof control;
-    if (::recvmsg(socket, &message, MSG_CMSG_CLOEXEC) < 0) throw system_failure();
-    const cmsghdr* header = CMSG_FIRSTHDR(&message);
-    std::vector<Descriptor> files;
-    if (header && header->cmsg_level == SOL_SOCKET && header->cmsg_type == SCM_RIGHTS)
-        for (std::size_t at = 0; CMSG_LEN(at + sizeof(int)) <= header->cmsg_len; at += sizeof(int))
-            files.emplace_back(load<int>(CMSG_DATA(header) + at));
-    if (files.empty()) throw LinkDown("the connection closed");
-    return files;
-}
 
 }  // namespace
 
@@ -182,7 +187,10 @@ std::unique_ptr<Link> dial_shm(const Address& address) {
         throw system_failure();
     if (peer.uid != ::geteuid())
         throw std::runtime_error(address.text + " belongs to another user; choose another name");
-    std::vector<Descriptor> files = receive_descriptors(socket.get());
+    char byte;
+    std::vector<Descriptor> files;
+    if (receive_with_files(socket.get(), {&byte, 1}, 0, files) < 0) throw system_failure();
+    if (files.empty()) throw LinkDown("the connection closed");
     return std::make_unique<ShmLink>(std::move(socket), peer.pid, std::move(files));
 }
 

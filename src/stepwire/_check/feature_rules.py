@@ -24,19 +24,52 @@ NO_SUCH = "stepwire_check"
 
 
 def columns(context: CheckContext) -> str:
-    first = context.reference()
-    # An info may hold a time or a count, which no two runs share.
-    repeatable = context.passed("seeding") and context.run(context.rollout()).infos == first.infos
+    repeatable = _infos_repeat(context)
     rollout = context.run(context.rollout(Feature.COLUMNS))
     if not rollout.peer.sent_frames:
         raise Fault("it sent no frame")
-    note = context.compare(rollout, "as columns")
+    return _compare_with_infos(context, rollout, "as columns", repeatable)
+
+
+def _infos_repeat(context: CheckContext) -> bool:
+    """An info may hold a time or a count, which no two runs share."""
+    first = context.reference()
+    return context.passed("seeding") and context.run(context.rollout()).infos == first.infos
+
+
+def _compare_with_infos(context: CheckContext, rollout: Rollout, how: str, repeatable: bool) -> str:
+    first, note = context.reference(), context.compare(rollout, how)
     if repeatable and rollout.infos != first.infos:
         step = next(at for at, infos in enumerate(rollout.infos) if infos != first.infos[at])
         raise Fault(
             f"its infos or final observations differ from its results' at request {step + 1}"
         )
     return note or ("" if repeatable else "but its infos vary, and were not compared")
+
+
+def table(context: CheckContext) -> str:
+    if not (context.passed("columns") and Feature.ANY_DTYPE in context.features):
+        raise NotChecked("columns must work first, and it must list any_dtype")
+    first = context.reference().peer
+    if not (first.observations.fixed and first.actions.fixed):
+        raise NotSupported("its spaces are not all arrays, so it is never given a table")
+    with context.harness.on_shared_memory():
+        repeatable = _infos_repeat(context)
+        wanted = [Feature.DIGEST] * context.passed("digest")
+        rollout = context.rollout(*wanted)
+        with rollout.peer.at_a_table() as driver:
+            note = _compare_with_infos(context, context.run(rollout), "in a table", repeatable)
+            if context.passed("mask"):
+                rollout = context.rollout(*wanted)
+                for turn in range(3 * FEW):
+                    _masked_step(context, rollout, turn)
+                context.compare(rollout, "in a table, with some steps masked")
+            if context.passed("chunk"):
+                rollout = context.rollout(*wanted)
+                fields = {"success_keys": ("success",)} if context.passed("sub_steps") else {}
+                rollout.chunk(2, m.ALWAYS, rollout.seeds(), **fields)
+                context.compare(context.run(rollout, FEW), "in a table, after a chunk")
+    return note or ("" if driver.answered else "though it gave every answer on its link")
 
 
 def reset_mask(context: CheckContext) -> str:

@@ -1,17 +1,20 @@
 """The listener and the client's process, which the rules start, seat and end as they need."""
 
+import contextlib
 import os
+import secrets
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 from stepwire import _links
 from stepwire._check.client_process import ClientProcess
 from stepwire._check.peer import ALWAYS_GRANTED, Peer, RunSettings
-from stepwire._check.verdicts import Fault
+from stepwire._check.verdicts import Fault, NotChecked
 from stepwire._errors import BridgeError
 from stepwire._links.address import Address
 from stepwire._links.base import Link, LinkSettings, Listener
 from stepwire._links.poller import Poller
+from stepwire._links.region import can_share_memory
 from stepwire._links.stream import Stream
 from stepwire._options import DEFAULTS
 from stepwire._wire import messages as m
@@ -35,6 +38,7 @@ class Harness:
         self._poller = Poller()
         self._listener = self._listen(address)
         self.address = self._listener.address
+        self._is_told_where = not address.port  # or it could not know the port
 
     def _listen(self, address: Address) -> Listener:
         settings = LinkSettings(m.SUBPROTOCOL, DEFAULTS["max_message_bytes"])
@@ -42,6 +46,23 @@ class Harness:
             return _links.listen(address, self._poller, settings, self._accept)
         except OSError as error:
             raise BridgeError(f"Cannot listen on {address}: {error}. Change --listen.") from None
+
+    @contextlib.contextmanager
+    def on_shared_memory(self) -> Iterator[None]:
+        """In the block, the command is started for a shm:// address."""
+        if self.address.scheme == "shm":
+            yield
+            return
+        if not can_share_memory() or not self._is_told_where:
+            raise NotChecked("it needs --listen shm://NAME, on Linux")
+        usual, self.address = self.address, Address.parse(f"shm://check-{secrets.token_hex(8)}")
+        self.end()
+        try:
+            with contextlib.closing(self._listen(self.address)):
+                yield
+                self.end()
+        finally:
+            self.address = usual
 
     def _accept(self, link: Link) -> Peer:
         if len(self._waiting) >= _MOST_PEERS:

@@ -1,10 +1,12 @@
 """One connection from the client, driven by hand and read with the server's own dialects."""
 
+import contextlib
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+from stepwire._check.table_driver import TableDriver
 from stepwire._check.verdicts import Fault
 from stepwire._errors import BridgeError, ProtocolError
 from stepwire._links.base import Link
@@ -62,6 +64,7 @@ class Peer:
         self.features: frozenset[str] = frozenset()  # that it lists
         self.granted: frozenset[str] = frozenset()  # that it was asked to use
         self.seq = 0
+        self.table: TableDriver | None = None  # while its steps and chunks go through that
         self.unknown_key = False  # whether to add one to the next request, as a later server may
         self.reused = self.sent_frames = False  # whether it has, so far
 
@@ -146,6 +149,16 @@ class Peer:
         self.seq, self.dialect, self.client = earlier.seq, earlier.dialect, earlier.client
         self.place = earlier.place
 
+    @contextlib.contextmanager
+    def at_a_table(self) -> Iterator[TableDriver]:
+        layouts = self.observations, self.actions
+        with contextlib.closing(TableDriver(self.place, self.link, layouts, self._wait)) as driver:
+            self.table = driver
+            try:
+                yield driver
+            finally:
+                self.table = None
+
     def send(self, request: m.Request) -> Reply | None:
         """Returns the reply if it needs no message. A request that has a number keeps it."""
         request.seq = self.seq = request.seq or self.seq + 1
@@ -159,7 +172,12 @@ class Peer:
         return None
 
     def ask(self, request: m.Request) -> Reply:
-        reply: Reply | m.Leave | None = self.send(request)
+        reply: Reply | m.Leave | None
+        if self.table and isinstance(request, (m.Step, m.Chunk)):
+            request.seq = self.seq = self.seq + 1
+            reply = self.table.ask(request, lambda: self.inbox or self.down)
+        else:
+            reply = self.send(request)
         due = f"the answer to a `{type(request).__name__.lower()}`"
         while reply is None:
             parts = self.next(due if self.native else "a `feedback` or the `infer` after it")

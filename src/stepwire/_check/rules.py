@@ -36,6 +36,7 @@ _FEATURES: dict[str, Rule] = {
     Feature.FINGERPRINT: recovery.fingerprint,
     Feature.REBUILD: recovery.rebuild,
     Feature.RESUME: feature_rules.resume,
+    Feature.TABLE: feature_rules.table,
 }
 
 

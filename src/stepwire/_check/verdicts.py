@@ -94,6 +94,9 @@ NATIVE_FIXES = {
     "Say in the `join` whether yours are `used`.",
     "resume": "When the link drops, join again with the same `id` and the `run`, even after a "
     "wait. If the last request is repeated, send the same reply, and do not run it again.",
+    "table": "When your turn is 1, take the request from your rows. Write every row of the answer, "
+    "then 2 as your turn, and ring the server's bell if it sleeps. Or write 3, and answer on the "
+    "link. Before you sleep, set your flag and look once more.",
     "lost link": "When the link closes without a `stop`, exit with a status other than 0.",
     "refusal": "A `stop` can come in place of `welcome`. Exit with status 0 if its code is full, "
     "and with another if it is refused.",
