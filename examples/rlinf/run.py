@@ -4,8 +4,8 @@
 
 With the clients on another machine, and the same STEPWIRE_TOKEN on both:
 
-    python examples/rlinf/run.py sb3 --no-clients --address tcp://0.0.0.0:8800
-    python examples/rlinf/run.py clients --address tcp://TRAINER:8800
+    python examples/rlinf/run.py sb3 --no-clients --address ws://0.0.0.0:8800
+    python examples/rlinf/run.py clients --address ws://TRAINER:8800
 
 Other arguments go to the trainer's own script.
 """
@@ -36,7 +36,7 @@ def parse_args() -> tuple[argparse.Namespace, list[str]]:
     add = parser.add_argument
     add("role", choices=[*SCRIPTS, "rlinf", "clients"])
     add("--env", choices=ENVS, default="pendulum", help="default: %(default)s")
-    add("--address", default="tcp://127.0.0.1:8800", help="default: %(default)s")
+    add("--address", default="ws://127.0.0.1:8800", help="default: %(default)s")
     add("--steps", type=int, default=102_400, help="default: %(default)s")
     add("--episode-log", metavar="CSV", help="default: runs/TRAINER-ENV/episodes.csv")
     add("--no-clients", action="store_true", help="wait for clients that are started elsewhere")

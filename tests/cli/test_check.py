@@ -76,7 +76,7 @@ def test_the_client_that_carries_the_faults_is_otherwise_sound(check, monkeypatc
 
 IN_A_TABLE = {
     "ends its turn wrongly": ("table_view.ANSWERED = 7", "must write 2 or 3"),
-    "writes no rows": ("sheets.TableSheet.put = lambda *_: True", "differ"),
+    "writes no rows": ("sheets.TableSheet.put = lambda *_: True", "wrong final observation"),
 }
 
 

@@ -24,6 +24,10 @@ def test_steps_have_a_table_and_a_chart(tmp_path):
     assert chart.read_bytes().startswith(b"\x89PNG")
 
 
+def test_bytecodes_have_a_table():
+    assert "| 1 | 2 | 16 | 64 |" in benchmark("bytecodes")
+
+
 def test_start_up_has_a_table():
     assert "BridgeVectorEnv" in benchmark(
         "start", "--rounds", "1", "--envs", "2", "--only", "Vector"

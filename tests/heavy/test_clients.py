@@ -29,7 +29,10 @@ both = pytest.mark.parametrize("command", [CPP, JS], ids=["cpp", "js"])
 
 @pytest.mark.parametrize(
     ("command", "more"),
-    [(CPP, {"columns", "no_autoreset", "chunk", "any_dtype", "digest", "replay"}), (JS, set())],
+    [
+        (CPP, {"columns", "table", "no_autoreset", "chunk", "any_dtype", "digest", "replay"}),
+        (JS, set()),
+    ],
     ids=["cpp", "js"],
 )
 def test_it_passes_the_check(command, more):
