@@ -224,6 +224,26 @@ def test_it_resumes_after_dropped_links(closing, probes, link, form):
     envs.reset()  # so that both are connected, and hear the stop
 
 
+def test_it_steps_in_the_table_and_returns_to_it_after_a_dropped_link(closing, spawn):
+    seen = {}
+    for link in ("ws", "shm"):
+        server = closing(BridgeServer(2, listen=address(link), verify=True))
+        proxy, sent = closing(Proxy(server.addresses[0], tables=True)), bytearray()
+        proxy.change = lambda data, sent=sent: sent.extend(data) or data
+        spawn(*CAMERA, STEPWIRE_CONNECT=proxy.address, STEPWIRE_NUM_ENVS="2")
+        envs = same_step(server)
+        envs.action_space.seed(0)
+        seen[link] = [envs.reset(seed=0)]
+        for step in range(600):
+            if step == 200:
+                proxy.hang_up()
+            if step == 400:
+                sent.clear()
+            seen[link].append(envs.step(envs.action_space.sample()))
+    assert_same(seen["shm"], seen["ws"])
+    assert not any(sent)  # an empty message is four zeros
+
+
 def test_it_gives_up_a_link_on_which_the_server_is_silent(closing, spawn):
     server = closing(BridgeServer(1, listen=address("ws")))
     proxy = closing(Proxy(server.addresses[0]))
