@@ -13,15 +13,11 @@ from stepwire.server._client_info import ClientInfo
 from stepwire.server._dialects.client_batch import idle_batch
 from stepwire.server._recovery.policy import Policy, Raise
 from stepwire.server._state import (
-    PHASES,
-    PRESENCES,
-    RUN_STATES,
     Core,
     NoRoom,
     PendingStep,
     Presence,
 )
-from tests.helpers.support import ROOT
 
 HERE, AWAY, LOST = Presence
 
@@ -146,13 +142,3 @@ def test_a_closed_run_refuses_everything_with_its_reason(event):
     core.end("the first reason"), core.end("a later one"), core.close()
     with pytest.raises(BridgeError, match="closed: the first reason"):
         core.check_allowed(event)
-
-
-def test_the_architecture_page_shows_every_state_and_event():
-    page = (ROOT / "docs/architecture.md").read_text()
-    rows = {line.split("`")[1] + "|" + line for line in page.splitlines() if line[:3] == "| `"}
-    for table in (RUN_STATES, PHASES, PRESENCES):
-        for state, events in table.items():
-            moves = [f"{event} → `{target.name}`" for event, target in events.items()]
-            mine = [row for row in rows if row.startswith(f"{state.name}|")]
-            assert any(all(move in row for move in moves) for row in mine), state

@@ -2,7 +2,7 @@
 
 The run has one table, and a seat has two. An event that a table does not list is refused: with a
 BridgeError if the trainer caused it, ProtocolError if a client did, and KeyError if our own code
-did. docs/architecture.md shows the tables.
+did.
 """
 
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
