@@ -2,13 +2,18 @@
 
 import textwrap
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING
 
 from stepwire._errors import BridgeError
 from stepwire._links.address import Address
 from stepwire._wording import last_lines
+
+if TYPE_CHECKING:
+    from stepwire._links.base import Link, LinkSettings
+    from stepwire._links.poller import Poller
 
 _OUTPUT_LINES = 30
 
@@ -70,7 +75,11 @@ class LaunchSpec:
         if clients > envs:
             each = f" of {self.slots_per_env} agents" * (self.slots_per_env > 1)
             raise ValueError(f"{clients} clients cannot share {envs} envs{each}; lower clients")
-        edges = [-(-envs * index // clients) * self.slots_per_env for index in range(clients + 1)]
+        return self.shares_of([size * self.slots_per_env for size in evenly(envs, clients)])
+
+    def shares_of(self, sizes: Sequence[int]) -> list[Share]:
+        """In order, with those numbers of slots."""
+        edges = list(accumulate(sizes, initial=0))
         self.first_slots.update(edges[:-1])
         return [Share(index, a, b - a) for index, (a, b) in enumerate(pairwise(edges))]
 
@@ -81,6 +90,11 @@ class LaunchSpec:
             token += f"-{share.first_slot}"
             self.own_tokens[token] = share
         return share.environ | {"STEPWIRE_CONNECT": self.address, "STEPWIRE_TOKEN": token}
+
+
+def evenly(total: int, parts: int) -> list[int]:
+    """Sizes that add up to `total`, and differ by one at most."""
+    return [b - a for a, b in pairwise(-(-total * index // parts) for index in range(parts + 1))]
 
 
 class Fleet(ABC):
@@ -106,6 +120,10 @@ class Fleet(ABC):
         """End every client without waiting for it to finish its step or to close its envs."""
         self.stop()
 
+    def new_links(self, poller: "Poller", settings: "LinkSettings") -> Iterable[tuple[str, "Link"]]:
+        """If it dials its clients: each link that it has opened since the last call, by scheme."""
+        return ()
+
     def is_being_debugged(self) -> bool:
         """Whether a client stands at a debugger's prompt, so that no deadline may pass."""
         return False
@@ -113,6 +131,10 @@ class Fleet(ABC):
     def start_error(self, first_slot: int, message: str) -> BridgeError:
         """What the trainer raises if the client from that slot has ended before the run began."""
         return BridgeError(message)
+
+    def hindrance(self, first_slot: int) -> str:
+        """Why the client from that slot has not joined yet, as a sentence for errors to show."""
+        return ""
 
     def output(self, first_slot: int) -> str:
         """The end of what the latest client from that slot has printed, for errors to show."""

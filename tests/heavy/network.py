@@ -1,6 +1,6 @@
-"""Two network namespaces, joined by a cable that delays, loses and can be unplugged.
+"""Network namespaces, joined by a cable that delays, loses and can be unplugged.
 
-The cable is a thread that copies packets between two TUN devices, so it needs no netem.
+The cable is a thread that copies packets between TUN devices, so it needs no netem.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import random
 import secrets
 import select
 import shutil
+import socket
 import struct
 import subprocess
 import threading
@@ -18,7 +19,7 @@ from collections import deque
 
 IP = shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin") or "ip"
 # From the range that is set aside for documentation. The namespaces have no other route.
-HOSTS = "192.0.2.1", "192.0.2.2"
+HOSTS = "192.0.2.1", "192.0.2.2", "192.0.2.3"
 _TUNSETIFF, _TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
 
 
@@ -26,14 +27,26 @@ def ip(*words):
     subprocess.run([IP, *words], check=True)
 
 
+def _destination(packet, machines):
+    known = HOSTS[:machines]
+    address = packet[0] >> 4 == 4 and socket.inet_ntoa(packet[16:20])
+    return known.index(address) if address in known else None
+
+
+def _opens_a_connection(packet):
+    """Whether it is TCP, with SYN and without ACK."""
+    return packet[9] == socket.IPPROTO_TCP and packet[(packet[0] & 15) * 4 + 13] & 0x12 == 0x02
+
+
 class Network:
-    def __init__(self, delay, loss):
-        """`delay` is in seconds, each way."""
+    def __init__(self, delay, loss, machines=2, firewall=False):
+        """`delay` is in seconds, each way. With `firewall`, nobody can dial the first machine."""
         self.delay, self.loss, self.unplugged = delay, loss, False
-        self.carried = self.lost = 0
+        self.carried = self.lost = self.refused = 0
+        self.cut_off, self._firewall = set(), firewall  # the machines that are unplugged alone
         self._names, self._ends, self._open = [], [], True
         with contextlib.ExitStack() as stack:
-            for host in HOSTS:
+            for host in HOSTS[:machines]:
                 self._add(host, stack)
             thread = threading.Thread(target=self._carry, daemon=True)
             thread.start()
@@ -48,8 +61,9 @@ class Network:
         stack.callback(os.close, end)
         fcntl.ioctl(end, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _TUN_WITHOUT_HEADER))
         ip("link", "set", name, "netns", name)
-        ip("-n", name, "address", "add", f"{host}/30", "dev", name)
+        ip("-n", name, "address", "add", f"{host}/29", "dev", name)
         ip("-n", name, "link", "set", name, "up")
+        ip("-n", name, "link", "set", "lo", "up")
         self._names.append(name)
         self._ends.append(end)
 
@@ -63,13 +77,15 @@ class Network:
             wait = max(0, flying[0][0] - time.monotonic()) if flying else 0.1
             for end in select.select(self._ends, [], [], wait)[0]:
                 packet = os.read(end, 1 << 16)
-                if self.unplugged:
+                to = _destination(packet, len(self._ends))
+                if self.unplugged or to is None or self.cut_off & {to, self._ends.index(end)}:
                     continue
-                if chance.random() < self.loss:
+                if self._firewall and to == 0 and _opens_a_connection(packet):
+                    self.refused += 1
+                elif chance.random() < self.loss:
                     self.lost += 1
                 else:
-                    other = self._ends[end == self._ends[0]]
-                    flying.append((time.monotonic() + self.delay, other, packet))
+                    flying.append((time.monotonic() + self.delay, self._ends[to], packet))
             while flying and flying[0][0] <= time.monotonic():
                 os.write(*flying.popleft()[1:])
                 self.carried += 1

@@ -32,7 +32,9 @@ class Desk:
             self._port = str(probe.getsockname()[1])
 
     def _here(self, code):
-        return re.sub(r"0\.0\.0\.0|trainer\.example", "127.0.0.1", code).replace("8800", self._port)
+        return re.sub(r"0\.0\.0\.0|(trainer|rig)\.example", "127.0.0.1", code).replace(
+            "8800", self._port
+        )
 
     def save(self, name, code):
         (self.folder / name).write_text(self._here(code))
@@ -146,6 +148,24 @@ def test_clients_started_by_hand_serve_the_trainer(desk):
         finish(process)
 
 
+def start_host(desk, command):
+    host = desk.start(command)
+    assert "Serving" in host.stdout.readline()
+    return host
+
+
+@pytest.mark.parametrize(
+    ("page", "variables"),
+    [("running/hosts.md", "STEPWIRE_TOKEN=$(cat token)"), ("running/sweeps.md", "")],
+)
+def test_an_example_on_a_host_prints_what_the_page_says(desk, page, variables):
+    desk.run(MAKE_TOKEN)
+    desk.save("example.py", example(page))
+    start_host(desk, *opening(page, "sh"))
+    (shown,) = opening(page, "text")
+    assert shown in desk.run(f"{variables} python example.py")
+
+
 def test_a_client_with_the_token_joins(desk):
     page = "running/security.md"
     desk.run(MAKE_TOKEN)
@@ -159,7 +179,7 @@ def test_several_clients_serve_one_trainer(desk):
     page = "running/machines.md"
     desk.save("train.py", example(page).replace("4096", "1"))
     clients = desk.start(*blocks(page, "sh", "Several clients"))
-    desk.run("python train.py tcp://127.0.0.1:8800")
+    desk.run("python train.py ws://127.0.0.1:8800")
     assert finish(clients).count("Joined the run") == 2
 
 
@@ -235,18 +255,18 @@ def test_every_run_of_the_tutorial_has_the_same_fingerprint(desk):
 
     remote = "Move the envs to a second machine"
     save(script := edited(script, remote))
-    make_token, train, serve = blocks("tutorial.md", "sh", remote)
+    make_token, serve, train = blocks("tutorial.md", "sh", remote)
     desk.run(make_token)
-    client = desk.start(serve)
+    host = start_host(desk, serve)
     assert fingerprint(desk.run(train)) == expected
     episodes = log_rows(log)
 
-    save(script := edited(script, "Kill the client"))
+    save(script := edited(script, "Kill a client"))
+    assert any("is over" in line for line in host.stdout)
     trainer = in_mid_run(train)
-    kill(client)
-    desk.start(serve)
+    os.kill(int(re.search(r"is process (\d+)", host.stdout.readline())[1]), signal.SIGKILL)
     output = finish(trainer)
-    (shown,) = blocks("tutorial.md", "text", "Kill the client")
+    (shown,) = blocks("tutorial.md", "text", "Kill a client")
     assert re.sub(r"\d+", "N", shown) in re.sub(r"\d+", "N", output)
     assert (fingerprint(output), log_rows(log)) == (expected, episodes)
 

@@ -1,15 +1,19 @@
-"""A trainer and its clients in separate network namespaces. Needs root, iproute2 and TUN."""
+"""A trainer and its clients or hosts in network namespaces. Needs root, iproute2 and TUN."""
 
 import hashlib
 import json
+import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
 from tests.heavy.network import HOSTS, Network
 from tests.helpers import ordeals
-from tests.helpers.support import STEPWIRE
+from tests.helpers.faults import kill
+from tests.helpers.hosts import Host
+from tests.helpers.support import STEPWIRE, client_environment, until
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -89,3 +93,80 @@ def test_both_sides_notice_a_partition_that_never_heals(start):
         assert "No stepwire server answered" in client.communicate(timeout=60)[0]
         assert client.returncode == 1
     print(f"\nAll three had ended after {time.monotonic() - began:.1f} s")
+
+
+# At each of three steps it prints its clients' process ids, and waits for a line.
+DIALLING_TRAINER = """
+import hashlib, json, sys
+from stepwire.launch import Remote
+from stepwire.sb3 import BridgeVecEnv
+from tests.helpers.faults import each_client
+from tests.helpers.ordeals import KWARGS, ppo
+from stepwire._processes import lookup
+
+lookup.machine = lambda: ""  # so that it learns of the clients only through the network
+steps, hosts = json.loads(sys.argv[1])
+options = dict(on_client_lost="replay", keepalive=1, reconnect_timeout=20, listen="ws://0.0.0.0:8800")
+env = BridgeVecEnv(4, launcher=Remote(hosts, 4, env_kwargs=KWARGS), verify=True, **options)
+
+def each_step(step):
+    if step in (steps // 4, steps // 2, steps * 3 // 4):
+        figures = [each_client(env.server, key) for key in ("pid", "reconnects", "restarts")]
+        print(json.dumps(figures), flush=True)
+        input()
+
+weights = ppo(env, steps, each_step)
+print(json.dumps([hashlib.sha256(weights).hexdigest(), each_client(env.server, "restarts")]))
+"""
+ESTABLISHED = "01"
+DIAL_THE_TRAINER = f"import socket; socket.create_connection(('{HOSTS[0]}', 8800), 0.5)"
+
+
+@pytest.mark.parametrize("steps", [pytest.param(64, id="short"), pytest.param(1024, id="soak")])
+def test_a_trainer_that_cannot_be_dialled_outlives_a_cut_a_client_and_a_host(closing, steps):
+    network = closing(Network(delay=0.002, loss=0.01, machines=3, firewall=True))
+    flags = ordeals.ENV, "--max-envs", 4, "--allow-kwarg", *ordeals.KWARGS
+    hosts = [
+        closing(Host(*flags, listen=f"ws://{HOSTS[at]}:8800", before=network.inside(at), **TOKEN))
+        for at in (1, 2)
+    ]
+    arguments = json.dumps([steps, [host.address for host in hosts]])
+    command = [*network.inside(0), sys.executable, "-c", DIALLING_TRAINER, arguments]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+
+    def go_on():
+        print(file=trainer.stdin, flush=True)
+        return json.loads(trainer.stdout.readline())
+
+    def has_links(host):
+        rows = Path(f"/proc/{host.process.pid}/net/tcp").read_text().splitlines()
+        return any(row.split()[3] == ESTABLISHED for row in rows)
+
+    with subprocess.Popen(command, env=client_environment(**TOKEN), **pipes) as trainer:
+        try:
+            pids, *_ = json.loads(trainer.stdout.readline())
+            assert [host.status()["room"] for host in hosts] == [2, 2]
+            assert set(pids[::2]) < {each.pid for each in hosts[0].family()}
+            network.cut_off = {1}
+            until(lambda: not has_links(hosts[0]))
+            network.cut_off = set()
+            same_pids, reconnects, restarts = go_on()
+            assert (same_pids, restarts) == (pids, [0] * 4)
+            assert min(reconnects[::2]) > 0
+
+            kill(pids[3])
+            assert go_on()[2] == [0, 0, 0, 1]
+
+            assert not network.refused
+            probe = [*network.inside(1), sys.executable, "-c", DIAL_THE_TRAINER]
+            assert b"timed out" in subprocess.run(probe, capture_output=True).stderr
+            assert network.refused
+
+            network.cut_off = {1}  # so that its clients cannot even say that they are leaving
+            hosts[0].kill()
+            digest, restarts = go_on()
+            assert trainer.wait(60) == 0
+        finally:
+            trainer.kill()
+    assert digest == hashlib.sha256(ordeals.in_process(steps)).hexdigest()
+    assert restarts == [1, 0, 1, 1]

@@ -1,6 +1,7 @@
 """Arguments that several commands take."""
 
 import argparse
+import json
 import math
 import os
 from collections.abc import Callable
@@ -26,6 +27,16 @@ def address(text: str) -> Any:
     return _checked(lambda: Address.parse(text), text)
 
 
+def json_object(text: str) -> Any:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"""not JSON ({error}); write '{{"g": 9.8}}'""") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("""it must be a JSON object, such as '{"g": 9.8}'""")
+    return value
+
+
 def default_address() -> str:
     return os.environ.get("STEPWIRE_CONNECT") or DEFAULT
 
@@ -46,4 +57,4 @@ def add_trust(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="with no token, trust a server of another user of this machine",
     )
-    parser.epilog = "The token, if the trainer has one, is read from STEPWIRE_TOKEN."
+    parser.epilog = "The token, if the other side has one, is read from STEPWIRE_TOKEN."

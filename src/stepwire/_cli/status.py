@@ -1,4 +1,4 @@
-"""Show a run's clients and progress."""
+"""Show a run's clients and progress, or a host's runs and room."""
 
 import argparse
 import json
@@ -6,6 +6,7 @@ import os
 import statistics
 import sys
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from stepwire._cli import common_flags
@@ -72,6 +73,27 @@ def _fetch(connection: TrainerConnection) -> dict[str, Any] | None:
 
 
 def table(figures: dict[str, Any]) -> str:
+    return _table_of_host(figures) if "runs" in figures else _table_of_run(figures)
+
+
+def _table_of_host(figures: dict[str, Any]) -> str:
+    lines = [
+        f"A host of {printable(figures['env'], 200)}: room for {figures['room']:,} of "
+        f"{figures['max_envs']:,} envs, {figures['free_cores']:,} of {figures['cores']:,} "
+        "cores free",
+        f"{figures['warm_ready']:,} of {figures['warm']:,} warm envs ready, "
+        f"{figures['runs_begun']:,} runs begun",
+        "",
+    ]
+    keys = "trainer", "state", "num_envs", "clients"
+    rows = [("trainer", "state", "envs", "clients", "seconds", "")]
+    for run in figures["runs"]:
+        cells: Any = *(printable(run[key], 80) for key in keys), f"{run['seconds']:,.0f}", ""
+        rows.append(cells)
+    return "\n".join(lines + _aligned(rows, 2))
+
+
+def _table_of_run(figures: dict[str, Any]) -> str:
     rate, clients = figures["steps_per_second"], figures["clients"]
     returns = [value for value in figures["recent_returns"] if value is not None]
     lines = [
@@ -90,14 +112,20 @@ def table(figures: dict[str, Any]) -> str:
     straggles = bool(others) and slowest > _STRAGGLES * statistics.median(others)
     rows = [_HEADINGS]
     rows += [_row(c, straggles and t == slowest) for c, t in zip(clients, times, strict=True)]
+    return "\n".join(lines + _aligned(rows, _LEFT))
+
+
+def _aligned(rows: Sequence[Sequence[str]], left: int) -> list[str]:
+    """The first `left` columns hold text, and so does the last."""
+    lines = []
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = [
-            cell.rjust(width) if _LEFT <= index < len(row) - 1 else cell.ljust(width)
+            cell.rjust(width) if left <= index < len(row) - 1 else cell.ljust(width)
             for index, (cell, width) in enumerate(zip(row, widths, strict=True))
         ]
         lines.append("  ".join(cells).rstrip())
-    return "\n".join(lines)
+    return lines
 
 
 def _row(client: dict[str, Any], slowest: bool) -> Any:

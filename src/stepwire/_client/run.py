@@ -53,7 +53,17 @@ def run_client(
     )
     launcher_secret.set(None)  # a client that an env itself runs is no child of that launcher
 
-    origin = Origin(env, env_kwargs or {}, first_slot)
+    with contextlib.closing(connection):
+        serve(Origin(env, env_kwargs or {}, first_slot), num_envs, connection, lambda _: policy)
+
+
+def serve(
+    origin: Origin,
+    num_envs: int | None,
+    connection: TrainerConnection,
+    policy_for: Callable[[Envs], JoinPolicy],
+) -> None:
+    """`policy_for` is called once the first envs are made, and may wait until they are wanted."""
 
     def make() -> Envs:
         made = origin.make(num_envs)
@@ -61,21 +71,26 @@ def run_client(
             return BatchedEnvs(made)
         return (AgentEnvs if has_agents(made[0]) else EnvList)(made, origin)
 
-    with contextlib.closing(connection), contextlib.ExitStack() as open_envs:
+    with contextlib.ExitStack() as open_envs:
 
         def new_envs() -> Envs:
             open_envs.close()
             return open_envs.enter_context(contextlib.closing(make()))
 
         try:
-            _serve(new_envs, connection, policy)
+            _serve(new_envs, connection, policy_for)
         finally:
             if connection.in_a_fork:  # closing its copies could end the parent's simulators
                 open_envs.pop_all()
 
 
-def _serve(new_envs: Callable[[], Envs], connection: TrainerConnection, policy: JoinPolicy) -> None:
+def _serve(
+    new_envs: Callable[[], Envs],
+    connection: TrainerConnection,
+    policy_for: Callable[[Envs], JoinPolicy],
+) -> None:
     envs = new_envs()
+    policy = policy_for(envs)
     while True:
         session = Session(envs, connection, policy)
         try:

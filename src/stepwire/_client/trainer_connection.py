@@ -26,6 +26,9 @@ _connections: "weakref.WeakSet[TrainerConnection]" = weakref.WeakSet()
 class TrainerConnection:
     """It owns the link, if there is one, and the messages that have come and not been read."""
 
+    decoder = m.FROM_SERVER
+    called, caller = "server", "client"  # what errors name the two sides
+
     def __init__(
         self,
         connect: str,
@@ -65,14 +68,14 @@ class TrainerConnection:
                 "fork with sys.exit() or os._exit(), also when it raises."
             )
 
-    def open(self, introduce: Callable[[bytes], m.Join | m.Watch]) -> Any:
+    def open(self, introduce: Callable[[bytes], m.Message]) -> Any:
         """Dial, shake hands, and send what `introduce` makes of the proof.
 
         Returns the server's answer, or None if the server cannot be reached.
         """
         self._forget()
         try:
-            self.link = _links.dial(self.address, self.poller, self.settings, self)
+            self.link = self._dial()
         except OSError as error:
             self.why_down = error.strerror or str(error)
             return None
@@ -82,11 +85,14 @@ class TrainerConnection:
             self._forget()  # so that an unproven server is neither obeyed nor told anything
             raise
 
+    def _dial(self) -> Link:
+        return _links.dial(self.address, self.poller, self.settings, self)
+
     def _forget(self) -> None:
         self.hang_up()
         self.inbox.clear()
 
-    def _shake_hands(self, introduce: Callable[[bytes], m.Join | m.Watch]) -> Any:
+    def _shake_hands(self, introduce: Callable[[bytes], m.Message]) -> Any:
         nonces = auth.nonce()
         answer = self._ask(m.Hello([m.VERSION], nonces))
         if answer is not None and type(answer) is not m.Stop:
@@ -106,8 +112,8 @@ class TrainerConnection:
             self.hang_up()
         elif not auth.accepts(self.token, b"server", nonces, getattr(answer, "proof", b"")):
             raise BridgeError(
-                f"The server at {self.address} does not hold this client's token, so it may not "
-                "be yours. Give both the same STEPWIRE_TOKEN, or unset it for both."
+                f"The {self.called} at {self.address} does not hold this {self.caller}'s token, so "
+                "it may not be yours. Give both the same STEPWIRE_TOKEN, or unset it for both."
             )
         elif not auth.accepts(self.secret, b"server", nonces, getattr(answer, "parent_proof", b"")):
             raise BridgeError(
@@ -160,7 +166,7 @@ class TrainerConnection:
             if self.frames and parts[0][:4] == MARK:
                 self.inbox.append(self.frames.read(parts[0]))
             else:
-                self.inbox.append(m.unpack_message(m.FROM_SERVER, parts))
+                self.inbox.append(m.unpack_message(self.decoder, parts))
         except ProtocolError as error:
             self.on_protocol_error(error)
 

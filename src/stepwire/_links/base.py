@@ -81,6 +81,7 @@ class Link(ABC):
     # Where the end of the next message is best put, if it is long enough and the link can. These
     # very objects are then the message's last parts.
     landing: Sequence[memoryview] = ()
+    alive = False  # where a link can tell: set on any progress, for whoever watches for silence
 
     @abstractmethod
     def send(self, message: Buffer, buffers: Sequence[Buffer] = ()) -> None:

@@ -37,7 +37,7 @@ class Stream(Link):
         self.sock, self.poller, self.peer, self.limit = sock, poller, peer, limit
         self.receive: Callable[[int], bytes] = sock.recv
         self.state = "open"  # then "closing", then "closed"
-        self.alive = False  # set on any progress, for whoever watches for silence
+        self.alive = False
         ssl = sys.modules.get("ssl")  # which is slow to import, and of no use to shm://
         self._tls: Any = sock if ssl and isinstance(sock, ssl.SSLSocket) else None
         self._gathers = hasattr(sock, "sendmsg") and not self._tls

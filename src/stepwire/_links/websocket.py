@@ -75,6 +75,25 @@ class _WebSocket(Stream):
     def tcp_ends(self) -> tuple[End, End]:
         return tcp.ends(self.sock)
 
+    def keep_pinging(self, period: float) -> None:
+        """For the protocol's client, whichever side has dialled. A client may be busy or paused."""
+        self._period, self._next_ping, self._silent = period, 0.0, 0
+        self.poller.timers.append(self._ping)
+
+    def _ping(self, now: float) -> None:
+        """Pings find what TCP keepalive cannot: a silent server behind a live proxy."""
+        if self.state != "open":
+            self.poller.timers.remove(self._ping)
+        elif self._upgraded and now >= self._next_ping:
+            # Periods are counted, not timed, so that a pause of our own is not the peer's silence.
+            self._silent = 0 if self.alive else self._silent + 1
+            self.alive, self._next_ping = False, now + self._period
+            if self._silent >= SILENT_PERIODS:
+                self.fail("the server has gone silent")
+            else:
+                self.protocol.send_ping(b"")
+                self.drain()
+
     def measure(self, data: bytes) -> int:
         if data.startswith(self._usual_head):
             return self._usual_size
@@ -221,21 +240,24 @@ class _ServerSide(_WebSocket):
 
 
 class _ClientSide(_WebSocket):
-    """Sends the HTTP request, and owns the pings that find a silent server."""
+    """Sends the HTTP request. A `ticket` goes with it, as a second subprotocol."""
 
     masks = True
 
     def __init__(
-        self, sock: socket.socket, poller: Poller, settings: LinkSettings, address: Address
+        self,
+        sock: socket.socket,
+        poller: Poller,
+        settings: LinkSettings,
+        address: Address,
+        ticket: str = "",
     ) -> None:
-        wanted: Any = settings.subprotocol
+        offered: Any = [settings.subprotocol, ticket] if ticket else [settings.subprotocol]
         # The library's parser would drop what follows a `;`, and could quote a `%` again.
         path, query = (quote(part, string.punctuation) for part in (address.path, address.query))
         uri = replace(parse_uri(str(replace(address, path=""))), path=path, query=query)
-        protocol = ClientProtocol(uri, subprotocols=[wanted], max_size=None, logger=_SILENT)
+        protocol = ClientProtocol(uri, subprotocols=offered, max_size=None, logger=_SILENT)
         super().__init__(sock, poller, settings, protocol)
-        self._period, self._next_ping, self._silent = settings.keepalive, 0.0, 0
-        poller.timers.append(self._ping)
         protocol.send_request(protocol.connect())
         self.drain()
 
@@ -252,20 +274,6 @@ class _ClientSide(_WebSocket):
 
     def fail(self, reason: str) -> None:
         super().fail(reason if self._upgraded else f"{reason}; {_SCHEMES}")
-
-    def _ping(self, now: float) -> None:
-        """Pings find what TCP keepalive cannot: a silent server behind a live proxy."""
-        if self.state != "open":
-            self.poller.timers.remove(self._ping)
-        elif self._upgraded and now >= self._next_ping:
-            # Periods are counted, not timed, so that a pause of our own is not the peer's silence.
-            self._silent = 0 if self.alive else self._silent + 1
-            self.alive, self._next_ping = False, now + self._period
-            if self._silent >= SILENT_PERIODS:
-                self.fail("the server has gone silent")
-            else:
-                self.protocol.send_ping(b"")
-                self.drain()
 
 
 @lru_cache(maxsize=64)
@@ -317,23 +325,46 @@ def listen(
     context = tls.server_context(settings) if address.scheme == "wss" else None
 
     def adopt(sock: socket.socket) -> None:
-        if context:
-            sock = context.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
-        link = _ServerSide(sock, poller, settings)
+        link = answer(sock, poller, settings, context)
         link.receiver = accept(link)
 
+    return listen_for_sockets(address, poller, adopt)
+
+
+def listen_for_sockets(
+    address: Address, poller: Poller, adopt: Callable[[socket.socket], None]
+) -> Acceptor:
     sock = tcp.listening_socket(address)
     return Acceptor(sock, replace(address, port=sock.getsockname()[1]), poller, adopt)
 
 
+def answer(
+    sock: socket.socket, poller: Poller, settings: LinkSettings, context: ssl.SSLContext | None
+) -> _WebSocket:
+    """The link on a socket that was accepted, and from which nothing has been read."""
+    if context:
+        sock = context.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
+    return _ServerSide(sock, poller, settings)
+
+
 def dial(address: Address, poller: Poller, settings: LinkSettings, receiver: Receiver) -> Link:
+    link = ask(connect(address, settings), poller, settings, address)
+    link.keep_pinging(settings.keepalive)
+    link.receiver = receiver
+    return link
+
+
+def connect(address: Address, settings: LinkSettings, ticket: str = "") -> socket.socket:
+    """The half of dialling that blocks. TLS shows the `ticket` in its first message, as ALPN."""
     context = tls.client_context(settings) if address.scheme == "wss" else None
+    if context and ticket:
+        context.set_alpn_protocols(["http/1.1", ticket])
     sock = socket.create_connection((address.host, address.port), settings.keepalive)
+    if not context:
+        return sock
     try:
-        if context:
-            sock.settimeout(settings.handshake_timeout)
-            sock = context.wrap_socket(sock, server_hostname=address.host)
-        link = _ClientSide(sock, poller, settings, address)
+        sock.settimeout(settings.handshake_timeout)
+        return context.wrap_socket(sock, server_hostname=address.host)
     except ssl.SSLCertVerificationError as error:
         raise BridgeError(
             f"{address} did not prove who it is: {error.verify_message}. {tls.advice(error)}"
@@ -341,5 +372,14 @@ def dial(address: Address, poller: Poller, settings: LinkSettings, receiver: Rec
     except OSError:
         sock.close()
         raise
-    link.receiver = receiver
-    return link
+
+
+def ask(
+    sock: socket.socket, poller: Poller, settings: LinkSettings, address: Address, ticket: str = ""
+) -> _WebSocket:
+    """The other half: the link on a socket that `connect` has returned."""
+    try:
+        return _ClientSide(sock, poller, settings, address, ticket)
+    except OSError:
+        sock.close()
+        raise

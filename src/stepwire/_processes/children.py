@@ -53,6 +53,11 @@ class Places:
         report.is_wanted = True
         return report
 
+    def forget(self, place: int) -> None:
+        """Clear what the children of an empty place have left to each other."""
+        with Report(self._board, place, 0).spare as spare:
+            spare[:] = bytes(len(spare))
+
     def close(self) -> None:
         self._board.memory.close()
         self.file.close()

@@ -17,7 +17,6 @@ from stepwire.launch._local_clients.local_fleet import ForksOfTrainer, FreshClie
 
 log = logging.getLogger("stepwire")
 
-_THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 # A longer list of factories shares processes, or it might not fit in memory.
 _MOST_WITH_A_PROCESS_EACH = 64
 _START_METHODS = ("spawn", "forkserver", *["fork"] * hasattr(os, "fork"))
@@ -78,8 +77,8 @@ class Local(EnvLauncher):
         # changes the last bits of a large sum, so the stock vector envs' form gets none, as there.
         limits = {}
         chosen = set(os.environ).union(*(job.environ for job in jobs))
-        if len(jobs) != listed and chosen.isdisjoint(_THREAD_LIMITS):
-            limits = dict.fromkeys(_THREAD_LIMITS, str(max(1, usable // len(jobs))))
+        if len(jobs) != listed and chosen.isdisjoint(cores.THREAD_LIMITS):
+            limits = dict.fromkeys(cores.THREAD_LIMITS, str(max(1, usable // len(jobs))))
         if self._forks:
             return ForksOfTrainer(jobs, limits)
         return FreshClients(jobs, limits, self._module_values)

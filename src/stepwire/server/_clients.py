@@ -212,6 +212,10 @@ class Clients:
         """For an error's end: what the launcher's client from that slot has printed, if known."""
         return show_output(self.fleet.output(first_slot)) if self.fleet else ""
 
+    def hindrance(self, first_slot: int) -> str:
+        """For an error's end: why the launcher's client from that slot has not come, if known."""
+        return self.fleet.hindrance(first_slot) if self.fleet else ""
+
     def overdue(self, seconds: float) -> list[Seat]:
         """The seats whose client has had its request for longer than that."""
         now, have_passed = monotonic(), self.pauses.have_passed

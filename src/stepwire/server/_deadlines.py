@@ -78,6 +78,7 @@ class Deadlines:
             advice = f"To join, run: {self._clients.join_command(len(free), None)}"
             if self._clients.own_tokens:
                 advice = "Its program must connect to STEPWIRE_CONNECT, with STEPWIRE_TOKEN."
+            advice = self._clients.hindrance(free[0]) or advice
             raise BridgeTimeout(
                 f"No client took {name_slots(free)} within {seconds:g} s (timeout). "
                 f"{self._last_refusal()}{advice}{self._clients.output(free[0])}",
@@ -106,7 +107,10 @@ class Deadlines:
                 self._check_descriptors()
                 if self._has_timed_out(max(started, connection.down_since)):
                     seconds = f"{self._options['timeout']:g}"
-                    core.give_up(seat, f"{self._last_refusal()}None took its place in {seconds} s.")
+                    why = (
+                        f"None took its place in {seconds} s. {self._clients.hindrance(seat.start)}"
+                    )
+                    core.give_up(seat, self._last_refusal() + why.rstrip())
             elif seat.request and self._has_timed_out(max(started, connection.asked_at)):
                 late.append(seat)
         if core.given_up:

@@ -104,6 +104,9 @@ class EventLoop:
             self._pending.check_timers(now)
         if not self.admission.grouping.must_relaunch:  # then its clients are meant to exit
             self.clients.check_timers(now)
+        if fleet := self.clients.fleet:
+            for scheme, link in fleet.new_links(self._poller, self._options["link_settings"]):
+                link.receiver = self._pending.accept(scheme, link)
         self._deadlines.check_step_timeout()
         self._status.check_timers(self.clients.connections, now)
         # Each look at hundreds of clients takes longer, so it is taken less often.

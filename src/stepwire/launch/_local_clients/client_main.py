@@ -99,10 +99,10 @@ def run(
         console = RemoteConsole(plan.console)
         console.install()
         with measuring(plan.coverage):
-            ImportRecord(report.spare, partial(_stop_for_edit, report)).install(forked)
+            ImportRecord(report.spare, partial(stop_for_edit, report)).install(forked)
             _serve(job(), console)
 
-    plan.identity._target = partial(_work, serve, report)  # type: ignore[attr-defined]
+    plan.identity._target = partial(work, serve, report)  # type: ignore[attr-defined]
     return int(plan.identity._bootstrap(plan.sentinel))  # type: ignore[attr-defined]
 
 
@@ -119,7 +119,8 @@ def _serve(job: Job, console: RemoteConsole) -> None:
     job.run()
 
 
-def _work(serve: Callable[[], None], report: Report) -> None:
+def work(serve: Callable[[], None], report: Report) -> None:
+    """Serve, and leave last words in the report if that fails."""
     pid, raised = os.getpid(), list[Exception]()
     try:
         sigterm.unwind_on_sigterm()
@@ -148,7 +149,7 @@ def _stop(
     sys.exit(status)
 
 
-def _stop_for_edit(report: Report, path: str) -> NoReturn:
+def stop_for_edit(report: Report, path: str) -> NoReturn:
     _stop(
         report,
         f"{path} has changed since the run began, so a replacement would run other code than the "

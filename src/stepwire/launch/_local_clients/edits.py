@@ -25,6 +25,7 @@ class ImportRecord:
         self._memory, self._on_change, self._pid = memory, on_change, os.getpid()
         self._earlier = dict(takewhile(any, _RECORD.iter_unpack(memory)))
         self._recorded = set(self._earlier)
+        self._imported: dict[str, int] = {}  # by this process
 
     def install(self, forked: bool) -> None:
         """What a client has from a template, its replacement has from there too."""
@@ -39,6 +40,13 @@ class ImportRecord:
         self._check(spec)
         return spec
 
+    def is_stale(self) -> bool:
+        """Whether a process that started now would import other code than this one has."""
+        try:
+            return any(_hash_of(path) != content for path, content in self._imported.copy().items())
+        except OSError:
+            return True
+
     def _check(self, spec: ModuleSpec | None) -> None:
         if not (spec and spec.has_location and spec.origin):
             return
@@ -46,11 +54,15 @@ class ImportRecord:
         if not os.path.isfile(spec.origin):
             return
         key = xxhash.xxh3_64_intdigest(os.fsencode(spec.origin))
-        with open(spec.origin, "rb", buffering=0) as file:
-            content = xxhash.xxh3_64_intdigest(file.read())
+        content = self._imported[spec.origin] = _hash_of(spec.origin)
         if self._earlier.get(key, content) != content:
             self._on_change(spec.origin)
         offset = len(self._recorded) * _RECORD.size
         if key not in self._recorded and offset < len(self._memory):
             self._recorded.add(key)
             _RECORD.pack_into(self._memory, offset, key, content)
+
+
+def _hash_of(path: str) -> int:
+    with open(path, "rb", buffering=0) as file:
+        return xxhash.xxh3_64_intdigest(file.read())

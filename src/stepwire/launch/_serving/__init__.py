@@ -1,0 +1,1 @@
+"""A host: the program of `stepwire serve`, and the clients that it starts."""
