@@ -4,6 +4,8 @@ import signal
 import socket
 import sys
 
+import gymnasium
+import numpy as np
 import psutil
 import pytest
 
@@ -11,12 +13,20 @@ from stepwire import BridgeError, BridgeServer, ClientLost
 from stepwire.gym import BridgeVectorEnv
 from stepwire.launch import Remote
 from stepwire.launch._leasing.hosted_client import HostedClient
-from tests.helpers.faults import each_client, kill
+from tests.helpers.faults import Ageing, each_client, kill
 from tests.helpers.hosts import DRIFT, Host, Twins, has_gone
 from tests.helpers.proxy import Proxy
-from tests.helpers.support import pids, until
+from tests.helpers.support import assert_same, pids, until
 
 REPLAY = {"on_client_lost": "replay", "timeout": 60}
+
+
+def reserved_address(closing):
+    """Nobody listens there, and no other test is given its port, but a host may take it."""
+    sock = closing(socket.socket())
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    sock.bind(("127.0.0.1", 0))
+    return f"ws://127.0.0.1:{sock.getsockname()[1]}"
 
 
 def test_cut_links_lose_no_step(host, closing):
@@ -54,6 +64,19 @@ def test_the_host_replaces_a_killed_client(host, closing):
     assert each_client(envs.server, "restarts") == [1, 2]
 
 
+def test_a_warm_client_s_replacement_repeats_the_whole_history_if_it_must(closing, caplog):
+    host = closing(Host("tests.helpers.faults:Ageing", "--warm", 1))
+    until(lambda: host.status()["warm_ready"], 60)
+    envs = closing(BridgeVectorEnv(1, launcher=Remote(host.address), **REPLAY))
+    here, action = gymnasium.vector.SyncVectorEnv([Ageing]), np.ones((1, 2), np.float32)
+    assert_same(envs.reset(seed=0)[0], here.reset(seed=0)[0])
+    for step in range(60):
+        if step == 40:
+            kill(*pids(envs.server))
+        assert_same(envs.step(action)[:4], here.step(action)[:4])
+    assert "whole history" in caplog.text
+
+
 def test_the_host_replaces_a_client_that_hangs(host, closing, tmp_path):
     launcher = Remote(host.address, env_kwargs={"label": str(tmp_path / "hang")})
     envs = closing(BridgeVectorEnv(1, launcher=launcher, step_timeout=1.5, **REPLAY))
@@ -74,7 +97,9 @@ def test_by_default_a_lost_client_ends_the_run_with_the_host_s_account(host, clo
 
 
 def test_a_lost_host_s_slots_move_or_wait_for_room(closing, caplog):
-    first, second = (closing(Host(DRIFT, "--max-envs", 4)) for _ in range(2))
+    address = reserved_address(closing)
+    first = closing(Host(DRIFT, "--max-envs", 4, listen=address))
+    second = closing(Host(DRIFT, "--max-envs", 4, listen=reserved_address(closing)))
     addresses = [first.address, second.address]
     envs = closing(BridgeVectorEnv(4, launcher=Remote(addresses, 2), **REPLAY))
     twins = Twins(envs)
@@ -89,7 +114,7 @@ def test_a_lost_host_s_slots_move_or_wait_for_room(closing, caplog):
     second.kill(signal.SIGTERM)
     assert second.process.returncode == 128 + signal.SIGTERM
     until(lambda: "Waiting for a host with room for slots" in caplog.text)
-    again = closing(Host(DRIFT, listen=addresses[0]))
+    again = closing(Host(DRIFT, listen=address))
     twins.step()
     assert [run["num_envs"] for run in again.status()["runs"]] == [4]
 
@@ -123,9 +148,7 @@ def test_a_dead_trainer_s_room_goes_to_the_next(host, spawn, closing, where, pat
 
 
 def test_a_host_that_does_not_answer_is_named_and_left_out(host, closing, caplog):
-    unheard = closing(socket.socket())
-    unheard.bind(("127.0.0.1", 0))
-    address = f"ws://127.0.0.1:{unheard.getsockname()[1]}"
+    address = reserved_address(closing)
     with pytest.raises(BridgeError, match=f"No stepwire host answers. {address} cannot be reached"):
         BridgeServer(2, launcher=Remote(address), reconnect_timeout=0)
     launcher = Remote([address, host.address])
