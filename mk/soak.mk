@@ -9,10 +9,10 @@ soak-cuts soak-kills soak-flat: soak-%: $(VENV)/.dev
 	$(BIN)/pytest -q -s tests/heavy/test_soak.py -k $*
 
 soak-network: $(VENV)/.dev network-tools
-	$(BIN)/pytest -q -s tests/heavy/test_network.py -k "soak or heals"
+	$(BIN)/pytest -q -s tests/heavy/test_network.py tests/heavy/test_hosts.py -k "soak or heals"
 
-soak-fuzz: soak-fuzz-native soak-fuzz-plugrl
+soak-fuzz: soak-fuzz-native soak-fuzz-plugrl soak-fuzz-host
 
 # An input that crashes or hangs is saved in .venv-fuzz.
-soak-fuzz-native soak-fuzz-plugrl: soak-fuzz-%: .venv-fuzz/.installed
+soak-fuzz-native soak-fuzz-plugrl soak-fuzz-host: soak-fuzz-%: .venv-fuzz/.installed
 	.venv-fuzz/bin/python -m tests.heavy.fuzz $* -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=.venv-fuzz/

@@ -46,7 +46,7 @@ launch.prefix        := ISOLATED_TIMEOUT=1500 tests/heavy/isolated.sh
 
 manual.tests         := test_manual.py
 
-network.tests        := test_network.py -k "not soak"
+network.tests        := test_network.py test_hosts.py -k "not soak"
 network.needs        := network-tools
 
 old-python.tests     := test_old_python.py

@@ -32,3 +32,9 @@ def test_start_up_has_a_table():
 
 def test_the_history_has_a_table():
     assert "| HalfCheetah-v5 | 6,400 |" in benchmark("history", "--steps", "6400")
+
+
+def test_the_host_has_a_table():
+    assert "| CartPole | 2 |" in benchmark(
+        "host", "--rounds", "1", "--turn", "0.01", "--envs", "CartPole"
+    )

@@ -11,8 +11,9 @@ from stepwire._version import __version__
 
 _COMMANDS = {
     "client": "serve envs to a trainer",
+    "serve": "serve this machine to trainers that dial in",
     "demo": "train PPO on Pendulum through real client processes",
-    "status": "show a run's clients and progress",
+    "status": "show a run's clients and progress, or a host's runs",
     "plot": "draw the learning curves of episode logs",
     "check": "test a client against the protocol",
 }

@@ -19,7 +19,7 @@ from stepwire._links.address import Address
 from stepwire._numbers import check_number
 from stepwire._options import DEFAULTS as SERVER_DEFAULTS
 from stepwire._options import parse_options
-from stepwire.launch import Local
+from stepwire.launch import Local, Remote
 from stepwire.rlinf._ignored_keys import warn_of_ignored_keys
 from stepwire.rlinf._observations import PARTS
 
@@ -228,11 +228,13 @@ def _model(root: Any) -> Any:
     return _select(root, "rollout.model" if only_eval else "actor.model") or {}
 
 
-def _launcher(launch: Any) -> Local:
+def _launcher(launch: Any) -> Local | Remote:
     arguments = launch if isinstance(launch, dict) else {"env": launch}
+    if "hosts" in arguments and arguments.keys() <= {"hosts", "clients", "env_kwargs", "tls_ca"}:
+        return Remote(**arguments)
     if "env" not in arguments or arguments.keys() - {"env", "clients", "env_kwargs"}:
         raise ValueError(
-            "launch must be an env's name, or hold env and optionally clients and env_kwargs, "
-            f"not {', '.join(map(str, arguments)) or 'nothing'}"
+            "launch must be an env's name, or hold env or hosts and optionally clients and "
+            f"env_kwargs, not {', '.join(map(str, arguments)) or 'nothing'}"
         )
     return Local(**arguments)
