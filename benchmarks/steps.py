@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,13 @@ from benchmarks.timing import Contender, print_table, race, speedup
 BASELINE = "SyncVectorEnv (0)"
 Times = dict[str, dict[str, list[float]]]  # by env, then contender
 Entries = dict[str, Callable[[c.Make], Contender]]
+
+
+def recording(bridge: Callable[..., Contender], make: c.Make) -> Contender:
+    """The file is in the working folder, as a run's would be, since /tmp may be memory."""
+    folder = tempfile.TemporaryDirectory(prefix="recording-", dir=".")
+    inner = bridge(make, recording=Path(folder.name, "run.rec"))
+    return Contender(inner.step, lambda: (inner.close(), folder.cleanup()))
 
 
 def field() -> Entries:
@@ -35,6 +43,7 @@ def field() -> Entries:
     return entries | {
         "stepwire shm, verify (2)": partial(usual, verify=True),
         "stepwire shm, replay (2)": partial(usual, on_client_lost="replay"),
+        "stepwire shm, recording (2)": partial(recording, usual),
         "DummyVecEnv (0)": c.dummy,
         "SubprocVecEnv (16)": c.subproc,
         "stepwire shm, SB3 adapter (2)": partial(c.bridge_sb3, clients=2),

@@ -61,6 +61,7 @@ class ServerOptions(TypedDict, total=False):
     count_whole_envs: Annotated[bool, Default(False)]
     timeout: Annotated[float | None, Default(600.0)]
     episode_log: Annotated[_Path | Literal[False] | None, _A_PATH]
+    recording: Annotated[_Path | None, _A_PATH]
     record_order: Annotated[_Path | None, _A_PATH]
     follow_order: Annotated[_Path | None, _A_PATH]
 

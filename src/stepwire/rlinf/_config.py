@@ -135,9 +135,13 @@ class Config:
         number = f"-{self.offset}" if self.instances > 1 or self.offset else ""
         options.update(host=None, port=None)
         options["listen"] = [str(self._moved(address, number)) for address in common["addresses"]]
-        if common["episode_log"]:
-            path = Path(os.fspath(common["episode_log"]))
-            options["episode_log"] = path.with_stem(path.stem + "-eval" * self.is_eval + number)
+        for name, file in (
+            ("episode_log", common["episode_log"]),
+            ("recording", common["recording"]),
+        ):
+            if file:
+                path = Path(os.fspath(file))
+                options[name] = path.with_stem(path.stem + "-eval" * self.is_eval + number)
         return options
 
     @contextmanager

@@ -22,6 +22,7 @@ from stepwire.server._recovery.restoring import Restorer
 from stepwire.server._run import Run
 from stepwire.server._state import Seat
 from stepwire.server._stepping.episodes import EpisodeCounts
+from stepwire.server._stepping.recorder import RecordingPosition
 
 FORMAT, VERSION = "stepwire envs", 2
 
@@ -57,6 +58,7 @@ class Saved(msgspec.Struct):
     order: OrderPosition | None = None
     history: list[memoryview] = []  # the pieces of its file, if it was kept
     logbooks: list[memoryview] = []
+    recording: RecordingPosition | msgspec.UnsetType = msgspec.UNSET
 
 
 def save(run: Run) -> dict[str, Any]:
@@ -70,6 +72,7 @@ def save(run: Run) -> dict[str, Any]:
         episodes=run.episodes.counts(),
         log=log.position() if log else None,
         order=run.order.position(),
+        recording=run.recorder.position() if run.recorder else msgspec.UNSET,
     )
     return _to_plain(saved, record)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -30,7 +31,10 @@ def load(run: Run, state: Mapping[str, Any], resets: bool) -> Batch:
     run.check_allowed("reset")
     check_fits(saved, run)
     loading = Loading(saved, run.core.seats, restorer, resets)
-    moves = run.episodes.plan_log(saved.log), run.order.plan(saved.order)
+    moves = [run.episodes.plan_log(saved.log), run.order.plan(saved.order)]
+    if run.recorder:
+        position = saved.recording or None
+        moves.append(run.recorder.plan(position, saved.episodes, saved.log, state["digest"]))
     batch = run.guard(_restore, run, saved, loading)
     for move_file in moves:
         run.guard(move_file)
@@ -46,8 +50,16 @@ def _restore(run: Run, saved: Saved, loading: "Loading") -> Batch:
     pending.step = run.episodes.step
     run.stepper.prepare(pending)
     run.core.begin_step(pending)
-    run.clients.restore(pending.requests, pending.step, loading.plan)
+    run.clients.restore(pending.requests, pending.step, partial(_plan, run, loading))
     return run.receive()
+
+
+def _plan(run: Run, loading: "Loading", seat: Seat) -> Recovery:
+    """Envs that are restored go on with their recording. Those that start anew are new to it."""
+    plan = loading.plan(seat)
+    return (
+        run.recorder.following(seat, plan, lost=True) if run.recorder and loading.resets else plan
+    )
 
 
 class Loading:
@@ -55,7 +67,7 @@ class Loading:
 
     def __init__(self, saved: Saved, seats: list[Seat], restorer: Restorer, resets: bool) -> None:
         """With `resets`, the envs begin new episodes. It raises if it must, and changes nothing."""
-        self._saved, self._seats, self._resets = saved, seats, resets
+        self._saved, self._seats, self.resets = saved, seats, resets
         self._restorer, self._record = restorer, restorer.record
         journals = list(map(self._record.of, seats))
         if any(each.has_resets or each.methods for each in journals):
@@ -85,7 +97,7 @@ class Loading:
         """Make the checkpoint's record the run's."""
         saved, record = self._saved, self._record
         record.logbooks.load(saved.logbooks)
-        if self._resets or not self._occasion.has_history:
+        if self.resets or not self._occasion.has_history:
             if record.keeps_history:
                 record.history.load([])
         else:
@@ -119,7 +131,7 @@ class Loading:
     def last_step(self) -> PendingStep:
         """Whose answer the trainer gets: a reset of all envs, or of none, which only shows them."""
         count = self._saved.num_envs
-        if self._resets:
+        if self.resets:
             return PendingStep((count,), {seat: self._new_episodes(seat) for seat in self._seats})
         requests: dict[Seat, m.Advance] = {s: m.Reset(ops=bytes(s.size)) for s in self._seats}
         return PendingStep((count,), requests, ops=np.zeros(count, np.uint8))
@@ -139,7 +151,7 @@ class Loading:
         if seat.client in self._spoiled:
             self._spoiled.remove(seat.client)
             yield from self._restorer.new_envs(seat)
-        if self._resets:
+        if self.resets:
             yield from self._restorer.repeat_calls(seat, self._without_steps(seat), LOADING)
         else:
             yield from self._restorer.restore(seat, self._occasion)

@@ -32,6 +32,7 @@ from stepwire.server._stepper import Stepper
 from stepwire.server._stepping.buffers import BatchBuffers
 from stepwire.server._stepping.counting import Counting
 from stepwire.server._stepping.episodes import Episodes
+from stepwire.server._stepping.recorder import Recorder
 from stepwire.server._stepping.requests import RequestBuilder
 from stepwire.server._stepping.requirements import require_for_options
 from stepwire.server._stepping.verify import Verifier
@@ -58,8 +59,10 @@ class Run:
         self.options, self.num_envs = options, options["num_envs"]
         self.episodes = Episodes(self.num_envs)
         self._files = ExitStack()
-        self.policy = choose_policy(options, self.episodes.over, self._files)
+        self.recorder = None if options["recording"] is None else Recorder(options, self.episodes)
+        self.policy = choose_policy(options, self.episodes.over, self._files, self.recorder)
         self.core = Core(self.num_envs, self.policy, options["max_restarts"])
+        self.core.listener = self.recorder
         self._notices, status = Notices(), StatusTracker(self.core, self.episodes)
         self.loop = loop = EventLoop(options, self.core, status, self._notices)
         self.clients, self.lock, self._interrupts = loop.clients, loop.lock, loop.interrupts
@@ -76,6 +79,8 @@ class Run:
         self.order = OrderFiles(*orders, self._files)
         if options["episode_log"]:
             self.episodes.log = EpisodeLog(options["episode_log"])
+        if self.recorder:
+            self.recorder.open(self._files)
         self.loop.open()
 
     @interruptible_call
@@ -93,6 +98,8 @@ class Run:
                     parts = self.options, self.core, self.episodes
                     self.requests = RequestBuilder(*parts, fixed.actions)
                 self.guard(require_for_options, self.core, self.options)
+                if self.recorder:
+                    self.recorder.describe(self.core.seats, *self._spaces)
 
     def layouts(self) -> tuple[Layout, Layout]:
         """Of one env's observation and action."""
@@ -110,6 +117,8 @@ class Run:
         pending = self.requests.reset(seeds, options, mask)
         if not self.core.started:
             self.guard(self.start)
+        if self.recorder:
+            self.recorder.begin()
         self.stepper.send(pending)
 
     def send_some(self, actions: Any, slots: Any, mask: Any, autoreset: str) -> None:
@@ -172,6 +181,7 @@ class Run:
             verifier,
             buffers,
             self._end_after,
+            self.recorder,
         )
         self.first_ready = FirstReady(core, self.loop, self.stepper, self.episodes, self.order)
         core.start(self.requests.request_for)
@@ -211,6 +221,8 @@ class Run:
         if call is self.call:
             self.guard(call.finish)
             self.call = None
+            if self.recorder:
+                self.guard(self.recorder.flush)
 
     def guard(self, action: Callable[..., T], *arguments: Any) -> T:
         try:
@@ -263,7 +275,7 @@ class Run:
             self.first_ready.receive_ready()
         if pending := core.close():
             heard = {seat: seat.reply or seat.unfinished for seat in core.seats}
-            self.stepper.counting.abandon(pending, heard)
+            self.stepper.give_up(pending, heard)
 
 
 def _disown_runs() -> None:

@@ -153,6 +153,7 @@ class Seat(Span):
         self.tries = 0  # losses since the last step that it ran undisturbed
         self.restarts = 0
         self.diverts = client.is_stale  # whether the policy may have more to ask than the task
+        self.rebuilding: m.Reset | None = None  # a task whose envs are first to be made again
         self.renewing = False  # its client is not lost, but is being exchanged for a new one
 
     def __str__(self) -> str:
@@ -236,6 +237,16 @@ class LossPolicy(Protocol):
         """What to do in place of the seat's task, while a loss still has its effects."""
 
 
+class Listener(Protocol):
+    """What keeps a recording. It hears of whole batches from whoever joins them."""
+
+    def note_other(self, seat: Seat, task: m.Request, reply: Reply) -> None:
+        """The seat's task has been answered with something else than observations."""
+
+    def note_each(self, requests: Mapping[Seat, m.Advance], replies: Mapping[Any, Any]) -> None:
+        """These seats are in flight no more."""
+
+
 class NeedsReset(BridgeError, ResetNeeded):
     """The trainer has no observations to step from. Gymnasium's envs raise the second class."""
 
@@ -262,6 +273,7 @@ class Core:
         self.num_envs, self.policy, self.max_restarts = num_envs, policy, max_restarts
         self.state = RunState.JOINING
         self.started = False
+        self.listener: Listener | None = None
         self.seats: list[Seat] = []  # in slot order
         self.filled = 0
         self.required: set[str] = set()  # features that the run has come to depend on
@@ -400,6 +412,8 @@ class Core:
     def end_flights(self, seats: list[Seat]) -> dict[Seat, Any]:
         """The replies of these ready seats. If any is a failure, they must be all in flight."""
         replies = self.collect(seats)
+        if self.listener:
+            self.listener.note_each({seat: self.in_flight[seat] for seat in seats}, replies)
         for seat in seats:
             del self.in_flight[seat], self.ready[seat]
         event = "receive_some" if self.in_flight else event_of(replies)
@@ -549,6 +563,8 @@ class Core:
             seat.last, seat.called = reply, False
         else:
             seat.called = True
+            if self.listener:
+                self.listener.note_other(seat, seat.task, reply)
         seat.phase, seat.task, seat.reply = PHASES[seat.phase]["answer"], None, reply
         self.unanswered -= 1
         if seat in self.in_flight:

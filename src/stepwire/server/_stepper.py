@@ -19,6 +19,7 @@ from stepwire.server._stepping import chunk_parts
 from stepwire.server._stepping.assembly import assemble, join, join_observations
 from stepwire.server._stepping.buffers import BatchBuffers
 from stepwire.server._stepping.counting import Counting, add_unpadded
+from stepwire.server._stepping.recorder import Recorder
 from stepwire.server._stepping.requests import RequestBuilder
 from stepwire.server._stepping.table import Form
 from stepwire.server._stepping.verify import Verifier
@@ -42,6 +43,7 @@ class Stepper:
         verifier: Verifier | None,
         buffers: BatchBuffers | None,
         end_after: Callable[[BaseException], None],
+        recorder: Recorder | None = None,
     ) -> None:
         """`end_after` hears of every error that comes once a request may have left."""
         self._core, self._loop, self._clients = core, loop, loop.clients
@@ -50,7 +52,7 @@ class Stepper:
         self._layout, self.verifier, self._buffers = observations, verifier, buffers
         self._end_after, self._shape = end_after, (core.num_envs,)
         self._has_agents = core.seats[0].client.agents is not None
-        self._prepares = bool(verifier or buffers)
+        self._recorder, self._prepares = recorder, bool(verifier or recorder or buffers)
         # The shape and dtype of the observations, if they are one small array.
         plain = None if buffers else observations.plain
         self._small: Any = plain and (core.num_envs, *plain.shape)
@@ -121,6 +123,9 @@ class Stepper:
     def prepare(self, pending: PendingStep) -> None:
         if self.verifier:
             self.verifier.note_actions(pending)
+            pending.is_plain = False
+        if self._recorder:
+            self._recorder.note_actions(pending)
             pending.is_plain = False
         if buffers := self._buffers:
             buffers.choose()
@@ -201,7 +206,7 @@ class Stepper:
             parts = self._in_order({**dict(zip(pending.together, shared, strict=True)), **parts})
         for seat, reply in replies.items():
             if type(reply) is not ClientBatch:
-                self.counting.abandon(pending, parts)
+                self.give_up(pending, parts)
                 when = "in a reset" if pending.actions is None else "in a step"
                 raise remote_error(seat, reply, when)
             if reply.notices or reply.cut or reply.agent_ends or reply.finals:
@@ -213,6 +218,12 @@ class Stepper:
             add_unpadded(batch, replies)
         self._check_and_count(pending, batch, rows, parts)
         return batch
+
+    def give_up(self, pending: PendingStep, parts: Mapping[Any, Any]) -> None:
+        """There will be no batch. What is known to have happened is recorded and counted."""
+        if self._recorder:
+            self._recorder.note_step(pending, parts)
+        self.counting.abandon(pending, parts)
 
     def _in_order(self, parts: Mapping[Span, Any]) -> dict[Span, Any]:
         """With a part for each seat that was not asked."""
@@ -227,6 +238,8 @@ class Stepper:
     def _check_and_count(
         self, pending: PendingStep, batch: Batch, rows: ClientBatch, parts: Mapping[Any, Any]
     ) -> None:
+        if self._recorder:
+            self._recorder.note_step(pending, parts, rows)
         if pending.success_keys or pending.every_step:
             batch.sub_steps = chunk_parts.gather(self._layout, pending, parts, batch)
         if self.verifier:

@@ -24,6 +24,8 @@ def take_over(new: Run) -> None:
             _give_up_address(older, address, with_clients=not options["launcher"])
         if options["episode_log"] and options["launcher"]:
             _give_up_log(older, options["episode_log"])
+        if options["recording"] and options["launcher"] and options["records_steps"]:
+            _give_up_recording(older, options["recording"])
 
 
 def _listens_at(run: Run, wanted: Address) -> bool:
@@ -51,6 +53,15 @@ def _give_up_log(run: Run, path: str | os.PathLike[str]) -> None:
                 "both, give each its own episode_log. episode_log=False keeps none, even if "
                 "STEPWIRE_EPISODE_LOG is set."
             )
+        )
+
+
+def _give_up_recording(run: Run, path: str | os.PathLike[str]) -> None:
+    """To a run that may go on with it from a checkpoint."""
+    if run.recorder and run.recorder.is_at(path):
+        run.close(
+            "a newer bridge in this process has taken over its recording. To use both, give each "
+            "its own recording"
         )
 
 

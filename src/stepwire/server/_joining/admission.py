@@ -64,14 +64,15 @@ class Admission:
             )
             for trusted in (False, True)
         }
+        repeatable = options["records_steps"] or options["recording"] is not None
         wanted = {
             Feature.RESUME: True,
             Feature.COLUMNS: True,
             Feature.AGENTS: True,
             Feature.LZ4: options["compression"] == "lz4",
-            Feature.REPLAY: options["records_steps"],
+            Feature.REPLAY: repeatable,
             Feature.FINGERPRINT: options["records_steps"],
-            Feature.DIGEST: options["records_steps"] or options["verify"],
+            Feature.DIGEST: repeatable or options["verify"],
             Feature.CONTAIN_ERRORS: options["on_env_error"] == "truncate",
         }
         self._wanted: set[str] = {feature for feature in wanted if wanted[feature]}

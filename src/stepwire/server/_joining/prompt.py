@@ -36,7 +36,7 @@ def _for_plugrl(
     """Further lines for the users of PlugRL clients, if those can serve this run."""
     # ws:// comes first, since some of them dial nothing else.
     usable = [each for scheme in ("ws", "wss") for each in addresses if each.scheme == scheme]
-    if not usable or options["verify"] or options["records_steps"]:
+    if not usable or options["verify"] or options["records_steps"] or options["recording"]:
         return ""
     envs = f"{num_envs} env{'s' * (num_envs > 1)}"
     if replacing:

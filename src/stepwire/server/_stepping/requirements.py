@@ -49,6 +49,9 @@ def require(core: Core, options: Options, feature: str, why: str = "") -> None:
 
 
 def require_for_options(core: Core, options: Options) -> None:
+    if options["recording"] is not None:
+        for each in (Feature.SEED, Feature.DIGEST, Feature.ANY_DTYPE):
+            require_of_all(core, each, "A recording needs envs that can be seeded and checked")
     needed = [Feature.DIGEST, Feature.ANY_DTYPE] if options["verify"] else []
     if options["on_env_error"] == "truncate":
         needed.append(Feature.CONTAIN_ERRORS)
