@@ -1,0 +1,1 @@
+"""Reading recordings: their episodes, where two differ, and their episodes lived again."""
