@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from stepwire import BridgeServer
+from stepwire import BridgeServer, RemoteError
 from stepwire._cli import main
 from stepwire._recordings import comparing
 from stepwire.gym import BridgeVectorEnv
@@ -98,6 +98,19 @@ def test_an_action_comes_before_the_results_of_its_step(usual, tmp_path, capsys)
     make = [partial(Fickle, 1, 5), Course, Course, Course]
     other = changed(tmp_path / "b.rec", 5, lambda _, actions: actions[3].fill(0), make)
     assert diff(usual, other, capsys) == (5, 3, "action")
+
+
+def test_an_env_s_error_is_not_blamed_on_the_trainer(usual, tmp_path, capsys):
+    make = [Course, partial(Course, fuse=(fuse := [])), Course, Course]
+    with bridge(tmp_path / "b.rec", make, 1) as server:
+        server.reset(3)
+        drive(server, 4)
+        fuse.append(ValueError("it fell over"))
+        with pytest.raises(RemoteError):
+            drive(server, 1, 5)
+        server.reset()
+    assert diff(usual, tmp_path / "b.rec", capsys) == (5, 1, "observation")
+    assert "an error" in words(usual, tmp_path / "b.rec", capsys)
 
 
 def ignoring(action):

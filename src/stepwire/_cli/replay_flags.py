@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from stepwire._cli.client import _json_object
+from stepwire._cli.common_flags import json_object
 from stepwire._errors import BridgeError
 from stepwire._processes.sigterm import unwind_on_sigterm
 from stepwire._wording import printable
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("recording", type=Path, metavar="RECORDING", help="the file that recording= has written")
     add("env", metavar="ENV", help="the run's env: a Gymnasium id, module:EnvId or module:factory")
-    add("--env-kwargs", type=_json_object, metavar="JSON", help="arguments for the env")
+    add("--env-kwargs", type=json_object, metavar="JSON", help="arguments for the env")
     add("--trust", action="store_true", help="load pickles in the file, which can run any code")
 
 

@@ -24,6 +24,8 @@ from stepwire._wording import printable
 _MOST_WAITING = 100_000  # moves that one recording may be ahead by, before the slots are divided
 _BY_THE_TRAINER = ("action", "seed", "options", "call")
 _STEP, _IDLE, _RESET, _CALL, _LOSS = "step", "idle", "reset", "call", "loss"
+# The order within one step. An env's error keeps its client's later envs from moving at all.
+_GIVEN, _ERROR, _OTHER_MOVE, _RESULT = range(4)
 _RAISED = "an error"  # in place of an observation's digest
 
 
@@ -155,7 +157,7 @@ class _Comparison:
         values: Any = None
         if (a.kind, a.step) != (b.kind, b.step):
             whats = {_STEP: "action", _IDLE: "action", _LOSS: "truncated"}
-            what = whats.get(first.kind, "call")
+            what, rank = whats.get(first.kind, "call"), _OTHER_MOVE
             values = tuple(
                 _in_words(move, parts) if _when(move) == _when(first) else "none"
                 for move, parts in zip((a, b), self._parts, strict=True)
@@ -165,13 +167,14 @@ class _Comparison:
             known = (key for key in ours if None not in (ours[key], theirs.get(key)))
             if not (what := next((key for key in known if ours[key] != theirs[key]), "")):
                 return None
-            if what != "observation" or _RAISED in (ours[what], theirs[what]):
+            has_raised = _RAISED in (ours[what], theirs[what])
+            rank = _GIVEN if what in a.given else _ERROR if has_raised else _RESULT
+            if what != "observation" or has_raised:
                 values = (
                     _show(what, ours[what], self._parts[0]),
                     _show(what, theirs[what], self._parts[1]),
                 )
-        difference = Difference(first.step, slot, what, values)
-        return (*_when(first), not difference.is_the_trainers, slot), difference
+        return (*_when(first), rank, slot), Difference(first.step, slot, what, values)
 
 
 def _when(move: _Move) -> tuple[int, bool]:
@@ -272,7 +275,7 @@ def _in_words(move: _Move, parts: list[Part]) -> str:
     if move.kind in (_STEP, _CALL):
         ((what, value),) = move.given.items()
         return _show(what, value, parts)
-    return {_IDLE: "none", _RESET: "a reset", _LOSS: "its client was lost"}[move.kind]
+    return {_IDLE: "none", _RESET: "a reset", _LOSS: "a new env, as after a lost client"}[move.kind]
 
 
 def _show(what: str, value: Any, parts: list[Part]) -> str:
