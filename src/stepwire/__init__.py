@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from stepwire._client.own_loop import Client
     from stepwire._client.run import run_client
     from stepwire._client.serving.asked_envs import Request
+    from stepwire._recordings.recording import Recording
     from stepwire.server import BridgeServer
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Client",
     "ClientLost",
     "Diverged",
+    "Recording",
     "RemoteError",
     "Request",
     "Unsupported",
@@ -38,6 +40,7 @@ __all__ = [
 # Imported on first use, so that a client does not load the server, nor `--help` numpy.
 _LAZY = {
     "Client": "stepwire._client.own_loop",
+    "Recording": "stepwire._recordings.recording",
     "Request": "stepwire._client.serving.asked_envs",
     "BridgeServer": "stepwire.server",
     "adapt": "stepwire._client.apis.adapting",

@@ -15,6 +15,9 @@ _COMMANDS = {
     "status": "show a run's clients and progress",
     "plot": "draw the learning curves of episode logs",
     "check": "test a client against the protocol",
+    "diff": "say where two recordings first differ",
+    "video": "render episodes of a recording",
+    "export": "make a Minari data set of a recording's episodes",
 }
 _INTERRUPTED = 130
 

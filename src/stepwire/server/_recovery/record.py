@@ -20,7 +20,7 @@ log = logging.getLogger("stepwire")
 ReplayFrom = Literal["auto", "episode", "start"]
 
 # By Gymnasium's own rules these change nothing. HER calls the last three for every batch.
-_PROMISED = {"state_dict", "compute_reward", "compute_terminated", "compute_truncated"}
+PROMISED = {"state_dict", "compute_reward", "compute_terminated", "compute_truncated"}
 _READS = {"render", "get_wrapper_attr", "has_wrapper_attr"}
 # MaskablePPO asks this at every step. It is quicker to keep than to watch.
 _EVERY_STEP = "action_masks"
@@ -44,7 +44,7 @@ class Record:
             History(limits.get(replay_from or "", 0)),
             Logbooks(max_history_bytes),
         )
-        self._promised = _PROMISED.union(read_only)
+        self._promised = PROMISED.union(read_only)
         self.journals: dict[Seat, Journal] = {}
         # Seats whose journal is of no use until they have repeated their whole history, and why.
         self.outdated: dict[Seat, str] = {}

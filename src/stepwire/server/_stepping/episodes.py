@@ -45,6 +45,7 @@ class Episodes:
         self.over: dict[int, int] = {}
         self.agent_lengths: dict[int, int] = {}  # of agents that missed some of their env's steps
         self.log: EpisodeLog | None = None
+        self.listener: Callable[[list[tuple[int, int, float, int]]], None] | None = None  # of rows
         self._rows: list[tuple[int, int, float, int]] = []
         self.resize(num_envs)
 
@@ -122,7 +123,7 @@ class Episodes:
                 reward = self.returns.item(slot)
                 finished[slot] = _episode((reward, length, now - self._began[slot]))
                 self.recent.append(reward)
-                if self.log:
+                if self.log or self.listener:
                     self._rows.append((self.step_of(slot), slot, reward, length))
         self.finished += len(finished)
         return finished
@@ -164,6 +165,8 @@ class Episodes:
 
     def write(self) -> None:
         rows, self._rows = self._rows, []
+        if rows and self.listener:
+            self.listener(rows)
         if rows and self.log:
             self.log.write(rows)
 
