@@ -14,7 +14,7 @@ class Entry(msgspec.Struct, omit_defaults=True):
     """Checkpoints hold these, so a field may be added with a default, but none may change."""
 
     step: int
-    request: m.Reset | m.Step | m.Chunk | m.Call
+    request: m.Reset | m.Step | m.Chunk | m.Call | m.Rebuild
     digests: bytes = b""  # none if the envs' results are not known
     # By env, from before the reset or call.
     saved_states: list[tuple[int, Any]] = msgspec.field(default_factory=list, name="generators")
@@ -25,7 +25,7 @@ class Entry(msgspec.Struct, omit_defaults=True):
 
     def envs(self, size: int) -> list[int]:
         """Those that it did something to."""
-        if isinstance(self.request, m.Call):
+        if not isinstance(self.request, m.Advance):
             return self.request.envs
         ops = self.request.ops
         return [env for env in range(size) if ops is None or ops[env] != m.SKIP]
@@ -38,6 +38,8 @@ def part(entry: Entry, positions: list[int], size: int) -> Entry:
     if isinstance(request, m.Call):
         args = [request.args[at] for at in positions] if request.op in m.SETS else request.args
         request = _replace(request, envs=envs, args=args)
+    elif isinstance(request, m.Rebuild):
+        request = m.Rebuild(envs)
     else:
         request = only(request, envs, size)
     saved_states = [pair for pair in entry.saved_states if pair[0] in envs]

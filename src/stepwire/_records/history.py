@@ -84,6 +84,8 @@ class History(_Blocks):
         self._reset: set[int] = set()  # slots whose env's state follows from what it is asked
 
     def add(self, slots: range, entry: Entry) -> None:
+        if type(entry.request) is m.Rebuild:
+            self._reset.difference_update(slots[env] for env in entry.request.envs)
         self._add(slots, self._with_first_states(slots, entry) if entry.saved_states else entry)
 
     def _with_first_states(self, slots: range, entry: Entry) -> Entry:
@@ -114,11 +116,18 @@ class Logbooks(_Blocks):
         if piece and not self.file.gap:
             self._add(slots, (env, piece))
 
+    def forget(self, slots: range, env: int) -> None:
+        """That env has been made again. An empty piece stands for this."""
+        if not self.file.gap:
+            self._add(slots, (env, b""))
+
     def of(self, slots: range) -> list[bytes | None]:
         books = {slot: bytearray() for slot in slots}
         for block in self.blocks(slots):
             wanted = set(block.wanted)
             for env, piece in _read_pieces(block.data):
-                if block.slots[env] in wanted:
-                    books[block.slots[env]] += piece
+                if (slot := block.slots[env]) in wanted:
+                    books[slot] += piece
+                    if not piece:
+                        books[slot].clear()
         return [bytes(book) or None for book in books.values()]

@@ -14,6 +14,7 @@ from stepwire._wire import messages as m
 from stepwire._wire.arrays import Array
 
 _replace = msgspec.structs.replace
+_WITHOUT_OPS = (m.Call, m.Rebuild)
 _MARKED = ("observation", "reward", "terminated or truncated flag")
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -87,7 +88,7 @@ class OpenStretch:
 
     def add(self, entry: Entry) -> None:
         request: Any = entry.request
-        parts = [] if type(request) is m.Call else [request.ops or b""]
+        parts = [] if type(request) in _WITHOUT_OPS else [request.ops or b""]
         key: Any = None
         if type(request) is m.Step and entry.digests and not entry.saved_states:
             key = request.autoreset, not request.ops
@@ -111,8 +112,10 @@ class OpenStretch:
         self.size += len(data) + len(entry.digests)
 
     def _number_of_form(self, entry: Entry, parts: list[bytes]) -> int:
-        request: Any = _replace(entry.request, seq=0, quiet=False)
-        if type(request) is not m.Call:
+        request: Any = _replace(entry.request, seq=0)
+        if hasattr(request, "quiet"):
+            request.quiet = False
+        if type(request) not in _WITHOUT_OPS:
             request = _replace(request, ops=None, into=None, spin=False)
         if hasattr(request, "actions"):
             request.actions = list(map(_without_data, request.actions))
@@ -177,7 +180,7 @@ class Stretch:
 
 
 def _filled(request: Any, parts: Iterator[bytes]) -> Any:
-    if type(request) is m.Call:
+    if type(request) in _WITHOUT_OPS:
         return _replace(request)
     request = _replace(request, ops=next(parts) or None)
     if type(request) is not m.Reset:

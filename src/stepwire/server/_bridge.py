@@ -188,24 +188,32 @@ class BridgeServer:
             return self._run.loop.status()
 
     @interruptible_step
-    def reset(self, seeds: Any = None, options: Any = None, mask: Any = None) -> Batch:
-        """Reset all slots, or those in `mask`. `seeds` and `options` are one, or one per slot."""
+    def reset(
+        self, seeds: Any = None, options: Any = None, mask: Any = None, *, rebuild: bool = False
+    ) -> Batch:
+        """Reset all slots, or those in `mask`. `seeds` and `options` are one, or one per slot.
+
+        With `rebuild`, their envs are first closed and made again, so nothing of theirs is left.
+        """
         run = self._run
         with run.lock:
             if run.core.in_flight and not self.abandoned:
                 run.check_allowed("send_some")
-                return run.guard(run.first_ready.reset, run.requests.reset(seeds, options, mask))
-            run.send_reset(seeds, options, mask)
+                pending = run.requests.reset(seeds, options, mask, rebuild)
+                return run.guard(run.first_ready.reset, pending)
+            run.send_reset(seeds, options, mask, rebuild)
             return run.receive()
 
     @interruptible_step
-    def send_reset(self, seeds: Any = None, options: Any = None, mask: Any = None) -> None:
+    def send_reset(
+        self, seeds: Any = None, options: Any = None, mask: Any = None, *, rebuild: bool = False
+    ) -> None:
         """Start a reset, for `recv` to finish. What is in flight is received first."""
         run = self._run
         with run.lock:
             if (run.core.pending or run.core.in_flight) and not self.abandoned:
                 run.receive()
-            run.send_reset(seeds, options, mask)
+            run.send_reset(seeds, options, mask, rebuild)
 
     @interruptible_step
     def step(self, actions: Any, mask: Any = None, autoreset: Autoreset = "same_step") -> Batch:

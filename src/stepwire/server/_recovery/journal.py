@@ -14,6 +14,7 @@ from stepwire._wording import name_slots, printable
 from stepwire.server._dialects.client_batch import ClientBatch, Reply
 
 _ENTRY_BYTES = 512  # the Python objects around a request
+_LASTING = (m.Call, m.Rebuild)  # they have no results, and their effects outlive an episode
 _replace = msgspec.structs.replace
 
 
@@ -36,6 +37,7 @@ class Journal:
         self.has_resets = False
         self.methods: set[str] = set()  # whose calls it has been given
         self.fingerprints: dict[int, m.Fingerprint | None] = {}  # by env, after its last reset
+        self.rebuilt: dict[int, int] = {}  # by env, the number of the entry that last made it again
         self._recent: deque[_Kept] = deque()  # since the oldest episode that is going on
         self._earlier: dict[int, _Kept] = {}  # by number: calls, and the envs' first resets
         self._sets: dict[tuple[Any, ...], int] = {}  # earlier ones that a later one would replace
@@ -54,13 +56,13 @@ class Journal:
             if entry.read and not self._steps:
                 return
             self._note(entry)
-        if kind is not m.Call and self._steps and not entry.digests:
+        if kind not in _LASTING and self._steps and not entry.digests:
             self._failed.update(entry.envs(self.size))
             return
         if kind is m.Reset and len(self._first) < self.size and not entry.fails:
             for env in entry.envs(self.size):
                 self._first.setdefault(env, self._count)
-        if self._steps or kind is m.Call or self._count in self._first.values():
+        if self._steps or kind in _LASTING or self._count in self._first.values():
             size = len(m.to_msgpack(entry)) + _ENTRY_BYTES
             self._recent.append(_Kept(self._count, entry, size))
             self._bytes += size
@@ -83,12 +85,31 @@ class Journal:
         is_method = isinstance(request, m.Call) and request.op not in m.SETS and not entry.read
         if isinstance(request, m.Call) and is_method and len(self.methods) < 20:
             self.methods.add(request.name)
+        if isinstance(request, m.Rebuild):
+            self._forget(request.envs)
+
+    def _forget(self, envs: list[int]) -> None:
+        """These have been made again, so nothing that they were asked before counts."""
+        for env in envs:
+            self.rebuilt[env] = self._count
+            for by_env in (self._first, self._start, self.fingerprints):
+                by_env.pop(env, None)
+        self._forgotten.difference_update(envs)
+        self._failed.difference_update(envs)
+        for kept in [kept for kept in self._earlier.values() if not self._outlives_episodes(kept)]:
+            self._bytes -= self._earlier.pop(kept.number).size
+        self._sets = {key: number for key, number in self._sets.items() if number in self._earlier}
+
+    def _not_rebuilt_since(self, kept: _Kept) -> list[int]:
+        """Positions among the entry's envs."""
+        envs = kept.entry.envs(self.size)
+        return [at for at, env in enumerate(envs) if self.rebuilt.get(env, 0) <= kept.number]
 
     def _outlives_episodes(self, kept: _Kept) -> bool:
         """Whatever a read has changed for longer than its episode shows in a fingerprint."""
         kind = type(kept.entry.request)
-        if kind is m.Call:
-            return not kept.entry.read
+        if kind in _LASTING:
+            return not kept.entry.read and bool(self._not_rebuilt_since(kept))
         return kind is m.Reset and kept.number in self._first.values()
 
     def _trim(self) -> None:
@@ -165,7 +186,12 @@ class Journal:
                 if places := [at for at, env in enumerate(entry.envs(self.size)) if env in begun]:
                     yield ScriptedRequest(part(entry, places, self.size).request, entry, [])
                 continue
+            if isinstance(entry.request, m.Rebuild):  # a script is for envs that are new anyway
+                continue
             if isinstance(entry.request, m.Call):
+                if not (places := self._not_rebuilt_since(kept)):
+                    continue
+                entry = part(entry, places, self.size)
                 restored = with_states(entry, self.size) if starts else entry.request
                 yield ScriptedRequest(restored, entry, [])
                 continue

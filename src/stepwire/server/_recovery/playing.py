@@ -42,9 +42,26 @@ class Mismatch(Exception):
         self.step, self.what, self.env, self.failure = step, what, env, failure
 
 
+def rebuild(seat: Seat, envs: list[int]) -> Generator[m.Request, Reply, Reply]:
+    """A failure ends the run, since the old envs have been closed by then."""
+    if Feature.REBUILD not in seat.client.features:
+        text = "lacks the feature 'rebuild', with which the envs to be repeated were made again."
+        raise seat.error(ClientLost, text, seat.step)
+    reply = yield m.Rebuild(envs)
+    if isinstance(reply, m.Failure):
+        error = remote_error(seat, reply, "to make its envs again")
+        raise ClientLost(str(error), error.client, seat.slots, seat.step)
+    return reply
+
+
 def _repeat(
     seat: Seat, request: Any, entry: Entry, listener: Listener | None
 ) -> Generator[m.Request, Reply, Reply]:
+    if type(request) is m.Rebuild:
+        made = yield from rebuild(seat, request.envs)
+        if listener:
+            listener(entry)
+        return made
     request = _replace(request, quiet=True, **({} if type(request) is m.Call else {"into": None}))
     if Feature.FINGERPRINT not in seat.client.features and type(request) is m.Reset:
         request.logbooks = None
@@ -156,4 +173,6 @@ def remote_error(seat: Seat, failure: m.Failure, when: str) -> RemoteError:
     description = failure.error or (_MISSING_ATTRIBUTE if failure.missing_attribute else {})
     slot = None if failure.env is None else seat.start + failure.env
     plain, trusted = seat.error(RemoteError, text, seat.step, slot), seat.client.codec.trusted
-    return make_error(description, trusted, str(plain), plain.client, plain.slots, plain.step)
+    error = make_error(description, trusted, str(plain), plain.client, plain.slots, plain.step)
+    vars(error)["env_error"] = failure.message
+    return error

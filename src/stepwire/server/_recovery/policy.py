@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 
 import msgspec
 
+from stepwire._records.entries import Entry
 from stepwire._wire import messages as m
 from stepwire._wire.features import Feature
 from stepwire.server._dialects.client_batch import Reply
+from stepwire.server._recovery.playing import rebuild
 from stepwire.server._recovery.restoring import Restorer
 from stepwire.server._state import Recovery, Seat
 
@@ -37,12 +39,28 @@ class Policy(ABC):
         return seat.client.is_stale
 
     def divert(self, seat: Seat) -> Recovery | None:
-        return self._on_unused_envs(seat) if seat.client.is_stale else None
+        if seat.client.is_stale:
+            return self._on_unused_envs(seat)
+        return self.carry_out(seat, seat.task) if _rebuilds(seat) else None
 
     def _on_unused_envs(self, seat: Seat) -> Recovery:
         assert self.restorer
         yield from self.restorer.unused_envs(seat)
-        return (yield seat.task)
+        return (yield from self.carry_out(seat, seat.task))
+
+    def carry_out(self, seat: Seat, request: m.Request) -> Recovery:
+        """The seat's task, in the form of `request`, after any rebuild that is part of it.
+
+        The two are one step of the run: if the client is lost in between, both are done again.
+        """
+        if not _rebuilds(seat):
+            return (yield request)
+        envs = Entry(seat.step, seat.task).envs(seat.size)
+        yield from rebuild(seat, envs)
+        reply = yield request
+        if self.restorer:
+            self.restorer.record.add_rebuild(seat, envs)
+        return reply
 
     def unsettled(self, seat: Seat) -> str:
         """Why the seat's envs are not yet what the trainer sees of them, if they are not."""
@@ -60,6 +78,10 @@ class Raise(Policy):
 
     def recover(self, seat: Seat) -> Recovery:
         raise AssertionError("every loss has an obstacle")
+
+
+def _rebuilds(seat: Seat) -> bool:
+    return seat.task is seat.rebuilding
 
 
 def for_replacement(request: m.Request) -> m.Request:

@@ -88,6 +88,12 @@ class Record:
         if journal.overflowed and self.history.file.gap:
             self._warn_of_a_journal(seat)
 
+    def add_rebuild(self, seat: Seat, envs: list[int]) -> None:
+        entry = Entry(seat.step, m.Rebuild(envs))
+        self.add_to_logbooks(seat, entry)
+        self.of(seat).add(entry)
+        self.add_to_history(seat, entry)
+
     def _worth_keeping(
         self, seat: Seat, call: m.Call, reply: Reply, entries: list[Entry]
     ) -> list[Entry]:
@@ -103,6 +109,9 @@ class Record:
 
     def add_to_logbooks(self, seat: Seat, entry: Entry) -> None:
         """It takes the pieces out of the entry. A logbook that a reset restores is one too."""
+        if type(entry.request) is m.Rebuild:
+            for env in entry.request.envs:
+                self.logbooks.forget(seat.slots, env)
         for env, whole in enumerate(getattr(entry.request, "logbooks", None) or ()):
             self.logbooks.add(seat.slots, env, whole)
         for each in entry.fingerprints:
@@ -148,6 +157,8 @@ class Record:
 
     def unchecked(self, seat: Seat) -> str:
         """Why repeating them could not be checked by fingerprints, or "" if it could."""
+        if self.of(seat).rebuilt:  # a fingerprint has only what has changed since an env was made
+            return "A fingerprint cannot show what making its envs again has left in its process."
         for env, fingerprint in self.of(seat).fingerprints.items():
             if fingerprint is None:
                 return "No fingerprint of its envs' state was sent."

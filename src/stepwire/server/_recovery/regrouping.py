@@ -48,7 +48,7 @@ def joined(parts: Sequence[Placed], new: range) -> Entry:
     for name in (*_BYTES_BY_ENV, *_LISTS_BY_ENV):
         if hasattr(request, name):
             changes[name] = rows(((getattr(e.request, name), old) for e, old in parts), new)
-    if isinstance(request, m.Call):
+    if isinstance(request, (m.Call, m.Rebuild)):
         changes["envs"] = [parts[0].slots[env] - new.start for env in request.envs]
     elif not isinstance(request, m.Reset):
         changes["actions"] = [

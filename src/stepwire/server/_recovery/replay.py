@@ -25,4 +25,4 @@ class Replay(Policy):
             seat,
             compared,
         )
-        return (yield for_replacement(seat.task))
+        return (yield from self.carry_out(seat, for_replacement(seat.task)))

@@ -22,6 +22,7 @@ from stepwire.server._recovery.playing import (
     differing,
     play,
     play_history,
+    rebuild,
     remote_error,
 )
 from stepwire.server._recovery.record import Record
@@ -92,10 +93,7 @@ class Restorer:
         raise NewClientNeeded
 
     def _rebuild(self, seat: Seat) -> Asking:
-        reply = yield m.Rebuild(list(range(seat.size)))
-        if isinstance(reply, m.Failure):
-            error = remote_error(seat, reply, "to make its envs again")
-            raise ClientLost(str(error), error.client, seat.slots, seat.step)
+        yield from rebuild(seat, list(range(seat.size)))
         seat.client.is_stale, seat.client.has_had_other_envs = False, True
 
     def restore(self, seat: Seat, occasion: Occasion) -> Playing:
@@ -143,8 +141,9 @@ class Restorer:
         record = self.record
         if record.replay_from != "start":
             reason = record.outdated.get(seat) or self._against_the_quick_way(seat, occasion)
-            advice = ""
-            if Feature.FINGERPRINT in seat.client.features and not record.of(seat).gap():
+            advice, journal = "", record.of(seat)
+            could_be_quick = not (journal.gap() or journal.rebuilt)
+            if Feature.FINGERPRINT in seat.client.features and could_be_quick:
                 advice = (
                     " To make this quick, give the env state_dict() and load_state_dict(state), "
                     "with all that it keeps across a reset."

@@ -39,6 +39,7 @@ class Truncate(Policy):
         self._record, self._ended = restorer.record, ended
         self._losses: dict[Seat, _Loss] = {}
         self._keywords: dict[Seat, dict[str, Any] | None] = {}  # with which its envs are reset
+        self._options: dict[Seat, list[Any]] = {}  # with which the trainer last reset each env
         self._rewritten: Reply | None = None  # not what the envs gave, so not for the record
 
     def record(self, seat: Seat, task: m.Request, reply: Reply, step: int) -> None:
@@ -49,6 +50,10 @@ class Truncate(Policy):
     def _note_keywords(self, seat: Seat, task: m.Request) -> None:
         if type(task) is m.Reset:
             self._keywords[seat] = task.keywords
+            if task.options:
+                kept = self._options.setdefault(seat, [None] * seat.size)
+                for env, op in enumerate(m.ops_of(task, seat.size)):
+                    kept[env] = task.options[env] if op else kept[env]
         elif _resets(task):
             self._keywords[seat] = {}
 
@@ -68,6 +73,9 @@ class Truncate(Policy):
     def recover(self, seat: Seat) -> Recovery:
         yield from self.restorer.repeat_calls(seat, self._record.of(seat).calls_alone(), REPLACING)
         first = yield (reset := self._new_episodes(seat))
+        if isinstance(first, m.Failure) and seat in self._options:  # they may need one, as a task
+            self._record.add(seat, reset, first, seat.step)
+            first = yield (reset := msgspec.structs.replace(reset, options=self._options[seat][:]))
         if not isinstance(first, ClientBatch):
             assert isinstance(first, m.Failure)
             error = remote_error(seat, first, f"to reset when it {REPLACING.why},")
@@ -79,7 +87,7 @@ class Truncate(Policy):
             self._losses[seat] = _Loss(envs, owed, first.infos_by_env())
         if diverted := self.divert(seat):
             return (yield from diverted)
-        return (yield for_replacement(seat.task))
+        return (yield from self.carry_out(seat, for_replacement(seat.task)))
 
     def diverts(self, seat: Seat) -> bool:
         return seat in self._losses or super().diverts(seat)
@@ -99,7 +107,7 @@ class Truncate(Policy):
         elif cut:
             others = bytes(m.SKIP if env in cut else op for env, op in enumerate(ops))
             request = msgspec.structs.replace(task, ops=others)
-        reply = self._rewritten = yield request
+        reply = self._rewritten = yield from self.carry_out(seat, request)
         self._record.add(seat, request, reply, seat.step)
         if not isinstance(reply, ClientBatch):
             return reply

@@ -49,7 +49,9 @@ class RequestBuilder:
         self._warned_of_seeds = False
         self.spin = False  # whether clients may stay awake for a moment after a step
 
-    def reset(self, seeds: Any, options: Any, mask: Any) -> PendingStep:
+    def reset(self, seeds: Any, options: Any, mask: Any, rebuild: bool) -> PendingStep:
+        if rebuild:
+            require(self._core, self._options, Feature.REBUILD)
         pending = PendingStep((self._count,), {}, step=self._episodes.step)
         if mask is not None:
             pending.ops = check_mask("the reset mask", mask, self._count) * np.uint8(m.RESET)
@@ -73,6 +75,9 @@ class RequestBuilder:
             pending.shape = (len(pending.slots),)
         self._core.divide()  # so that each seat knows its last observations
         _share_ops(pending, m.RESET, Feature.RESET_MASK)
+        for seat, reset in pending.requests.items() if rebuild else ():
+            if isinstance(reset, m.Reset) and any(m.ops_of(reset, seat.size)):
+                self._core.rebuild_before(seat, reset)
         return pending
 
     def _drop_seeds(self, seat: Seat, request: m.Reset) -> None:
