@@ -39,7 +39,8 @@ def part(entry: Entry, positions: list[int], size: int) -> Entry:
         args = [request.args[at] for at in positions] if request.op in m.SETS else request.args
         request = _replace(request, envs=envs, args=args)
     elif isinstance(request, m.Rebuild):
-        request = m.Rebuild(envs)
+        seeds = [request.global_seeds[at] for at in positions] if request.global_seeds else []
+        request = m.Rebuild(envs, seeds)
     else:
         request = only(request, envs, size)
     saved_states = [pair for pair in entry.saved_states if pair[0] in envs]

@@ -94,9 +94,9 @@ class AgentEnvs(EnvList):
         slot = self.envs[index]
         return _LaterAgentState(slot.padded.env) if slot.place else super().saved_state(index)
 
-    def rebuild(self, indices: list[int]) -> None:
+    def rebuild(self, request: m.Rebuild) -> None:
         count = len(self.agents)
-        for first, env in self._made_again([at - at % count for at in indices]).items():
+        for first, env in self._made_again(request).items():
             padded = self._padded[first // count] = PaddedEnv(env, self.agents)
             self.envs[first : first + count] = self._slots_of(padded)
             self._equip(range(first, first + count))

@@ -16,6 +16,7 @@ from stepwire._client.saving.saved_state import SavedState
 from stepwire._client.serving import calls
 from stepwire._client.serving.containing import ContainingEnv
 from stepwire._client.serving.digesting import DigestingEnv
+from stepwire._client.serving.own_generators import InTurn, OwnGenerators
 from stepwire._client.serving.replies import ReplyBuilder
 from stepwire._errors import BridgeError, Unsupported
 from stepwire._wire import messages as m
@@ -95,7 +96,7 @@ class Envs(ABC):
     def call(self, request: m.Call, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
         """One value for each env that the request names."""
 
-    def rebuild(self, indices: list[int]) -> None:
+    def rebuild(self, request: m.Rebuild) -> None:
         raise Unsupported("these envs cannot be made again")
 
     @abstractmethod
@@ -166,7 +167,8 @@ class EnvList(Envs):
         self._fingerprinters: dict[int, Fingerprinter] = {}
         self._containing = unmade * (Feature.CONTAIN_ERRORS in features)
         self._digesting = unmade * self.digested
-        self._runners = self._digesting or self._containing or self.envs
+        self._runners: Any = self._digesting or self._containing or self.envs
+        self._generators = OwnGenerators(len(self.agents or (None,)))
         self._last = [_NEVER_RESET] * self.size
         self._equip(range(self.size))
 
@@ -193,23 +195,30 @@ class EnvList(Envs):
     def saved_state(self, index: int) -> SavedState:
         return SavedState(self.whole_env(index), leads=not index)
 
-    def rebuild(self, indices: list[int]) -> None:
-        for index, env in self._made_again(indices).items():
+    def rebuild(self, request: m.Rebuild) -> None:
+        for index, env in self._made_again(request).items():
             self.envs[index] = env
-        self._equip(indices)
+        self._equip(request.envs)
 
-    def _made_again(self, firsts: list[int]) -> dict[int, Any]:
+    def _made_again(self, request: m.Rebuild) -> dict[int, Any]:
         """New envs, by their first slots. The old ones are all closed before, as at the end."""
-        if not self._origin or not set(firsts) <= set(range(self.size)):
-            raise BridgeError(f"it has no envs {firsts} that it could make again")
-        firsts, slots = sorted(set(firsts)), len(self.agents or (None,))
+        if not self._origin or not set(request.envs) <= set(range(self.size)):
+            raise BridgeError(f"it has no envs {request.envs} that it could make again")
+        slots = len(self.agents or (None,))
+        firsts = sorted({at - at % slots for at in request.envs})
+        seeds = dict(zip(request.envs, request.global_seeds, strict=False))
         self.remade, made = True, {}
         with self._origin.shared.making():
+            if firsts:  # or closing might draw on the generators of an env that stays
+                self._generators.give_turn(firsts[0])
             close_envs([self.whole_env(first) for first in firsts])
             for first in firsts:
                 self.at = first
+                self._generators.begin(first, seeds.get(first))
                 made[first] = self._origin.make_again(self.whole_env(first), first // slots, first)
         self.at = None
+        if self._generators and self.size > slots and type(self._runners) is list:
+            self._runners = InTurn(self._runners, self._generators)
         return made
 
     def step(self, request: m.Step) -> None:
@@ -315,6 +324,7 @@ class EnvList(Envs):
         seeds, options = self.per_env(request.seeds), self.per_env(request.options)
         saved_states, logbooks = self.per_env(request.saved_states), self.per_env(request.logbooks)
         for index in self._chosen(request):
+            self._generators.give_turn(index)
             if logbooks[index]:
                 self._saved[index].logbook.restore(logbooks[index])
             if saved_states[index] is not None:
@@ -396,6 +406,7 @@ class EnvList(Envs):
         saved_states, notes = self.per_env(request.saved_states), self.notes
         for notes.carried_out, index in enumerate(request.envs):
             self.at = index
+            self._generators.give_turn(index)
             if saved_states[index] is not None and index not in request.envs[: notes.carried_out]:
                 self._saved[index].restore(saved_states[index])
             if self._replayable and request.op in m.METHOD_CALLS:

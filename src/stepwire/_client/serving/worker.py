@@ -45,7 +45,7 @@ def run(
         elif kind is m.Call:
             encoded = m.pack_message(_call(envs, request, started)), ()
         else:
-            envs.rebuild(request.envs)
+            envs.rebuild(request)
             encoded = m.pack_message(m.Returned(request.seq, [], seconds=_clock() - started)), ()
         envs.at = None
         message, buffers = encoded

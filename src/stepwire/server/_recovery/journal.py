@@ -186,7 +186,10 @@ class Journal:
                 if places := [at for at, env in enumerate(entry.envs(self.size)) if env in begun]:
                     yield ScriptedRequest(part(entry, places, self.size).request, entry, [])
                 continue
-            if isinstance(entry.request, m.Rebuild):  # a script is for envs that are new anyway
+            if isinstance(entry.request, m.Rebuild):  # the envs are new, but lack its seeds
+                if starts and (places := self._not_rebuilt_since(kept)):
+                    entry = part(entry, places, self.size)
+                    yield ScriptedRequest(entry.request, entry, [])
                 continue
             if isinstance(entry.request, m.Call):
                 if not (places := self._not_rebuilt_since(kept)):

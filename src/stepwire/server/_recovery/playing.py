@@ -42,12 +42,12 @@ class Mismatch(Exception):
         self.step, self.what, self.env, self.failure = step, what, env, failure
 
 
-def rebuild(seat: Seat, envs: list[int]) -> Generator[m.Request, Reply, Reply]:
+def rebuild(seat: Seat, request: m.Rebuild) -> Generator[m.Request, Reply, Reply]:
     """A failure ends the run, since the old envs have been closed by then."""
     if Feature.REBUILD not in seat.client.features:
         text = "lacks the feature 'rebuild', with which the envs to be repeated were made again."
         raise seat.error(ClientLost, text, seat.step)
-    reply = yield m.Rebuild(envs)
+    reply = yield _replace(request)
     if isinstance(reply, m.Failure):
         error = remote_error(seat, reply, "to make its envs again")
         raise ClientLost(str(error), error.client, seat.slots, seat.step)
@@ -58,7 +58,7 @@ def _repeat(
     seat: Seat, request: Any, entry: Entry, listener: Listener | None
 ) -> Generator[m.Request, Reply, Reply]:
     if type(request) is m.Rebuild:
-        made = yield from rebuild(seat, request.envs)
+        made = yield from rebuild(seat, request)
         if listener:
             listener(entry)
         return made

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 
 import msgspec
+from xxhash import xxh32_intdigest
 
-from stepwire._records.entries import Entry
 from stepwire._wire import messages as m
 from stepwire._wire.features import Feature
 from stepwire.server._dialects.client_batch import Reply
@@ -55,11 +55,11 @@ class Policy(ABC):
         """
         if not _rebuilds(seat):
             return (yield request)
-        envs = Entry(seat.step, seat.task).envs(seat.size)
-        yield from rebuild(seat, envs)
+        making = _rebuild_for(seat.task, seat.size)
+        yield from rebuild(seat, making)
         reply = yield request
         if self.restorer:
-            self.restorer.record.add_rebuild(seat, envs)
+            self.restorer.record.add_rebuild(seat, making)
         return reply
 
     def unsettled(self, seat: Seat) -> str:
@@ -82,6 +82,13 @@ class Raise(Policy):
 
 def _rebuilds(seat: Seat) -> bool:
     return seat.task is seat.rebuilding
+
+
+def _rebuild_for(reset: m.Reset, size: int) -> m.Rebuild:
+    """The global seeds are digests, so that no env draws what a policy with its seed does."""
+    envs = [env for env, op in enumerate(m.ops_of(reset, size)) if op]
+    seeds = [reset.seeds[env] for env in envs] if reset.seeds else []
+    return m.Rebuild(envs, [None if s is None else xxh32_intdigest(m.to_msgpack(s)) for s in seeds])
 
 
 def for_replacement(request: m.Request) -> m.Request:

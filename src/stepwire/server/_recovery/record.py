@@ -88,8 +88,8 @@ class Record:
         if journal.overflowed and self.history.file.gap:
             self._warn_of_a_journal(seat)
 
-    def add_rebuild(self, seat: Seat, envs: list[int]) -> None:
-        entry = Entry(seat.step, m.Rebuild(envs))
+    def add_rebuild(self, seat: Seat, request: m.Rebuild) -> None:
+        entry = Entry(seat.step, request)
         self.add_to_logbooks(seat, entry)
         self.of(seat).add(entry)
         self.add_to_history(seat, entry)

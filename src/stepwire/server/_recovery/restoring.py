@@ -93,7 +93,7 @@ class Restorer:
         raise NewClientNeeded
 
     def _rebuild(self, seat: Seat) -> Asking:
-        yield from rebuild(seat, list(range(seat.size)))
+        yield from rebuild(seat, m.Rebuild(list(range(seat.size))))
         seat.client.is_stale, seat.client.has_had_other_envs = False, True
 
     def restore(self, seat: Seat, occasion: Occasion) -> Playing:
