@@ -39,7 +39,7 @@ def test_clients_may_come_by_themselves(spawn, client, tmp_path):
         *(*STEPWIRE, "eval", "--policy", f"{HELPERS}:steer", "--listen", "ws://127.0.0.1:0"),
         *("--episodes", 3, "--results", tmp_path / "eval.csv"),
     )
-    client(f"{HELPERS}:Worn", re.search(r"--connect (\S+)", process.stdout.readline())[1])
+    client(f"{HELPERS}:Worn", re.search(r"ws:[^:]+:\d+", process.stdout.readline())[0])
     assert "3 episodes, success " in process.stdout.read() and process.wait() == 0
     expected = in_process(Worn, lambda seed: steer, range(3))
     assert returns_in(tmp_path / "eval.csv") == [row[0] for row in expected]

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 import signal
 from functools import partial
 
@@ -50,12 +51,14 @@ def test_reused_envs_are_only_reset():
 def test_a_client_that_cannot_rebuild_needs_the_user_s_choice():
     def make():
         mode = gymnasium.vector.AutoresetMode.DISABLED
-        return gymnasium.vector.SyncVectorEnv([partial(Worn, wear=0)], autoreset_mode=mode)
+        return gymnasium.vector.SyncVectorEnv([partial(Worn, wear=0)] * 3, autoreset_mode=mode)
 
-    with served(make, [1]) as server:
+    with served(make, [3, 3]) as server:
         with pytest.raises(Unsupported, match=r"make it again.*pass reuse_envs=True"):
             evaluate(server, steer, SEEDS)
-        assert rows_of(evaluate(server, steer, SEEDS, reuse_envs=True)) == EXPECTED
+        for options in None, {"task": "one for all"}:
+            result = evaluate(server, steer, SEEDS, options=options, reuse_envs=True)
+            assert rows_of(result) == EXPECTED
 
 
 def test_a_free_slot_takes_the_next_episode_at_once():
@@ -91,6 +94,38 @@ def test_a_killed_process_changes_no_row(policy):
     with BridgeServer(4, launcher=Local(Worn, 2), on_client_lost=policy) as server:
         result = evaluate(server, doing({9}, lambda: kill(pids(server)[1])), SEEDS)
         assert (rows_of(result), each_client(server, "restarts")) == (EXPECTED, [0, 1])
+
+
+class Drawing(Worn):
+    """It draws on the global generators at every turn, and the option "seeds" has it seed them."""
+
+    def __init__(self):
+        super().__init__()
+        self.worn = random.random()
+
+    def reset(self, *, seed=None, options=None):
+        if options["seeds"]:
+            np.random.seed(seed)
+            random.seed(seed)
+            self.worn = 0
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        return super().step(action + np.random.normal() + random.random())
+
+
+def test_envs_that_share_a_process_do_not_share_its_generators(caplog):
+    def rows(slots, policy=steer, **options):
+        with BridgeServer(slots, launcher=Local(Drawing, 1), **options) as server:
+            servers.append(server)
+            return rows_of(evaluate(server, policy, SEEDS, options=given))
+
+    servers, given = [], [{"seeds": at < 8} for at in range(len(SEEDS))]
+    alone = rows(1)
+    assert alone[:8] == in_process(Drawing, lambda seed: steer, SEEDS[:8], given[:8])
+    assert rows(3, doing({20}, lambda: kill(*pids(servers[-1]))), on_client_lost="replay") == alone
+    assert "repeating its envs' whole history" in caplog.text
+    assert "draw from one generator" not in caplog.text
 
 
 def test_by_default_a_lost_client_stops_it_and_finished_episodes_stay():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from sb3_contrib import MaskablePPO, RecurrentPPO
-from stable_baselines3 import PPO, SAC
+from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor, VecNormalize
 
 from stepwire import BridgeError
@@ -116,6 +116,21 @@ def test_a_model_and_its_file_give_the_same_rows_on_any_slots(make, tmp_path):
     ):
         with served(Worn, sizes) as server:
             assert rows_of(evaluate(server, policy, SEEDS)) == expected
+
+
+@pytest.mark.parametrize("kind", [PPO, DQN])
+def test_a_model_may_choose_among_discrete_actions(kind):
+    model = kind("MlpPolicy", "CartPole-v1", seed=0)
+    with served("CartPole-v1", [3]) as server:
+        result = evaluate(server, model, SEEDS)
+    assert rows_of(result) == in_process(
+        partial(gymnasium.make, "CartPole-v1"), predicting(model), SEEDS
+    )
+
+
+def test_a_model_for_other_actions_is_refused():
+    with served(Worn, [1]) as server, pytest.raises(ValueError, match="model's action space"):
+        evaluate(server, PPO("MlpPolicy", "Pendulum-v1"), SEEDS)
 
 
 def test_statistics_are_used_as_they_are_and_never_left_out(closing, tmp_path):

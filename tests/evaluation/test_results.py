@@ -138,6 +138,7 @@ def _respelled(text, delimiter, mark="."):
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: _respelled(text, ";", ",").encode("cp1252"),
         lambda text: _respelled(text, "\t").encode("utf-16"),
+        lambda text: text.replace(",1,,v", ",1.0,,v").replace(",0,,v", ",FALSE,,v").encode(),
         lambda text: f"My results\n\n{text}\n,,,,,,,\n".encode(),
     ],
 )
@@ -164,6 +165,7 @@ def test_a_file_from_a_spreadsheet_goes_on_and_is_kept(save, run, tmp_path):
         ({}, lambda text: text.replace("\n7,7,", "\nx,7,"), "line 9 has 'x' as its episode"),
         ({}, lambda text: text.replace("\n7,7,", "\n7,"), r"line 9 has 7 cell\(s\)"),
         ({}, lambda text: "step,slot,episode,return,length\n", "no column named seed"),
+        ({}, lambda text: text + "ask Ann", r"line 10 has 1 cell"),
         ({}, lambda text: "My thesis", "it is not a results file"),
     ],
 )

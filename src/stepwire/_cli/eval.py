@@ -4,10 +4,8 @@ import argparse
 import contextlib
 import importlib
 import json
-import logging
 import math
 import os
-import shlex
 import sys
 import traceback
 from typing import Any
@@ -22,8 +20,6 @@ from stepwire.evaluation._episodes import MOST_EPISODES
 from stepwire.evaluation._sb3 import load_model
 from stepwire.launch import Local
 from stepwire.server import BridgeServer
-
-log = logging.getLogger("stepwire")
 
 _USUAL_MOST_ENVS = 8
 
@@ -101,8 +97,6 @@ def run(args: argparse.Namespace) -> int:
     try:
         # Only the summary goes to the standard output, whatever the policy prints.
         with contextlib.redirect_stdout(sys.stderr), BridgeServer(**server_options) as server:
-            if args.listen:
-                _invite(server, args)
             result = evaluate(
                 server,
                 policy,
@@ -123,6 +117,9 @@ def run(args: argparse.Namespace) -> int:
         traceback.print_exc()  # it is the policy's own, and its author needs to see where
         raise BridgeError(f"{type(error).__name__}: {printable(error)}") from None
     print(json.dumps(_summary(result) | {"tasks": _by_task(result)}) if args.json else result)
+    if None not in result.errors:
+        again = " Delete the results file before you try again." if args.results else ""
+        raise BridgeError(f"Every episode ended in an error, such as: {result.errors[0]}.{again}")
     return 0
 
 
@@ -130,6 +127,8 @@ def _server_options(args: argparse.Namespace) -> dict[str, Any]:
     """An episode whose client is lost is run again, which is exact for any env."""
     options = {"on_client_lost": "truncate"}
     if args.listen:
+        if args.env_kwargs:
+            raise BridgeError("With --listen, give --env-kwargs to each stepwire client instead.")
         return options | {"num_envs": args.num_envs or 1, "listen": args.listen}
     if not args.env:
         raise BridgeError("Name an ENV, or pass --listen to wait for clients.")
@@ -142,16 +141,8 @@ def _server_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def _env_kwargs(args: argparse.Namespace) -> dict[str, Any]:
     """A factory may take no render mode, but `gymnasium.make` does."""
-    renders = args.videos and args.env and ":" not in args.env
+    renders = args.videos and ":" not in args.env
     return ({"render_mode": "rgb_array"} if renders else {}) | (args.env_kwargs or {})
-
-
-def _invite(server: BridgeServer, args: argparse.Namespace) -> None:
-    words = ["stepwire", "client", args.env or "ENV", "--connect", server.addresses[0]]
-    words += ["--num-envs", str(server.num_envs)]
-    if kwargs := _env_kwargs(args):
-        words += ["--env-kwargs", json.dumps(kwargs)]
-    log.warning("Waiting for clients, such as: %s", printable(shlex.join(words), 2000))
 
 
 def _policy(args: argparse.Namespace) -> Any:

@@ -132,7 +132,7 @@ def _check_clients(server: BridgeServer, reuse_envs: bool) -> None:
             "evaluate runs an episode in each slot, and these envs take a slot for each of their "
             "agents. Wrap each as one Gymnasium env, with the agents' actions in a Dict."
         )
-    several = ("mask", "reset_mask") if server.num_envs > 1 else ()
+    several = ("reset_mask",) if server.num_envs > 1 else ()
     for feature in ("seed", "disabled", *several):
         server.require(feature, "An evaluation begins and ends each episode by itself")
     if not reuse_envs:

@@ -101,7 +101,8 @@ class OpenPI:
             close_timeout=1,
             **pings,
         )
-        return self._closing.enter_context(opening)
+        connection: ClientConnection = self._closing.enter_context(opening)
+        return connection
 
     def _receive(self) -> Any:
         assert self._connection

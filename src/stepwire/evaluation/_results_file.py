@@ -88,7 +88,8 @@ class ResultsFile:
         return ()
 
     def _keep_a_copy(self) -> None:
-        if self._path.exists():
+        """Unless the file has nothing but what it is about to get again."""
+        if self._path.exists() and not self._whole().startswith(self._path.read_bytes()):
             copy = unused_path(self._path.with_stem(f"{self._path.stem}-edited"))
             shutil.copyfile(self._path, copy)
             log.warning(
@@ -133,10 +134,9 @@ class ResultsFile:
     def finish(self) -> None:
         """Put the rows in the order of the seeds, so that the file is the same on any slots."""
         if list(self._lines) != sorted(self._lines):
-            self._lines = dict(sorted(self._lines.items()))
             with self._worded():
-                if self._state() != self._written:
-                    self._keep_a_copy()
+                self._keep_a_copy()
+                self._lines = dict(sorted(self._lines.items()))
                 self._rewrite()
 
     def close(self) -> None:

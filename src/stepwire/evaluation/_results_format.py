@@ -20,7 +20,8 @@ _VERSION = "v1"
 _STAMPED = re.compile(r"v\d+-\w{16}-\w{8}-\w{8}")
 _MOST_TEXT = 4000
 _TITLE_LINES = 100
-_SUCCESSES = {"": None, "1": True, "0": False, "true": True, "false": False}
+_SUCCESS = re.compile(r"(?P<yes>1([.,]0+)?|true)|(?P<no>0([.,]0+)?|false)|", re.IGNORECASE)
+_BEGUN = re.compile(r"\d+(,|$)")
 _NOT_RESULTS = (
     f"it is not a results file, which is a CSV file with the header {','.join(COLUMNS)}. Name "
     "another file; from a spreadsheet, save as CSV with one column for each name."
@@ -93,7 +94,7 @@ def read(data: bytes, episodes: Sequence[Planned], stamp: Stamp) -> dict[int, Ou
     at, header = spreadsheet.find_header(lines[:_TITLE_LINES], COLUMNS, _NOT_RESULTS)
     lines = lines[at + 1 :]
     is_open = lines and not header.foreign() and not lines[-1].endswith(("\n", "\r"))
-    if is_open and not _STAMPED.search(lines[-1]):
+    if is_open and _BEGUN.match(lines[-1]) and not _STAMPED.search(lines[-1]):
         lines.pop()  # its writer was stopped in mid-line, so that episode is run again
     rows = [
         (line, dict(zip(COLUMNS, cells, strict=True)))
@@ -105,17 +106,19 @@ def read(data: bytes, episodes: Sequence[Planned], stamp: Stamp) -> dict[int, Ou
     numbers = _numbers([(line, [row[name] for name in _NUMBERS]) for line, row in rows], header)
     found: dict[int, Outcome] = {}
     for (line, row), (number, reward, length) in zip(rows, numbers, strict=True):
+        said = _SUCCESS.fullmatch(row["success"])
         for name, fits in (
             ("episode", number.is_integer() and 0 <= number < len(episodes)),
             ("length", length.is_integer() and length >= 0),
-            ("success", row["success"].lower() in _SUCCESSES),
+            ("success", said is not None),
         ):
             if not fits:
                 raise Unreadable(_wrong_cell(line, row[name], name))
         if number in found:
             raise Unreadable(f"line {line} repeats episode {number:.0f}. Delete one of the two.")
-        success, error = _SUCCESSES[row["success"].lower()], row["error"].removeprefix("'")
-        found[int(number)] = Outcome(reward, int(length), None if error else success, error)
+        error = row["error"].removeprefix("'")
+        success = bool(said["yes"]) if said and said[0] and not error else None
+        found[int(number)] = Outcome(reward, int(length), success, error)
     return found
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,29 +57,37 @@ class Runner:
         self._max_steps, self._rebuilds = max_steps, rebuilds
         self._seen = Layout(server.observation_space, "observation")
         self._actions = Layout(server.action_space, "action")
+        # Without masks, a slot that has no episode steps along, and what it gives is dropped.
+        self._masks_steps = server.supports("mask")
         self._running: dict[int, _Running] = {}
         self._observations: Any = None  # None while all slots must be reset
 
     def run(self, episodes: Sequence[Planned]) -> None:
         self._schedule = schedule = Schedule(episodes, client_slots(self.server))
         while schedule or self._running:
-            if schedule and len(self._running) < self.server.num_envs:
+            if len(self._running) < self.server.num_envs:
                 self._begin_episodes()
             if self._running:
                 self._step()
 
     def _begin_episodes(self) -> None:
         taken = self._schedule.assign({slot: each.planned for slot, each in self._running.items()})
-        if not taken:
-            return
         for slot, planned in taken.items():
             self._running[slot] = _Running(planned)
             self._videos.begin(slot, planned)
-        resets, slots = dict(taken), range(self.server.num_envs)
-        if self._observations is None:  # a slot without an episode is reset as the first is
-            resets = {slot: taken.get(slot) or taken[min(taken)] for slot in slots}
-        seeds = [resets[slot].seed if slot in resets else None for slot in slots]
-        options = [resets[slot].options if slot in resets else None for slot in slots]
+        slots, resets = range(self.server.num_envs), set(taken)
+        if self._observations is None:
+            resets.update(slots)
+        elif not self._masks_steps:
+            resets.update(self.server.ended)
+        if not resets:
+            return
+        # An env may need options, so a slot without an episode is reset as one that has one.
+        model = self._running[min(taken or self._running)].planned
+        seeds = [taken.get(slot, model).seed if slot in resets else None for slot in slots]
+        options = [taken.get(slot, model).options for slot in slots]
+        if self._masks_steps:  # which a vector env does not, and that needs all of them alike
+            options = [options[slot] if slot in resets else None for slot in slots]
         try:
             batch = self.server.reset(seeds, options, self._mask(resets), rebuild=self._rebuilds)
         except RemoteError as error:
@@ -88,7 +96,7 @@ class Runner:
         self._observations = batch.observations
         self._videos.add_frames(list(taken))
 
-    def _mask(self, slots: Mapping[int, Any]) -> Any:
+    def _mask(self, slots: Collection[int]) -> Any:
         count = self.server.num_envs
         return None if len(slots) == count else np.array([slot in slots for slot in range(count)])
 
@@ -97,7 +105,7 @@ class Runner:
         if asked := [slot for slot in slots if slot in running and not running[slot].queue]:
             self._ask_the_policy(asked)
         chosen = {slot: each.queue.popleft() for slot, each in running.items()}
-        unused = next(iter(chosen.values()))  # for the slots that the mask leaves out
+        unused = next(iter(chosen.values()))  # for the slots without an episode
         self._take(batch_rows(self._actions, [chosen.get(slot, unused) for slot in slots]))
         if self._max_steps is None:
             self._check_lengths()
@@ -106,8 +114,9 @@ class Runner:
     def _take(self, actions: Any) -> None:
         """Once the envs have answered, Ctrl-C waits until the episodes that ended are safe."""
         running = self._running
+        mask = self._mask(running) if self._masks_steps else None
         try:
-            batch = self.server.step(actions, self._mask(running), "disabled")
+            batch = self.server.step(actions, mask, "disabled")
         except RemoteError as error:
             self._after_error(error)
             return

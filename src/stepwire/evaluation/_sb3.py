@@ -3,12 +3,14 @@
 SB3 is imported only once an object of its own has been met, or a file of its own named.
 """
 
+import copy
 import inspect
 import os
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from stepwire._errors import BridgeError
 from stepwire._wording import printable
@@ -67,6 +69,11 @@ class ModelPolicy:
     """
 
     def __init__(self, model: Any, server: BridgeServer, wrappers: Wrappers) -> None:
+        if model.action_space != server.action_space:
+            raise ValueError(
+                f"The model's action space is {model.action_space}, and the envs' is "
+                f"{server.action_space}. Make the envs as they were made for its training."
+            )
         if not wrappers.normalizers:
             if own := getattr(model, "_vec_normalize_env", None):
                 wrappers.add_normalizer(own)
@@ -77,8 +84,11 @@ class ModelPolicy:
         self._model, self._server, self._normalizers = model, server, wrappers.normalizers
         self._takes_masks = "action_masks" in inspect.signature(model.predict).parameters
         self._states: dict[int, Any] = {}
+        self._by_rows = _predicting_by_rows(model)
 
-    def __call__(self, observations: Any, rows: Rows) -> list[Any]:
+    def __call__(self, observations: Any, rows: Rows) -> Any:
+        if self._by_rows is not None:
+            return self._by_rows.predict(observations, deterministic=True)[0]
         slots, first, actions = rows.slots.tolist(), rows.first, []
         masks = self._takes_masks and self._server.call("call", "action_masks", slots=slots)
         for row, (slot, observation) in enumerate(
@@ -103,6 +113,32 @@ class ModelPolicy:
             for each in kept.values() if isinstance(kept, dict) else [kept]:
                 numbers += each.mean, each.var
         return digest(numbers)
+
+
+def _predicting_by_rows(model: Any) -> Any:
+    """A twin of the model's policy, whose `predict` takes a batch and runs the network row by row.
+
+    For a small network, the rest of `predict` takes as long as that. There is a twin only if that
+    rest is SB3's own, and the observations are vectors, whose rows lie in memory as single ones do.
+    """
+    import torch
+    from stable_baselines3 import DQN
+    from stable_baselines3.common.base_class import BaseAlgorithm
+    from stable_baselines3.common.policies import BasePolicy
+
+    policy, stock = getattr(model, "policy", model), (BaseAlgorithm, DQN, BasePolicy)
+    methods = [getattr(each.predict, "__func__", None) for each in (model, policy)]
+    space = policy.observation_space
+    is_vector = isinstance(space, Box) and len(space.shape) == 1
+    if not is_vector or not set(methods) <= {kind.predict for kind in stock}:
+        return None
+
+    def by_rows(observations: Any, deterministic: bool) -> Any:
+        return torch.cat([one(row.clone(), deterministic) for row in observations.split(1)])
+
+    twin = copy.copy(policy)
+    one, twin._predict = twin._predict, by_rows
+    return twin
 
 
 def load_model(path: str | os.PathLike[str], statistics: str | os.PathLike[str] | None) -> Any:

@@ -27,7 +27,7 @@ class Schedule:
     def assign(self, busy: Mapping[int, Planned]) -> dict[int, Planned]:
         """Episodes for the other slots, as far as any are waiting."""
         taken: dict[int, Planned] = {}
-        for slots in self._clients:
+        for slots in self._clients if self._waiting else ():
             its_own = [busy[slot] for slot in slots if slot in busy]
             for slot in slots:
                 if self._waiting and slot not in busy:
