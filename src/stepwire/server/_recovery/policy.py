@@ -55,7 +55,7 @@ class Policy(ABC):
         """
         if not _rebuilds(seat):
             return (yield request)
-        making = _rebuild_for(seat.task, seat.size)
+        making = rebuild_for(seat.task, seat.size)
         yield from rebuild(seat, making)
         reply = yield request
         if self.restorer:
@@ -84,7 +84,7 @@ def _rebuilds(seat: Seat) -> bool:
     return seat.task is seat.rebuilding
 
 
-def _rebuild_for(reset: m.Reset, size: int) -> m.Rebuild:
+def rebuild_for(reset: m.Reset, size: int) -> m.Rebuild:
     """The global seeds are digests, so that no env draws what a policy with its seed does."""
     envs = [env for env, op in enumerate(m.ops_of(reset, size)) if op]
     seeds = [reset.seeds[env] for env in envs] if reset.seeds else []
