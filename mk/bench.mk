@@ -1,11 +1,11 @@
 # docs/performance.md has the method. Run these on a machine that is doing nothing else.
 PUFFERLIB := pufferlib-3.0.0
-BENCHMARKS := $(addprefix bench-,start breakdown real scale compression history)
+BENCHMARKS := $(addprefix bench-,start breakdown real scale compression history evaluation)
 
 .PHONY: bench bench-pool bench-agents $(BENCHMARKS)
 bench: .venv-bench/.pufferlib
 	.venv-bench/bin/python -m benchmarks.steps $(ARGS)
-	$(MAKE) bench-start bench-pool bench-agents ARGS=
+	$(MAKE) bench-start bench-pool bench-agents bench-evaluation ARGS=
 
 $(BENCHMARKS): bench-%: .venv-bench/.pufferlib
 	.venv-bench/bin/python -m benchmarks.$* $(ARGS)

@@ -9,7 +9,8 @@
 #
 # A suite fails if it cannot get what it needs, and pytest lists each test that it skips, and why.
 SUITES := rlinf checkpoints clients text launch manual recovery envs install trainers released \
-	oldest simulators pythons conda old-python tianshou pettingzoo command network bench
+	oldest simulators pythons conda old-python tianshou pettingzoo command network bench \
+	evaluation
 
 bench.tests          := test_benchmarks.py
 bench.packages       := gym
@@ -35,6 +36,11 @@ envs.tests           := test_envs.py test_dm_env.py
 envs.packages        := minigrid==3.3.0 highway-env==1.12.2 gymnasium-robotics==1.4.2 box2d==2.3.10 \
 	dm-control==1.0.54 shimmy==2.1.0 rl-zoo3==2.9.2 torchrl==0.15.0
 envs.prefix          := MUJOCO_GL=disable
+
+# openpi-client asks for numpy 1, but works with numpy 2.
+evaluation.tests     := test_evaluation.py
+evaluation.packages  := box2d==2.3.10
+evaluation.alone     := openpi-client==0.1.2
 
 install.tests        := test_install.py
 

@@ -44,6 +44,8 @@ class RemoteError(StepError):
     It is also of the class that the env raised, wherever the trainer can have that class.
     """
 
+    env_error = ""  # the env's own class and message, without the client, the step or the traceback
+
 
 class Diverged(StepError):
     """Verification or a replay found data that differs from what an env took or gave."""

@@ -11,8 +11,10 @@ _IN_A_FILE = 30.0  # seconds between updates, where each stays as a line
 
 
 @contextlib.contextmanager
-def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """The block gets a function to tell how many steps are done. It is shown if warnings are."""
+def progress_bar(
+    title: str, total: int, unit: str = "steps", initial: int = 0
+) -> Iterator[Callable[..., None]]:
+    """The block gets a function to tell how many are done. It is shown if warnings are."""
     from tqdm import tqdm  # which most runs never need
 
     class Bar(tqdm):  # type: ignore[type-arg]
@@ -23,13 +25,15 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
     with Bar(
         desc=title,
         total=total,
-        unit=" steps",
+        initial=initial,
+        unit=f" {unit}",
         delay=_DELAY,
         mininterval=0.2 if on_terminal else _IN_A_FILE,
         disable=not sys.stderr or not logging.getLogger("stepwire").isEnabledFor(logging.WARNING),
     ) as bar:
 
-        def reached(done: int) -> None:
+        def reached(done: int, note: str = "") -> None:
+            bar.set_postfix_str(note, refresh=False)
             bar.update(done - bar.n)
 
         yield reached

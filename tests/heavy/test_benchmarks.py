@@ -32,3 +32,8 @@ def test_start_up_has_a_table():
 
 def test_the_history_has_a_table():
     assert "| HalfCheetah-v5 | 6,400 |" in benchmark("history", "--steps", "6400")
+
+
+def test_evaluation_has_a_table():
+    table = benchmark("evaluation", "--rounds", "1", "--per-env", "1", "--steps", "free")
+    assert "| A step | evaluate_policy | evaluate | evaluate, batched |" in table

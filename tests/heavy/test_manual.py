@@ -101,6 +101,7 @@ def opening(page, language):
         "running/replay.md",
         "running/verify.md",
         "running/episode-log.md",
+        "running/evaluation.md",
     ],
 )
 def test_a_page_s_opening_example_prints_what_the_page_says(desk, page):

@@ -30,7 +30,7 @@ SERVER = "Server options", "Faults", "Security", "Limits", "For PlugRL clients"
 SHARED = {"Client": "Clients in Python", "run_client": "Clients in Python"} | dict.fromkeys(
     ["Local", "Ray", "OpenSandbox"], "Launchers"
 )
-MADE_BY_STEPWIRE = {"Batch", "Episode", "Request"}
+MADE_BY_STEPWIRE = {"Batch", "Comparison", "Episode", "Request", "Result", "Rows"}
 # docs/running/command.md describes these, beside an example that uses them.
 FOR_WRITING_A_LAUNCHER = {"Launcher", "Fleet", "LaunchSpec", "Share"}
 

@@ -12,6 +12,7 @@ from stepwire._version import __version__
 _COMMANDS = {
     "client": "serve envs to a trainer",
     "demo": "train PPO on Pendulum through real client processes",
+    "eval": "evaluate a policy on seeded episodes",
     "status": "show a run's clients and progress",
     "plot": "draw the learning curves of episode logs",
     "check": "test a client against the protocol",

@@ -65,16 +65,17 @@ def _names(cells: list[str]) -> list[str]:
 class Header(NamedTuple):
     delimiter: str
     names: list[str]
+    columns: tuple[str, ...] = COLUMNS  # those that are read
 
     def foreign(self) -> str:
         """How it differs from the writer's."""
         if self.delimiter != ",":
             return f"its columns are separated by {_DELIMITERS[self.delimiter]}"
-        return "" if tuple(self.names) == COLUMNS else "columns were added or moved"
+        return "" if tuple(self.names) == self.columns else "columns were added or moved"
 
     def rows(self, text: str, first_line: int) -> Iterator[Row]:
-        delimiter, names = self
-        places = [names.index(column) for column in COLUMNS]
+        delimiter, names, columns = self
+        places = [names.index(column) for column in columns]
         lines = io.StringIO(text, newline="")
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
         for cells in reader:
@@ -94,27 +95,30 @@ class Header(NamedTuple):
             yield number, [cells[place].strip() for place in places]
 
 
-def find_header(lines: list[str]) -> tuple[int, Header]:
+def find_header(
+    lines: list[str], columns: tuple[str, ...] = COLUMNS, if_none: str = NOT_A_LOG
+) -> tuple[int, Header]:
     """The header's index, and what it says."""
     nearest: list[str] = []
     for at, line in enumerate(lines):
-        if not any(column in line.lower() for column in COLUMNS):
+        if not any(column in line.lower() for column in columns):
             continue  # quickly, since an unrelated file can have very long lines
         for delimiter in _DELIMITERS:
             names = _names(line.split(delimiter))
-            found = [column for column in COLUMNS if column in names]
-            if len(found) == len(COLUMNS):
+            found = [column for column in columns if column in names]
+            if len(found) == len(columns):
                 names = _names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-                for column in COLUMNS:
+                for column in columns:
                     if names.count(column) > 1:
                         raise Unreadable(f"it has two columns named {column}. Rename one.")
-                if set(COLUMNS) <= set(names):
-                    return at, Header(delimiter, names)
+                if set(columns) <= set(names):
+                    return at, Header(delimiter, names, columns)
             nearest = max(nearest, found, key=len)
-    if 2 < len(nearest) < len(COLUMNS):
-        missing = " or ".join(column for column in COLUMNS if column not in nearest)
-        raise Unreadable(f"it has no column named {missing}. The header must name {HEADER}.")
-    raise Unreadable(NOT_A_LOG)
+    if 2 < len(nearest) < len(columns):
+        missing = " or ".join(column for column in columns if column not in nearest)
+        header = ",".join(columns)
+        raise Unreadable(f"it has no column named {missing}. The header must name {header}.")
+    raise Unreadable(if_none)
 
 
 def are_unmarked(rows: Iterable[Row]) -> bool:
@@ -129,19 +133,19 @@ def are_unmarked(rows: Iterable[Row]) -> bool:
     return True
 
 
-def table(rows: list[Row], mark: str | None) -> Table:
+def table(rows: list[Row], mark: str | None, columns: tuple[str, ...] = COLUMNS) -> Table:
     """`mark` is the rows' `decimal_mark`, or None if they `are_unmarked`."""
     values = [_readings(cell)[mark] if mark else float(cell) for _, row in rows for cell in row]
-    return np.array(values, np.float64).reshape(-1, len(COLUMNS))
+    return np.array(values, np.float64).reshape(-1, len(columns))
 
 
-def decimal_mark(rows: Iterable[Row]) -> str:
+def decimal_mark(rows: Iterable[Row], columns: tuple[str, ...] = COLUMNS) -> str:
     """The mark under which every cell is a number, and every count a whole one."""
     proof: dict[str, str] = {}
     doubt = point_lost = ""
     fractions = False
     for number, cells in rows:
-        for column, cell in zip(COLUMNS, cells, strict=True):
+        for column, cell in zip(columns, cells, strict=True):
             fits = _readings(cell)
             if column != "return":
                 fits = {m: v for m, v in fits.items() if v.is_integer() and 0 <= v < _COUNT_LIMIT}

@@ -157,6 +157,7 @@ class Call(Request):
 
 class Rebuild(Request):
     envs: list[int]
+    global_seeds: list[int | None] = []  # for each of those, of its own global generators
 
 
 class Table(Message, kw_only=True):

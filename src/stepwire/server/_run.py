@@ -105,9 +105,9 @@ class Run:
             self.wait()
         return self.core.seats
 
-    def send_reset(self, seeds: Any, options: Any, mask: Any) -> None:
+    def send_reset(self, seeds: Any, options: Any, mask: Any, rebuild: bool) -> None:
         self.check_allowed("reset" if mask is None or np.all(mask) else "step")
-        pending = self.requests.reset(seeds, options, mask)
+        pending = self.requests.reset(seeds, options, mask, rebuild)
         if not self.core.started:
             self.guard(self.start)
         self.stepper.send(pending)

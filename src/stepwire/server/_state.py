@@ -153,6 +153,7 @@ class Seat(Span):
         self.tries = 0  # losses since the last step that it ran undisturbed
         self.restarts = 0
         self.diverts = client.is_stale  # whether the policy may have more to ask than the task
+        self.rebuilding: m.Reset | None = None  # a task whose envs are first to be made again
         self.renewing = False  # its client is not lost, but is being exchanged for a new one
 
     def __str__(self) -> str:
@@ -501,6 +502,10 @@ class Core:
         task.seq = seat.seq = seat.seq + 1
         seat.request = task
         return seat.presence is _HERE
+
+    def rebuild_before(self, seat: Seat, reset: m.Reset) -> None:
+        """Once that is the seat's task, the policy has its envs made again first."""
+        seat.rebuilding, seat.diverts = reset, True
 
     def ask_after(self, seat: Seat, task: m.Request, step: int, plan: Plan) -> bool:
         """`ask`, by way of a generator that ends with the answer to the task."""

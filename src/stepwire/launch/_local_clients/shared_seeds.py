@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium
 
 from stepwire._client.making import EnvSource, Factory, find_factory
+from stepwire._client.serving.own_generators import OwnGenerators
 
 _SEEDERS = (("random", "seed"), ("numpy.random", "seed"), ("torch", "manual_seed"))
 
@@ -54,7 +55,8 @@ class SeedingWatch:
     def _wrapper(self, module: str, name: str, original: Callable[..., Any]) -> Any:
         @functools.wraps(original)
         def seed(*args: Any, **kwargs: Any) -> Any:
-            if not self._over and any(each is not None for each in (*args, *kwargs.values())):
+            is_shared = not (self._over or OwnGenerators.in_use)
+            if is_shared and any(each is not None for each in (*args, *kwargs.values())):
                 self._seeder = f"{module}.{name}"
                 self._unwrap()
                 self._tell_if_shared()

@@ -19,6 +19,7 @@ _PURPOSES: dict[str, str] = {
     Feature.SEED: "take a seed or reset options",
     Feature.KEYWORDS: "pass other keywords than seed and options to an env's reset",
     Feature.CALL: "answer calls and attribute requests, rendering included",
+    Feature.REBUILD: "close an env and make it again",
     Feature.DIGEST: "digest its steps, which verify and on_client_lost='replay' need",
     Feature.ANY_DTYPE: "take actions in the trainer's dtype, which verify needs",
     Feature.REPLAY: "be replayed, as checkpoints and on_client_lost='replay' need; "
