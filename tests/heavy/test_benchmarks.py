@@ -42,3 +42,8 @@ def test_the_host_has_a_table():
     assert "| CartPole | 2 |" in benchmark(
         "host", "--rounds", "1", "--turn", "0.01", "--envs", "CartPole"
     )
+
+
+def test_evaluation_has_a_table():
+    table = benchmark("evaluation", "--rounds", "1", "--per-env", "1", "--steps", "free")
+    assert "| A step | evaluate_policy | evaluate | evaluate, batched |" in table

@@ -13,6 +13,7 @@ _COMMANDS = {
     "client": "serve envs to a trainer",
     "serve": "serve this machine to trainers that dial in",
     "demo": "train PPO on Pendulum through real client processes",
+    "eval": "evaluate a policy on seeded episodes",
     "status": "show a run's clients and progress, or a host's runs",
     "plot": "draw the learning curves of episode logs",
     "check": "test a client against the protocol",

@@ -516,6 +516,10 @@ class Core:
         seat.request = task
         return seat.presence is _HERE
 
+    def rebuild_before(self, seat: Seat, reset: m.Reset) -> None:
+        """Once that is the seat's task, the policy has its envs made again first."""
+        seat.rebuilding, seat.diverts = reset, True
+
     def ask_after(self, seat: Seat, task: m.Request, step: int, plan: Plan) -> bool:
         """`ask`, by way of a generator that ends with the answer to the task."""
         seat.plan = plan
