@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 import pytest
 
-from stepwire import BridgeError, BridgeServer, ClientLost, Unsupported
+from stepwire import BridgeError, BridgeServer, ClientLost, Recording, Unsupported
 from stepwire.evaluation import _runner, evaluate
 from stepwire.gym import BridgeVectorEnv
 from stepwire.launch import Local
@@ -126,6 +126,17 @@ def test_envs_that_share_a_process_do_not_share_its_generators(caplog):
     assert rows(3, doing({20}, lambda: kill(*pids(servers[-1]))), on_client_lost="replay") == alone
     assert "repeating its envs' whole history" in caplog.text
     assert "draw from one generator" not in caplog.text
+
+
+def test_a_recorded_evaluation_is_lived_again_with_each_env_s_generators(tmp_path):
+    path = tmp_path / "run.rec"
+    with BridgeServer(3, launcher=Local(Drawing, 1), recording=path) as server:
+        result = evaluate(server, steer, SEEDS, options={"seeds": False})
+    recording = Recording(path)
+    lived = [sum(each.rewards.tolist()) for each in recording.replay(Drawing)]
+    assert sorted(lived) == sorted(result.returns)
+    *_, last = recording.episodes()
+    assert [each.episode for each in recording.replay(Drawing, [last])] == [last]
 
 
 def test_by_default_a_lost_client_stops_it_and_finished_episodes_stay():

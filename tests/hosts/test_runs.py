@@ -16,13 +16,15 @@ from stepwire import BridgeError, BridgeServer, RemoteError
 from stepwire._cli import main
 from stepwire._launcher import LaunchSpec
 from stepwire._wire.hosts import Offer
+from stepwire.evaluation import evaluate
 from stepwire.gym import BridgeVectorEnv
 from stepwire.launch import Remote
 from stepwire.launch._leasing.division import divide
 from stepwire.rlinf._config import Config
 from stepwire.server._dialects.native_frames import FramesDialect
-from tests.helpers.faults import each_client
-from tests.helpers.hosts import DRIFT, Host, Twins
+from tests.helpers.evaluated import in_process, rows_of, steer
+from tests.helpers.faults import each_client, kill
+from tests.helpers.hosts import DRIFT, Drift, Host, Twins
 from tests.helpers.support import assert_same, pids, until
 
 
@@ -53,6 +55,21 @@ def test_large_observations_land_in_the_batch(host, closing, monkeypatch):
     launcher = Remote(host.address, 1, env_kwargs={"size": 100_000})
     Twins(closing(BridgeVectorEnv(2, launcher=launcher)), size=100_000).step(5)
     assert len(landed) >= 5
+
+
+def test_an_evaluation_has_the_in_process_episodes_although_a_client_is_killed(host, closing):
+    server = closing(BridgeServer(3, launcher=Remote(host.address, 2), on_client_lost="truncate"))
+    server.wait()
+    victims = pids(server)[:1]
+
+    def policy(observations, rows):
+        if victims and 5 in rows.seeds:
+            kill(victims.pop())
+        return steer(observations)
+
+    result = evaluate(server, policy, range(10))
+    assert rows_of(result) == in_process(Drift, lambda seed: steer, range(10))
+    assert each_client(server, "restarts") == [1, 0]
 
 
 def test_runs_share_a_host_until_it_is_full(host, closing, capsys):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from stepwire import _compat
 from stepwire._client.making import EnvSource
 from stepwire._client.saving import global_generators
+from stepwire._client.serving.own_generators import OwnGenerators
 from stepwire._errors import Diverged
 from stepwire._progress import progress_bar
 from stepwire._recordings.episodes import EpisodeFinder, RecordedEpisode, episodes_of
@@ -188,6 +189,8 @@ class _Pass:
     def __init__(self, living: Living, task: _Task, way: _Way) -> None:
         self._living, self._task, self._way = living, task, way
         self._finder, self._envs = EpisodeFinder(), dict[int, RepeatedEnv]()
+        self._generators = OwnGenerators(living.size)
+        self._global_seeds: dict[int, int | None] = {}  # by first slot, for the next env there
         self._spans = {first: range(first, first + living.size) for first in way.firsts}
         self._slots = {
             slot: _Slot(partial(self._begin_take, first, slot))
@@ -264,7 +267,9 @@ class _Pass:
         return any(self._slots[slot].present for slot in span)
 
     def _repeat_in(self, first: int, span: range, event: Asked) -> None:
+        self._generators.give_turn(first)
         if isinstance(event.request, m.Rebuild):
+            self._global_seeds[first] = next(iter(event.request.global_seeds), None)
             if first in self._envs:
                 self._envs.pop(first).close()
             return
@@ -281,6 +286,7 @@ class _Pass:
     def _make(self, first: int, span: range) -> RepeatedEnv:
         living, watchers = self._living, [self._slots[slot] for slot in span]
         leads = first == self._task.slots.start
+        self._generators.begin(first, self._global_seeds.pop(first, None))
         envs = living.maker.make(first)
         env = self._envs[first] = RepeatedEnv(
             envs, living.file.header, leads, living.trust, watchers

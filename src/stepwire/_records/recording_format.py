@@ -168,4 +168,6 @@ def _narrowed(request: Any, start: int, stop: int, count: int) -> Any:
         changes["envs"] = [request.envs[at] - start for at in places]
         if isinstance(request, m.Call) and request.op in m.SETS:
             changes["args"] = [request.args[at] for at in places]
+        if isinstance(request, m.Rebuild) and request.global_seeds:
+            changes["global_seeds"] = [request.global_seeds[at] for at in places]
     return _replace(request, **changes)

@@ -27,6 +27,7 @@ from stepwire._wire.actions import pack_actions
 from stepwire._wire.layout import Layout
 from stepwire.server._dialects.client_batch import ClientBatch, Reply
 from stepwire.server._recovery.journal import entries_of
+from stepwire.server._recovery.policy import rebuild_for
 from stepwire.server._recovery.record import PROMISED
 from stepwire.server._state import PendingStep, Recovery, Seat, Span
 from stepwire.server._stepping.episodes import EpisodeCounts, Episodes
@@ -211,8 +212,8 @@ class Recorder:
     def _events_of_task(self, seat: Seat, task: m.Request, reply: Reply) -> list[Asked]:
         events = self._events(seat, task, reply)
         if task is seat.rebuilding:
-            envs = [env for env, op in enumerate(m.ops_of(seat.rebuilding, seat.size)) if op]
-            return [Asked(seat.start, seat.size, self._after(seat.slots), m.Rebuild(envs)), *events]
+            making = rebuild_for(seat.rebuilding, seat.size)
+            return [Asked(seat.start, seat.size, self._after(seat.slots), making), *events]
         return events
 
     def _events(self, seat: Seat, task: Any, reply: Reply) -> list[Asked]:
