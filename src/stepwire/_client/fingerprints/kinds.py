@@ -101,10 +101,15 @@ def _cell(cell: types.CellType) -> Any:
         return []
 
 
+def is_global_draw(method: Any) -> bool:
+    """Whether it is a method of Python's or numpy's global generator."""
+    draws: tuple[Any, ...] = random.random, np.random.random
+    return any(getattr(method, "__self__", None) is each.__self__ for each in draws)
+
+
 def _method(method: Any) -> Any:
     """The global generators have a check of their own."""
-    draws: tuple[Any, ...] = random.random, np.random.random
-    if any(method.__self__ is each.__self__ for each in draws):
+    if is_global_draw(method):
         return method.__name__
     return getattr(method, "__func__", method.__name__), method.__self__
 

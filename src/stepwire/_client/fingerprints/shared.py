@@ -24,7 +24,7 @@ from stepwire._client.saving import global_generators
 from stepwire._processes.handles import package_of
 
 # Their envs and wrappers keep nothing in a class or a module.
-_KNOWN = STATELESS | {"gym", "gymnasium", "stable_baselines3", "stepwire"}
+KNOWN = STATELESS | {"gym", "gymnasium", "stable_baselines3", "stepwire"}
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _COMPILED = tuple(importlib.machinery.EXTENSION_SUFFIXES)
 
@@ -58,7 +58,7 @@ class SharedState:
             if self._counts(code.__globals__.get("__name__")):
                 _add(self._modules, str(code.__globals__.get("__name__")), code.__globals__)
                 used = self._used.setdefault(id(code.__globals__), set())
-                for each in _with_inner(code.__code__):
+                for each in with_inner(code.__code__):
                     self._names.update(each.co_names)
                     used.update(
                         i.argval for i in dis.get_instructions(each) if "GLOBAL" in i.opname
@@ -71,7 +71,7 @@ class SharedState:
     def _meet_module(self, names: dict[str, Any]) -> None:
         name = str(names.get("__name__"))
         if str(names.get("__file__")).endswith(_COMPILED):
-            if name.partition(".")[0] not in _KNOWN:
+            if name.partition(".")[0] not in KNOWN:
                 self._compiled = name
         elif self._counts(name):
             _add(self._modules, name, names)
@@ -79,17 +79,18 @@ class SharedState:
 
     def _counts(self, module: Any) -> bool:
         package = str(module).partition(".")[0]
-        if package in _KNOWN:
+        if package in KNOWN:
             return False
         file = str(getattr(sys.modules.get(module), "__dict__", {}).get("__file__"))
-        return package in self._packages or _LIBRARY_FOLDERS.isdisjoint(file.split(os.sep))
+        return package in self._packages or is_users(file)
 
     def meet_layers(self, layers: list[Any]) -> None:
         self._packages.update(package_of(kind) for each in layers for kind in type(each).__mro__)
         for layer in layers:
             self.meet(type(layer))
 
-    def _values(self) -> dict[str, Any]:
+    def values(self) -> dict[str, Any]:
+        """All that is watched, by name."""
         if self._imported != len(sys.modules):  # a function may import a module by itself
             self._imported = len(sys.modules)
             for name in self._names & sys.modules.keys():
@@ -109,7 +110,7 @@ class SharedState:
     def _in_rounds(self) -> Iterator[dict[str, Any]]:
         """All values, and again those of whatever a walk of the last ones has met."""
         given: set[str] = set()
-        while values := {k: v for k, v in self._values().items() if k not in given}:
+        while values := {k: v for k, v in self.values().items() if k not in given}:
             given.update(values)
             met = len(self._met)
             yield values
@@ -126,23 +127,28 @@ class SharedState:
     @contextlib.contextmanager
     def making(self) -> Iterator[None]:
         """What the block changes is part of making envs, unless earlier envs had changed it."""
-        earlier = self._parts.changes(self._values(), Walk((), self.meet), excused=True)
+        earlier = self._parts.changes(self.values(), Walk((), self.meet), excused=True)
         yield
         self._watched.intersection_update(earlier)
 
     def count_draws_from_here(self) -> None:
-        self._generators = _generator_states()
+        self._generators = generator_states()
 
     def changes(self, walk: Walk, excused: bool) -> tuple[dict[str, int], dict[str, int]]:
         """The digests of the values that have changed, and those of the generators."""
         while True:
-            met, changed = len(self._met), self._parts.changes(self._values(), walk, (), excused)
+            met, changed = len(self._met), self._parts.changes(self.values(), walk, (), excused)
             if met == len(self._met):
                 break
         if self._compiled and not excused:
             raise Unseen(f"its code uses the compiled library {self._compiled}")
-        drawn = _generator_states().items() - self._generators.items()
+        drawn = generator_states().items() - self._generators.items()
         return changed, {f"the global generator of {n}": xxh3_64_intdigest(s) for n, s in drawn}
+
+
+def is_users(file: str) -> bool:
+    """Rather than an installed library's."""
+    return _LIBRARY_FOLDERS.isdisjoint(file.split(os.sep))
 
 
 def _add(by_label: dict[str, Any], name: str, value: Any) -> None:
@@ -152,16 +158,16 @@ def _add(by_label: dict[str, Any], name: str, value: Any) -> None:
             return
 
 
-def _generator_states() -> dict[str, bytes]:
+def generator_states() -> dict[str, bytes]:
     # The arrays in them have one dtype and shape, which is all that this format leaves out.
     return {name: marshal.dumps(state, 2) for name, state in global_generators.states().items()}
 
 
-def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
+def with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for each in code.co_consts:
         if type(each) is types.CodeType:
-            yield from _with_inner(each)
+            yield from with_inner(each)
 
 
 def _is_bookkeeping(name: str, value: Any) -> bool:

@@ -52,7 +52,7 @@ class Fingerprinter:
         self._wrappers = wrappers_of(env)
         self._layers: list[_Layer] = []
         shared.meet_layers(self._wrappers)
-        walk = Walk(self._wrappers, shared.meet)
+        walk = self.walk()
         for layer in self._wrappers:
             label = type(layer).__name__
             if same := sum(type(each.layer).__name__ == label for each in self._layers):
@@ -86,8 +86,17 @@ class Fingerprinter:
             return m.Fingerprint(self._index, unseen="another thread keeps changing it")
         return m.Fingerprint(self._index, own, shared)
 
+    def values(self) -> dict[str, Any]:
+        """All that a fingerprint looks at, other than the global generators, by its name there."""
+        own = {f"{e.label}.{name}": v for e in self._layers for name, v in e.values().items()}
+        return own | self._shared.values() | own  # an attribute hides its class's of that name
+
+    def walk(self) -> Walk:
+        """For one look at the env's values."""
+        return Walk(self._wrappers, self._shared.meet)
+
     def _own_changes(self, clocks: Sequence[float]) -> dict[str, int]:
-        walk, changed = Walk(self._wrappers, self._shared.meet), dict[str, int]()
+        walk, changed = self.walk(), dict[str, int]()
         for each in self._layers:
             if each.is_compiled and not each.excused:
                 raise Unseen(f"{each.label} is written in a compiled language")

@@ -1,0 +1,1 @@
+"""What an audit does in the processes where the env runs."""
