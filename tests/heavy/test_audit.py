@@ -1,7 +1,7 @@
 """`stepwire.audit` on real envs and on more planted ones, and against real recoveries."""
 
-import decimal
 import subprocess
+import sys
 from functools import partial
 
 import gymnasium
@@ -70,6 +70,7 @@ def test_the_verdict_on_recovery_is_what_a_real_one_does(env, caplog):
         (planted.ClassCounter, [(FAULT, "hidden state"), (FAULT, "shared state")], "Counter.total"),
         (planted.SharedList, [(FAULT, "shared state")], "SharedList.trail"),
         (planted.UnseededWithoutASeed, [(FAULT, "unseeded")], "episode 2 (no new seed)"),
+        (planted.SamplesItsSpace, [(FAULT, "unseeded")], "of SamplesItsSpace.action_space"),
         (planted.FixedSeed, [(WARNING, "ignored seed")], "not reach FixedSeed._np_random"),
         (planted.GloballyDrawingRender, [(FAULT, "render")], "np.random"),
         (planted.OutOfBounds, [(WARNING, "space")], "is 8.0 at [0], outside 0.0 to 7.0"),
@@ -78,7 +79,7 @@ def test_the_verdict_on_recovery_is_what_a_real_one_does(env, caplog):
         (planted.Exiting, [(FAULT, "error")], "exited with status 3"),
         (partial(planted.batch, "Counter"), [(FAULT, "hidden state")], "SyncVectorEnv.envs"),
     ],
-    ids=lambda value: getattr(value, "__name__", ""),
+    ids=lambda value: getattr(value, "__name__", "-"),
 )
 def test_a_planted_fault_is_found_and_nothing_else(env, findings, named, monkeypatch):
     report = short_audit(monkeypatch, env)
@@ -94,10 +95,25 @@ def test_saved_state_passes_but_the_report_advises_against_reuse(monkeypatch, ca
     assert report.recovery == "quick" == real_recovery(planted.SavedCounter, caplog)
 
 
+def test_a_counter_with_the_name_of_a_class_s_value_is_not_hidden_by_it(caplog):
+    assert foretold_recovery(planted.Shadowing) == "whole history"
+    assert real_recovery(planted.Shadowing, caplog) == "whole history"
+
+
+def test_a_simulator_that_starts_only_once_in_a_process_passes(monkeypatch):
+    monkeypatch.setenv("SIMULATOR_OF", "nobody")  # so that it is taken back afterwards
+    report = short_audit(monkeypatch, planted.OncePerProcess, episodes=4)
+    assert report.passed and report.reusable and report.recovery == "quick", report
+    assert "already been started" in report.not_tried[0]
+
+
 def test_what_the_script_has_set_and_no_client_gets_is_found(monkeypatch):
-    with decimal.localcontext() as context:
-        context.prec = 3
-        assert found(short_audit(monkeypatch, planted.UsesDecimal)) == [(FAULT, "script state")]
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(2 * usual)
+    try:
+        assert found(short_audit(monkeypatch, planted.ReadsASetting)) == [(FAULT, "script state")]
+    finally:
+        sys.setswitchinterval(usual)
 
 
 def test_a_render_that_ends_its_process_is_reported_as_not_tried(monkeypatch):

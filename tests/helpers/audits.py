@@ -59,7 +59,8 @@ def real_recovery(env, caplog, episodes=4):
         kill(*pids(server))
         try:
             step()
-        except Diverged:
+        except Diverged as error:
+            assert "stepwire audit" in str(error)
             return "diverges"
     assert "has taken the lost client's place" in caplog.text
     return "whole history" if "is repeating its envs' whole history" in caplog.text else "quick"

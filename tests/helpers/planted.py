@@ -1,9 +1,9 @@
 """Envs that each have one fault, or one habit that looks like a fault, for `stepwire audit`."""
 
 import datetime
-import decimal
 import os
 import random
+import sys
 import time
 from time import monotonic
 
@@ -186,6 +186,14 @@ class NeverSeeded(Sound):
         return self.begin(self.np_random)
 
 
+class SamplesItsSpace(Sound):
+    def __init__(self):
+        self.action_space = spaces.Discrete(3)
+
+    def push(self):
+        return float(self.action_space.sample())
+
+
 class UnseededWithoutASeed(Sound):
     def reset(self, *, seed=None, options=None):
         self.rng = np.random.default_rng(seed)
@@ -195,11 +203,6 @@ class UnseededWithoutASeed(Sound):
 class FixedSeed(Sound):
     def reset(self, *, seed=None, options=None):
         return super().reset(seed=42)
-
-
-class OneStart(Sound):
-    def reset(self, *, seed=None, options=None):
-        return self.begin(np.random.default_rng(0))
 
 
 class DrawingRender(Sound):
@@ -264,11 +267,11 @@ class Exiting(Sound):
         os._exit(3)
 
 
-class UsesDecimal(Sound):
-    """The precision is the process's, and `Local` does not carry it."""
+class ReadsASetting(Sound):
+    """The setting is the process's, and `Local` does not carry it."""
 
     def push(self):
-        return float(decimal.Decimal(1) / 3)
+        return sys.getswitchinterval()
 
 
 class Numbered(Sound):
@@ -282,6 +285,26 @@ class Numbered(Sound):
 
     def push(self):
         return float(self.number)
+
+
+class Shadowing(Sound):
+    """Its counter has the name of a value that it sets in its class."""
+
+    count = None
+
+    def __init__(self):
+        self.count = 0
+
+    def reset(self, **arguments):
+        Shadowing.count, self.count = "set", self.count + 1
+        return super().reset(**arguments)
+
+
+class OncePerProcess(Sound):
+    def __init__(self):
+        if os.environ.get("SIMULATOR_OF") == str(os.getpid()):
+            raise RuntimeError("the simulator has already been started")
+        os.environ["SIMULATOR_OF"] = str(os.getpid())
 
 
 def batch(name):

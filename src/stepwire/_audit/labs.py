@@ -93,7 +93,7 @@ class Labs:
             if is_intact and slot + 1 < server.num_envs:
                 self._waiting[kind] = server, slot + 1
             else:
-                server.close(terminate=not is_intact)
+                server.close(terminate=True)  # its envs have been closed, or cannot be
 
     def _start(self, hash_seed: int, module_values: bool) -> BridgeServer:
         is_usual = (hash_seed, module_values) == (Setting.hash_seed, self.has_script)

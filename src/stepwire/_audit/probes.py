@@ -12,6 +12,7 @@ from stepwire._audit.lab.watching import CLOCK
 from stepwire._audit.labs import Crashed
 from stepwire._audit.report import Finding, Report
 from stepwire._audit.runs import NO_CLUES, Clues, Result, Runs
+from stepwire._errors import BridgeError
 
 # A set of two items has the same order under every other hash seed or so.
 _HASH_SEEDS = range(2, 8)
@@ -153,7 +154,7 @@ class Probes:
         runs, alone = self._runs, Setting(module_values=False)
         try:
             own = runs.compare(alone, runs.brief) if self._has_script else None
-        except (NotPossible, Crashed):  # it cannot be made without them
+        except (BridgeError, Crashed):  # it cannot be loaded or made without them
             result = self._with_other_hashes(Setting())
         else:
             if not own or not own.difference:
@@ -196,7 +197,10 @@ class Probes:
         if self._uses_generators:
             report.not_tried.append(f"{_USED}, since a global generator outlives any reset")
         else:
-            result = runs.compare(Setting(), self._backwards())
+            try:
+                result = runs.compare(Setting(), self._backwards(_MOST_NEW_ENVS))
+            except (NotPossible, Crashed):  # some simulators start only once in a process
+                result = runs.compare(Setting(), self._backwards(1))
             used = self._confirmed(result)
             if result.of_info and self._infos_repeat and not used:
                 report.findings.append(findings.info(result.of_info, on_a_used_env=True))
@@ -209,11 +213,11 @@ class Probes:
             if outlook.names and not used:
                 report.findings.append(findings.lasting_state(outlook.names))
 
-    def _backwards(self) -> list[Turn]:
+    def _backwards(self, new_envs: int) -> list[Turn]:
         """The last trial comes first, in a new process, and the next ones each get a new env."""
         turns = self._runs.all
         trials = [turns[first : first + 2] for first in range(0, len(turns), 2)][::-1]
-        for trial in trials[1:_MOST_NEW_ENVS]:
+        for trial in trials[1:new_envs]:
             trial[0] = replace(trial[0], on_new_env=True)
         # The first trial has only ever had a new env, so it comes once more.
         return [turn for trial in trials for turn in trial] + turns[:2]

@@ -1,18 +1,21 @@
 """Whether a lost client's replacement would take the quick way, found by trying that way."""
 
+import contextlib
+from itertools import takewhile
 from typing import NamedTuple
 
-from stepwire._audit.lab.running import Outcome, Setting, Turn
+from stepwire._audit.lab.running import NotPossible, Outcome, Setting, Turn
+from stepwire._audit.labs import Crashed
 from stepwire._audit.report import Recovery
 from stepwire._audit.runs import Runs
 from stepwire._wire.messages import Fingerprint
 from stepwire.server._recovery.playing import differing
 
 _TRIES = 4
+_SLOW = "The run stays exact, but a replacement takes as long as the lost client's steps took."
 _MAKE_IT_QUICK = (
-    "The run stays exact, but a replacement takes as long as the lost client's steps took. To make "
-    "it quick, give the env state_dict() and load_state_dict(state), with all that outlives a "
-    "reset."
+    "To make it quick, give the env state_dict() and load_state_dict(state), with all that "
+    "outlives a reset."
 )
 
 
@@ -40,25 +43,26 @@ def outlook(runs: Runs, suspect: int | None) -> Outlook:
     if unseen := next((each.unseen for each in recorded if each.unseen), ""):
         return _whole(f"A fingerprint cannot show the env's state: {unseen}.")
     numbers = episodes_to_lose(runs, suspect)
-    # New envs are as good as a new process, unless an env changes what belongs to that.
-    most = 1 if any(each.shared for each in recorded) else len(numbers)
-    left = numbers
-    while left:
-        turns = [
-            Turn(number, on_new_env=number != left[0], restored=True) for number in left[:most]
-        ]
-        for turn, outcome in zip(turns, runs.compare(Setting(), turns).outcomes, strict=False):
-            if found := _against(recorded[turn.episode - 1], outcome):
-                if not turn.on_new_env:
-                    return found
-                most = 1  # making an env may have changed its process, so this gets a new one
-                break
-            left = left[1:]
+    # New envs are as good as new processes, unless an env changes what belongs to its process.
+    passed = 0
+    if not any(each.shared for each in recorded):
+        with contextlib.suppress(NotPossible, Crashed):  # some simulators start only once in one
+            passed = len(list(takewhile(lambda found: not found, _replace(runs, numbers))))
+    for number in numbers[passed:]:
+        if found := _replace(runs, [number])[0]:
+            return found
     return Outlook(
         "quick",
         "A replacement repeats only the present episode. That gave the same results and "
         f"fingerprints in all {len(numbers)} episodes that were tried.",
     )
+
+
+def _replace(runs: Runs, numbers: list[int]) -> list[Outlook | None]:
+    """Restore each episode to a new env, all in one new process. None is for one that passes."""
+    turns = [Turn(number, on_new_env=number != numbers[0], restored=True) for number in numbers]
+    outcomes = zip(numbers, runs.compare(Setting(), turns).outcomes, strict=False)
+    return [_against(_fingerprint(runs.recorded.outcomes[n - 1]), each) for n, each in outcomes]
 
 
 def _against(expected: Fingerprint, outcome: Outcome) -> Outlook | None:
@@ -82,4 +86,5 @@ def _fingerprint(outcome: Outcome) -> Fingerprint:
 
 
 def _whole(reason: str) -> Outlook:
-    return Outlook("whole history", f"{reason} {_MAKE_IT_QUICK}")
+    advice = "" if "the global generator" in reason else f" {_MAKE_IT_QUICK}"  # which has a finding
+    return Outlook("whole history", f"{reason} {_SLOW}{advice}")

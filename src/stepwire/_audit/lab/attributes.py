@@ -47,7 +47,8 @@ def attributes_of(fingerprinter: Fingerprinter, as_made: dict[str, Any]) -> dict
 
 
 def _is_generator(value: Any) -> bool:
-    """A space has one once it has been sampled."""
+    """A space counts as one once it has been sampled."""
     if isinstance(value, gymnasium.Space):
-        value = vars(value).get("_np_random")
+        bits: Any = getattr(vars(value).get("_np_random"), "bit_generator", None)
+        return bits is not None and str(bits.state) != str(type(bits)(bits.seed_seq).state)
     return isinstance(value, _GENERATORS) or "torch.Generator" in class_names(value)

@@ -92,7 +92,7 @@ class AgentsDriver(Driver):
 
     def is_present(self, place: int) -> bool:
         row = self.rows[place]
-        return bool(row.info[ALIVE] and not self._ends(row))
+        return bool(row.info[ALIVE]) and row.observation is not None
 
     def mask(self, place: int) -> Any:
         return self._padded.action_mask(place)

@@ -21,7 +21,7 @@ _DEEPEST = 4  # levels of an info that are told apart
 def observations_of(driver: Driver) -> Iterator[tuple[str, Any, Any]]:
     """The name, the leaf and the env's own object, for each part of the latest observations."""
     for place, (role, row) in enumerate(zip(driver.roles, driver.rows, strict=True)):
-        if driver.is_present(place) or row.terminated or row.truncated:
+        if driver.is_present(place):
             layout = role.observations
             for leaf, part in zip(layout.leaves, layout.split(row.observation), strict=True):
                 yield leaf.name + role.suffix, leaf, part

@@ -27,9 +27,8 @@ class Habits:
         """After each reset and step."""
         self._check_held(place)
         driver, parts = self._driver, list(observations_of(self._driver))
-        if all(map(driver.is_present, range(len(driver.rows)))):  # or some are our own zeros
-            for name, leaf, part in parts:
-                self._check_space(place, name, leaf, part)
+        for name, leaf, part in parts:
+            self._check_space(place, name, leaf, part)
         given = [*((name, part) for name, _, part in parts), *infos_of(driver)]
         self._held.append([(n, v, v.tobytes()) for n, v in given if isinstance(v, np.ndarray)])
         self._was_final = driver.is_over and not isinstance(driver, BatchDriver)

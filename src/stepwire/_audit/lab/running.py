@@ -259,7 +259,8 @@ class Lab:
         seed = episode.seed
         self._place = Place(turn.episode, 0, seed)
         if turn.on_new_env:
-            self._make()
+            with _needed("Making it again"):
+                self._make()
         if seed is not None and self._setting.other_seeds:
             seed += _OTHER_SEEDS
         for step in range(len(episode.digests)):

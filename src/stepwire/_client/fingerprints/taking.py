@@ -84,6 +84,8 @@ class Fingerprinter:
             return m.Fingerprint(self._index, unseen=m.as_unicode(str(error)))
         except RuntimeError:  # an attribute has been added while they were being read
             return m.Fingerprint(self._index, unseen="another thread keeps changing it")
+        # A server compares the two as one, and an attribute may have the name of its class's.
+        shared = {f"{n} of the class" if n in own else n: digest for n, digest in shared.items()}
         return m.Fingerprint(self._index, own, shared)
 
     def values(self) -> dict[str, Any]:
