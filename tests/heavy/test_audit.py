@@ -142,3 +142,4 @@ def test_the_manual_s_example_prints_what_the_page_shows(tmp_path):
         command, cwd=tmp_path, env=client_environment(), capture_output=True, text=True
     )
     assert done.returncode == 1 and blocks(page, "text")[0].strip() in done.stdout
+    subprocess.run([sys.executable, "-c", example(page, "In Python")], check=True)

@@ -107,17 +107,22 @@ class SeedsTheGlobal(Sound):
         return np.random.normal()
 
 
+def as_a_number(fruit):
+    """Each order has its own."""
+    return int("".join(str(sorted(fruit).index(name)) for name in fruit))
+
+
 class SetOrder(Sound):
     def __init__(self):
         self.fruit = set(FRUIT)
 
     def push(self):
-        return sum(place * len(name) for place, name in enumerate(self.fruit))
+        return as_a_number(self.fruit)
 
 
 class SetOrderAtImport(Sound):
     def push(self):
-        return sum(place * len(name) for place, name in enumerate(ORDERED_AT_IMPORT))
+        return as_a_number(ORDERED_AT_IMPORT)
 
 
 class ClockAtImport(Sound):
