@@ -62,7 +62,7 @@ pythons.tests        := test_pythons.py
 pythons.needs        := .venv-3.13/.installed .venv-conda/.installed
 
 # Minari's collector imports JAX and Pillow.
-recovery.tests       := test_recovery.py
+recovery.tests       := test_recovery.py test_audit.py
 recovery.packages    := box2d==2.3.10 'minari[hdf5]==0.5.4' jax pillow
 
 released.tests       := test_released.py

@@ -14,6 +14,7 @@ from stepwire._errors import (
 from stepwire._version import __version__
 
 if TYPE_CHECKING:
+    from stepwire._audit.auditing import audit
     from stepwire._client.apis.adapting import adapt
     from stepwire._client.own_loop import Client
     from stepwire._client.run import run_client
@@ -32,6 +33,7 @@ __all__ = [
     "Unsupported",
     "__version__",
     "adapt",
+    "audit",
     "run_client",
 ]
 
@@ -41,6 +43,7 @@ _LAZY = {
     "Request": "stepwire._client.serving.asked_envs",
     "BridgeServer": "stepwire.server",
     "adapt": "stepwire._client.apis.adapting",
+    "audit": "stepwire._audit.auditing",
     "run_client": "stepwire._client.run",
 }
 

@@ -14,6 +14,7 @@ _COMMANDS = {
     "demo": "train PPO on Pendulum through real client processes",
     "status": "show a run's clients and progress",
     "plot": "draw the learning curves of episode logs",
+    "audit": "test whether an env gives the same run every time",
     "check": "test a client against the protocol",
 }
 _INTERRUPTED = 130

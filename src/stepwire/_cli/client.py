@@ -1,12 +1,10 @@
 """Serve envs to a trainer."""
 
 import argparse
-import json
 import logging
 import os
 import sys
 import traceback
-from typing import Any
 
 from stepwire._cli import common_flags
 from stepwire._client.run import run_client
@@ -40,7 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SLOT",
         help="its first env's place in the batch (default: STEPWIRE_FIRST_SLOT, else by joining)",
     )
-    add("--env-kwargs", type=_json_object, metavar="JSON", help="arguments for each env")
+    add(
+        "--env-kwargs", type=common_flags.json_object, metavar="JSON", help="arguments for each env"
+    )
     add("--stay", action="store_true", help="keep the envs after a run, and join the next")
     add("--connect-timeout", type=seconds, metavar="S", help="default: wait for ever")
     add(
@@ -59,16 +59,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--traceback", action="store_true", help="show where an env failed to start")
     common_flags.add_trust(parser)
-
-
-def _json_object(text: str) -> Any:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise argparse.ArgumentTypeError(f"""not JSON ({error}); write '{{"g": 9.8}}'""") from None
-    if not isinstance(value, dict):
-        raise argparse.ArgumentTypeError("""it must be a JSON object, such as '{"g": 9.8}'""")
-    return value
 
 
 def run(args: argparse.Namespace) -> int:

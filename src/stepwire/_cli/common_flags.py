@@ -1,6 +1,7 @@
 """Arguments that several commands take."""
 
 import argparse
+import json
 import math
 import os
 from collections.abc import Callable
@@ -24,6 +25,16 @@ def number(least: float, most: float = math.inf, *, whole: bool = False) -> Call
 
 def address(text: str) -> Any:
     return _checked(lambda: Address.parse(text), text)
+
+
+def json_object(text: str) -> Any:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"""not JSON ({error}); write '{{"g": 9.8}}'""") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("""it must be a JSON object, such as '{"g": 9.8}'""")
+    return value
 
 
 def default_address() -> str:

@@ -219,7 +219,8 @@ class Repetition:
                 raise Diverged(
                     f"{printable(self._paths[entry.env])} does not give the results that it gave "
                     "in the saved run. Make and seed it as it was then. If it is not "
-                    'deterministic, pass envs="reset" to resume(), which starts new episodes.'
+                    'deterministic, pass envs="reset" to resume(), which starts new episodes. '
+                    "`stepwire audit` tests an env, and names the cause."
                 )
             self._differing.add(entry.env)
         return result

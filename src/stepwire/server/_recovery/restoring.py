@@ -33,6 +33,7 @@ log = logging.getLogger("stepwire")
 Progress: TypeAlias = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 Asking: TypeAlias = Generator[m.Request, Reply, None]
 
+_AUDIT = "`stepwire audit` tests an env, and names the cause."
 _SAVE_IT = (
     "If the env keeps state across resets, give it state_dict and load_state_dict. If it is not "
     "deterministic"
@@ -113,7 +114,7 @@ class Restorer:
                 return (yield from self._repeat_episodes(seat, occasion))
             except Mismatch as mismatch:
                 if no_whole:
-                    advice = f"{no_whole} {_SAVE_IT}, {occasion.way_out}."
+                    advice = f"{no_whole} {_SAVE_IT}, {occasion.way_out}. {_AUDIT}"
                     raise _error(seat, mismatch, occasion, advice) from None
                 record.outdated[seat] = _in_words(seat, mismatch)
             yield from self.new_envs(seat)
@@ -168,7 +169,7 @@ class Restorer:
             except Mismatch as mismatch:
                 advice = (
                     "It was repeating its envs' whole history, so either the env has been changed "
-                    f"or it is not deterministic. If it is not, {occasion.way_out}."
+                    f"or it is not deterministic. If it is not, {occasion.way_out}. {_AUDIT}"
                 )
                 raise _error(seat, mismatch, occasion, advice) from None
         del record.outdated[seat]
