@@ -14,6 +14,7 @@ from stepwire._errors import (
 from stepwire._version import __version__
 
 if TYPE_CHECKING:
+    from stepwire._audit.auditing import audit
     from stepwire._client.apis.adapting import adapt
     from stepwire._client.own_loop import Client
     from stepwire._client.run import run_client
@@ -34,6 +35,7 @@ __all__ = [
     "Unsupported",
     "__version__",
     "adapt",
+    "audit",
     "run_client",
 ]
 
@@ -44,6 +46,7 @@ _LAZY = {
     "Request": "stepwire._client.serving.asked_envs",
     "BridgeServer": "stepwire.server",
     "adapt": "stepwire._client.apis.adapting",
+    "audit": "stepwire._audit.auditing",
     "run_client": "stepwire._client.run",
 }
 

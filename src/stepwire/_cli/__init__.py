@@ -16,6 +16,7 @@ _COMMANDS = {
     "eval": "evaluate a policy on seeded episodes",
     "status": "show a run's clients and progress, or a host's runs",
     "plot": "draw the learning curves of episode logs",
+    "audit": "test whether an env gives the same run every time",
     "check": "test a client against the protocol",
     "diff": "say where two recordings first differ",
     "video": "render episodes of a recording",
