@@ -99,7 +99,7 @@ class SocketlessServer:
             self.core.answer(seat, dialect.decode([reply, *map(bytes, buffers)], seat.request))
 
     def reset(self, seeds=None, options=None, mask=None):
-        self._stepper.send(self._requests.reset(seeds, options, mask))
+        self._stepper.send(self._requests.reset(seeds, options, mask, rebuild=False))
         return self._stepper.receive()
 
     def step(self, actions, mask=None, autoreset="same_step"):

@@ -49,12 +49,16 @@ def test_a_host_refuses_to_start_unprotected(flags, message, capsys, monkeypatch
         ({"clients": 0}, "clients must be"),
         ({"env_kwargs": {"f": print}}, r"env_kwargs\['f'\] would not reach a host as it is"),
         ({"env_kwargs": {"e": enum.IntEnum("E", "A").A}}, "would not reach a host as it is"),
-        ({"env_kwargs": {"big": bytes(9 << 20)}}, "bytes at most"),
     ],
 )
 def test_wrong_arguments_are_refused_at_once(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Remote(**{"hosts": "ws://127.0.0.1:1", **arguments})
+
+
+def test_arguments_that_are_too_large_are_refused_at_once():
+    with pytest.raises(ValueError, match="bytes at most"):
+        Remote("ws://127.0.0.1:1", env_kwargs={"big": bytes(9 << 20)})
 
 
 def test_only_the_arguments_that_the_owner_allows_are_taken(host):
