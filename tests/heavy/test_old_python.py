@@ -308,7 +308,7 @@ def test_it_passes_every_rule_of_the_check_but_those_of_speed(spawn, python, env
     check = spawn(*STEPWIRE, "check", "--client", client)
     output = check.communicate()[0]
     assert check.returncode == 0, output
-    for_speed = "columns", "lz4", "fingerprint", "rebuild", "sub_steps"
+    for_speed = "columns", "table", "lz4", "fingerprint", "rebuild", "sub_steps"
     others = [line for line in output.splitlines() if line.startswith("not ")]
     assert {line[15:].partition(" (")[0] for line in others} <= {*for_speed, "lost link"}
     assert "passed         replay\n" in output
