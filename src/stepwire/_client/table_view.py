@@ -62,7 +62,8 @@ class TableView:
         )
         view = memoryview(self._memory)
         is_asked = partial(view[self._turn : self._turn + 1].__eq__, bytes([ASKED]))
-        self.watched = Watched(is_asked, view[at["asleep"] : at["asleep"] + 1])
+        asleep, first_ready = view[at["asleep"] : at["asleep"] + 1], at["first_ready"]
+        self.watched = Watched(is_asked, asleep, may_be_late=partial(view.__getitem__, first_ready))
         self._has_more = bool(laid.into or laid.length)
         # One request is open at a time, so one object will do.
         self._request: Any = m.Step(actions, laid.autoreset, spin=laid.spin)

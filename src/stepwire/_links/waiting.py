@@ -24,6 +24,7 @@ class Watched(NamedTuple):
     has_news: Callable[[], bool]
     flag: memoryview  # of one byte, which is 0 while this process is awake
     asleep: int = 1
+    may_be_late: Callable[[], object] = bool  # whether nobody else waits for this process's turn
 
 
 _NOTHING = Watched(bool, memoryview(bytearray(1)))
@@ -41,8 +42,9 @@ class Waiter:
 
         With `spin`, it may stay awake for a moment first.
         """
-        has_news, flag, asleep = watched or _NOTHING
-        if spin and (began := _clock()) > self._rest_until and self._spin(began, has_news):
+        has_news, flag, asleep, may_be_late = watched or _NOTHING
+        began = _clock()
+        if spin and began > self._rest_until and self._spin(began, has_news, may_be_late):
             return
         flag[0] = asleep
         self._fence()
@@ -50,7 +52,9 @@ class Waiter:
             self._poll(timeout)
         flag[0] = 0
 
-    def _spin(self, began: float, has_news: Callable[[], bool]) -> bool:
+    def _spin(
+        self, began: float, has_news: Callable[[], bool], may_be_late: Callable[[], object]
+    ) -> bool:
         """It gives way to any process that needs the core.
 
         A spin that outlasts its moment has wasted it, or has lost the core to a busy process for a
@@ -61,7 +65,7 @@ class Waiter:
             found = has_news() or _yield() or has_news() or _yield() or has_news() or self._poll(0)
             if (now := _clock()) > until or found:
                 break
-        if found and now < until:
+        if found and (now < until or may_be_late()):
             self._rest_factor *= 0.98
         else:
             self._rest_until = now + min(self._rest_factor * (now - began), _LONGEST_REST)

@@ -165,6 +165,7 @@ class Tables:
         table, request = self.table, seat.request
         if table is None or (place := table.places.get(seat)) is None:
             return False
+        table.tell_first_ready(bool(self._core.in_flight))
         table.ask(place, [column.data for column in request.actions], request)
         self._open[seat], self._connections[seat].asked_at = place.first, table.asked_at
         return True

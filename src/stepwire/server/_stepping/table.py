@@ -33,6 +33,7 @@ from stepwire.server._state import Seat, Span, groups_of
 MOST_BYTES = 1 << 30
 _MOST_INFO_BYTES = 16 << 10  # every step copies the room for them, so longer ones take the link
 _LINE = 64  # of a cache. Each column begins one.
+_FIRST_READY = 1  # the place of that flag, after the byte that says whether the server sleeps
 _NUMBER = struct.Struct("<q")
 _monotonic = time.monotonic
 
@@ -189,7 +190,7 @@ class Table:
             "finals": self._final_bytes,
             "final_infos": self._info_bytes,
         }
-        size = _LINE  # the first byte says whether the server sleeps
+        size = _LINE  # for the server's flags
 
         def starts(widths: Mapping[str, int], rows: int) -> Iterator[tuple[str, tuple[int, int]]]:
             nonlocal size
@@ -216,6 +217,7 @@ class Table:
         """Send each client the table. Returns those to whom that was not possible."""
         self.whole.wake = partial(os.eventfd_write, bells.clients, 1)
         form, left_out = self.form, []
+        of_all = {"server": 0, "first_ready": _FIRST_READY, "turns": self.whole.turns.start}
         with contextlib.closing(self._region):
             for seat, place in self.places.items():
                 at = {name: part.start for name, part in place.at.items()}
@@ -230,7 +232,8 @@ class Table:
                     final_bytes=self._final_bytes,
                     actions=list(map(at.pop, self.action_columns)),
                     observations=list(map(at.pop, self.observation_columns)),
-                    at=at | {"server": 0, "turns": self.whole.turns.start},
+                    at=at
+                    | {"server": 0, "first_ready": _FIRST_READY, "turns": self.whole.turns.start},
                     into=place.into or None,
                 )
                 place.wake = partial(links[seat].send, b"")
@@ -258,6 +261,8 @@ class Table:
         memory, span = self._memory, place.span
         memory[place.at["ops"]] = place.all_step if request.ops is None else request.ops
         self._writes_more = self._has_more or request.ops is not None or place is not self.whole
+        if place is self.whole:
+            self.tell_first_ready(False)
         if self.into:
             shift = request.into[0] - place.into[0] if request.into else NOTHING
             memory[place.at["shift"]] = _NUMBER.pack(shift) * len(place.seats)
@@ -266,6 +271,10 @@ class Table:
             memory[place.at["reset_if"]] = self._reset_if[span.rows] = request.reset_if
             seeds = [NOTHING if seed is None else seed for seed in request.seeds or ()]
             memory[place.at["seeds"]] = np.array(seeds or [NOTHING] * span.size, "<i8").data
+
+    def tell_first_ready(self, is_so: bool) -> None:
+        """A trainer that never waits takes its clients' core at times, and they need not mind."""
+        self._memory[_FIRST_READY] = is_so
 
     def withdraw(self, seat: Seat) -> None:
         """Nothing more is awaited from it, so another client must be the last to answer."""
