@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: test lint format demo clean
 # Three workers keep two cores busy, since many tests wait for another process.
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 3 --dist worksteal
+	$(BIN)/pytest -q -n 3 --dist worksteal $(addprefix --ignore=,$(processes.tests))
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -10,7 +10,7 @@
 # A suite fails if it cannot get what it needs, and pytest lists each test that it skips, and why.
 SUITES := rlinf checkpoints clients text launch manual recovery envs install trainers released \
 	oldest simulators pythons conda old-python tianshou pettingzoo command network bench \
-	evaluation
+	evaluation processes
 
 bench.tests          := test_benchmarks.py
 bench.packages       := gym
@@ -63,6 +63,10 @@ oldest.needs         := $(addsuffix /.installed,.venv-oldest .venv-oldest-sb3 .v
 
 pettingzoo.tests     := test_pettingzoo.py
 pettingzoo.packages  := pettingzoo==1.28.0 mpe2==1.2.0 supersuit==3.11.0
+
+# They need nothing more than `make test` does, but start too many processes for its time limit.
+processes.tests      := tests/hosts tests/cli/test_audit.py tests/faults/test_hidden_state.py \
+	$(addprefix tests/launch/test_,any_module.py module_state.py start_methods.py)
 
 pythons.tests        := test_pythons.py
 pythons.needs        := .venv-3.13/.installed .venv-conda/.installed

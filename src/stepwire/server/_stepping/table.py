@@ -232,8 +232,7 @@ class Table:
                     final_bytes=self._final_bytes,
                     actions=list(map(at.pop, self.action_columns)),
                     observations=list(map(at.pop, self.observation_columns)),
-                    at=at
-                    | {"server": 0, "first_ready": _FIRST_READY, "turns": self.whole.turns.start},
+                    at=at | of_all,
                     into=place.into or None,
                 )
                 place.wake = partial(links[seat].send, b"")
