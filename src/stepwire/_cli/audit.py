@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import sys
 
 from stepwire._audit.auditing import FEWEST_EPISODES, MAX_STEPS, run_audit
@@ -37,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    sys.path.append(os.getcwd())  # so that module:factory finds a file here, as python -m does
+    common_flags.find_modules_here()
     unwind_on_sigterm()
     subject = Subject(args.env, args.env_kwargs or {})
     try:

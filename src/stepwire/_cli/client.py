@@ -3,7 +3,6 @@
 import argparse
 import logging
 import os
-import sys
 import traceback
 
 from stepwire._cli import common_flags
@@ -63,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     logging.getLogger("stepwire").setLevel(logging.INFO)
-    sys.path.append(os.getcwd())  # so that module:factory finds a file here, as python -m does
+    common_flags.find_modules_here()
     unwind_on_sigterm()  # with which schedulers end a job
     options = {
         name: value for name, value in vars(args).items() if name not in ("run", "traceback")

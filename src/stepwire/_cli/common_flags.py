@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +36,11 @@ def json_object(text: str) -> Any:
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError("""it must be a JSON object, such as '{"g": 9.8}'""")
     return value
+
+
+def find_modules_here() -> None:
+    """So that an argument such as module:factory finds a file here, as under `python -m`."""
+    sys.path.append(os.getcwd())
 
 
 def default_address() -> str:

@@ -87,7 +87,7 @@ def _videos(text: str) -> Any:
 
 
 def run(args: argparse.Namespace) -> int:
-    sys.path.append(os.getcwd())  # so that module:function finds a file here, as python -m does
+    common_flags.find_modules_here()
     unwind_on_sigterm()
     tasks = args.options or [None]
     if args.episodes * len(tasks) > MOST_EPISODES:

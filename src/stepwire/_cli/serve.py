@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
     if not sys.platform.startswith("linux"):
         raise BridgeError("A host needs Linux. Here, run `stepwire client` for each trainer.")
     logging.getLogger("stepwire").setLevel(logging.INFO)
-    sys.path.append(os.getcwd())  # so that module:factory finds a file here, as python -m does
+    common_flags.find_modules_here()
     try:
         env_kwargs = pack_kwargs(args.env_kwargs or {})
     except (TypeError, ValueError) as error:

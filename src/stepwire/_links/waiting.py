@@ -43,8 +43,7 @@ class Waiter:
         With `spin`, it may stay awake for a moment first.
         """
         has_news, flag, asleep, may_be_late = watched or _NOTHING
-        began = _clock()
-        if spin and began > self._rest_until and self._spin(began, has_news, may_be_late):
+        if spin and (now := _clock()) > self._rest_until and self._spin(now, has_news, may_be_late):
             return
         flag[0] = asleep
         self._fence()
