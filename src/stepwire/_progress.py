@@ -1,10 +1,13 @@
-"""A progress bar for work that may turn out to take long."""
+"""What users are shown when work turns out to take long: a notice, or a progress bar."""
 
 import contextlib
 import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator
+
+# For notices that only the passing of time brings about, and that report no fault.
+waiting_log = logging.getLogger("stepwire.waiting")
 
 _DELAY = 2.0  # seconds before it is first shown
 _IN_A_FILE = 30.0  # seconds between updates, where each stays as a line

@@ -17,7 +17,7 @@ from stepwire.gym import BridgeVectorEnv
 from stepwire.launch import Local
 from tests.helpers.envs import Counter
 from tests.helpers.manual import example
-from tests.helpers.support import assert_same, weights
+from tests.helpers.support import assert_same, warnings_in, weights
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -57,8 +57,7 @@ def test_an_env_gives_what_it_gives_in_process(name, steps, mode, caplog):
             pair = [(*result[:-1], without_random_actions(result[-1])) for result in pair]
         assert_same(*pair, f"step {step}")
     assert any((result[2] | result[3]).any() for result, _ in results[1:])
-    said = [record.getMessage() for record in caplog.records if record.name == "stepwire"]
-    assert [text for text in said if "to close their envs" not in text] == []  # on a busy machine
+    assert warnings_in(caplog) == []
 
 
 def test_rl_zoo3_ends_with_the_in_process_weights(spawn, tmp_path):

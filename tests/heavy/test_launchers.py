@@ -35,7 +35,7 @@ from tests.heavy.opensandbox_server import API_KEY, Refusal, StandIn
 from tests.heavy.pythons import make_python
 from tests.helpers.launching import Holder, certificate, gone, started_by
 from tests.helpers.manual import example
-from tests.helpers.support import ROOT, until, weights
+from tests.helpers.support import ROOT, until, warnings_in, weights
 
 assert os.environ.get("STEPWIRE_ISOLATED"), "Ray must be started through tests/heavy/isolated.sh"
 
@@ -248,7 +248,7 @@ def test_a_wrong_key_or_server_is_named_once(sandboxes, caplog):
         connection = ConnectionConfigSync(**given, disable_metrics=True)
         with pytest.raises(BridgeError, match=f"could not start: the OpenSandbox server.*{said}"):
             BridgeServer(2, launcher=OpenSandbox("CartPole-v1", 2, connection=connection)).wait()
-    assert not [record for record in caplog.records if record.name == "stepwire"]
+    assert warnings_in(caplog) == []
 
 
 def test_bad_options_are_refused_before_any_request():

@@ -40,6 +40,11 @@ def log_rows(path):
     return [tuple(k(v) for k, v in zip(kinds, line.split(","), strict=True)) for line in lines]
 
 
+def warnings_in(caplog):
+    """The logged messages, but for notices of a wait, which depend on how busy the machine is."""
+    return [each.getMessage() for each in caplog.records if each.name == "stepwire"]
+
+
 def weights(model):
     """An SB3 model's parameters, as bytes."""
     return b"".join(value.numpy().tobytes() for value in model.policy.state_dict().values())

@@ -22,7 +22,7 @@ from stepwire._processes import cores
 from stepwire.launch import Local, _jobs, _local
 from tests.helpers.envs import Counter
 from tests.helpers.launching import gone
-from tests.helpers.support import pids, until
+from tests.helpers.support import pids, until, warnings_in
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="tests Linux's processes")
 
@@ -111,7 +111,7 @@ def test_a_list_gets_a_process_each_unless_it_is_long(monkeypatch, caplog):
     with BridgeServer(launcher=Local([Seeder] * 3)) as server:
         server.reset(0)
         assert len(pids(server)) == 3
-        assert not caplog.messages
+        assert warnings_in(caplog) == []
     with BridgeServer(launcher=Local([Seeder] * (_local._MOST_WITH_A_PROCESS_EACH + 1))) as server:
         server.reset(0)
         assert len(pids(server)) == 2

@@ -20,7 +20,7 @@ from stepwire.launch import Local
 from tests.helpers.faults import Client, each_client, kill
 from tests.helpers.own_types import VALUES, Careful, Errands, Goal, Level, Owner, Point
 from tests.helpers.raw import RawClient
-from tests.helpers.support import address, assert_same, pids, until
+from tests.helpers.support import address, assert_same, pids, until, warnings_in
 from tests.helpers.threads import Threads
 from tests.helpers.trainers import rollout
 
@@ -130,7 +130,7 @@ def test_with_other_clients_each_type_that_is_lost_is_named_once(closing, caplog
         arrived = server.step([[0], [0]]).infos[1]
         assert_same(arrived, {"tensor": np.ones(2, np.float32), "level": 3, "at": (1, 2)})
         assert_same(server.call("call", "echo", [VALUES["default dict"]])[0], {"a": [1]})
-    said = [record.getMessage() for record in caplog.records]
+    said = warnings_in(caplog)
     assert len(said) == 4 and all("start the client with Local" in each for each in said)
     for lost in ("a Tensor, which arrives as a plain ndarray", "a Level", "a Point"):
         assert any(each.startswith("Client") and lost in each for each in said)

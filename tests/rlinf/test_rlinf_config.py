@@ -15,7 +15,7 @@ from stepwire import BridgeError, BridgeServer
 from stepwire.rlinf import PlugRLEnv, RLinfEnv
 from stepwire.rlinf._config import Config
 from tests.helpers.envs import Counter, Sampler
-from tests.helpers.support import assert_same, log_rows
+from tests.helpers.support import assert_same, log_rows, warnings_in
 from tests.helpers.threads import Threads
 
 IMAGE = spaces.Box(0, 255, (4, 4, 3), np.uint8)
@@ -64,7 +64,7 @@ def test_a_config_may_hold_attributes(closing):
 
 def test_a_misspelt_key_is_pointed_out(caplog):
     Config({"state_key": ["a"], "video_cfg": {}, "max_steps_per_rollout_epoch": 8}, 1, 0, 1)
-    assert caplog.messages == [
+    assert warnings_in(caplog) == [
         "The env's config has the key 'state_key'. Did you mean 'state_keys'?"
     ]
 
@@ -87,12 +87,12 @@ def test_a_misspelt_key_is_pointed_out(caplog):
 )
 def test_a_key_that_asks_for_what_is_not_done_gets_one_warning(make, caplog, key, asking, harmless):
     make(**{key: harmless}, reward_coef=5, use_rel_reward=True, enable_offload=True)
-    assert caplog.messages == []
+    assert warnings_in(caplog) == []
     env = make(**{key: asking})
     for _ in range(2):
         env.reset()
         env.chunk_step(zeros(env))
-    (warning,) = caplog.messages
+    (warning,) = warnings_in(caplog)
     assert f"RLinf's {key!r}, which stepwire ignores" in warning
 
 

@@ -1,6 +1,5 @@
 """What travels in infos, options and observations, and what must not."""
 
-import logging
 import pickle
 import threading
 from collections import OrderedDict
@@ -21,7 +20,7 @@ from stepwire.gym import BridgeVectorEnv
 from stepwire.sb3 import BridgeVecEnv
 from stepwire.server._vector_infos import batch_infos
 from tests.helpers.envs import Counter, Sampler
-from tests.helpers.support import address, assert_same
+from tests.helpers.support import address, assert_same, warnings_in
 from tests.helpers.threads import Threads
 
 ONE = np.zeros((1, 1), np.float32)
@@ -90,7 +89,7 @@ def test_a_value_that_cannot_travel_is_dropped_with_one_warning(closing, caplog)
     for _ in range(3):
         infos = env.step(np.zeros((4, 1)))[3]
     assert infos[3] == {"fine": 1, "deep": {"fine": 2}, "TimeLimit.truncated": False}
-    warnings = [r.getMessage() for r in caplog.records if r.levelno == logging.WARNING]
+    warnings = warnings_in(caplog)
     assert len(warnings) == 2
     assert "'deep.lock'" in warnings[0]
     assert "'cycle'" in warnings[1]

@@ -14,6 +14,7 @@ from stepwire._client.making import EnvSource
 from stepwire._client.run import launcher_secret, run_client
 from stepwire._errors import BridgeError
 from stepwire._processes.children import GRACE
+from stepwire._progress import waiting_log
 from stepwire.launch._trainer_state.gymnasium_registry import PackedRegistry
 from stepwire.launch._trainer_state.packing import PYTHON, Packer, Unpacker
 
@@ -135,6 +136,6 @@ def trouble_of(work: Callable[[], None], note: Callable[[Exception], object] = i
 def wait_for_closing(ended_within: Callable[[float], bool]) -> None:
     """Give idle clients that were told to stop the time to close their envs."""
     if not ended_within(GRACE):
-        log.warning("Waiting up to %g s for clients to close their envs.", CLOSING)
+        waiting_log.warning("Waiting up to %g s for clients to close their envs.", CLOSING)
         if not ended_within(CLOSING):
             log.warning("Ending clients that have not finished, which may lose their envs' files.")

@@ -1,7 +1,6 @@
 """Clients as actors on a Ray cluster."""
 
 import contextlib
-import logging
 import threading
 import time
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ from stepwire._client.making import EnvSource
 from stepwire._errors import BridgeError
 from stepwire._launcher import Fleet, LaunchSpec
 from stepwire._numbers import check_number
+from stepwire._progress import waiting_log
 from stepwire._wording import name_slots
 from stepwire.launch._environ import Environ
 from stepwire.launch._remote import (
@@ -23,8 +23,6 @@ from stepwire.launch._remote import (
     own_requirements,
     own_sources,
 )
-
-log = logging.getLogger("stepwire")
 
 # Ray lists these with the custom resources, but takes each as an option of its own.
 _BUILT_IN = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
@@ -126,7 +124,7 @@ class Ray(RemoteLauncher):
         try:
             placed = actor.__ray_ready__.remote().future()
             if not _await(placed, dismissed, _SLOW_START) and not dismissed.is_set():
-                log.warning(
+                waiting_log.warning(
                     "Ray has not started the client of %s in %g s. It waits for a node with %s "
                     "free, and for its runtime_env.",
                     *(name_slots(slots), _SLOW_START, self._resources),

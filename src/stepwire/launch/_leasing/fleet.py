@@ -12,6 +12,7 @@ from stepwire._launcher import Fleet, LaunchSpec, Share
 from stepwire._links.base import Link, LinkSettings
 from stepwire._links.poller import TICK, Poller
 from stepwire._processes.children import GRACE
+from stepwire._progress import waiting_log
 from stepwire._wire.hosts import LONGEST_PATIENCE, Offer
 from stepwire._wording import name_slots, printable
 from stepwire.launch._jobs import wait_for_closing
@@ -110,7 +111,7 @@ class HostedFleet(Fleet):
             return not is_coming or divide(plan, clients, offers) is not None
 
         if not self._wait(is_decided, GRACE):
-            log.warning("Waiting for room. %s", self._describe_hosts())
+            waiting_log.warning("Waiting for room. %s", self._describe_hosts())
             self._wait(is_decided, LONGEST_PATIENCE)
         offers = self._offers()
         plan.first_slots.clear()

@@ -1,6 +1,5 @@
 """What the trainer shows while it waits for clients."""
 
-import logging
 import shlex
 import socket
 import time
@@ -8,8 +7,7 @@ from collections.abc import Callable, Sequence
 
 from stepwire._links.address import Address
 from stepwire._options import Options
-
-log = logging.getLogger("stepwire")
+from stepwire._progress import waiting_log
 
 _LAUNCHER_PATIENCE = 10.0
 _PAUSE = 2.0
@@ -83,4 +81,5 @@ class JoinPrompt:
         else:
             return
         self._shown = filled
-        log.warning("%s", text)  # the lowest level that a program sees without setting up logging
+        # The lowest level that a program sees without setting up logging.
+        waiting_log.warning("%s", text)
