@@ -1,6 +1,9 @@
 """How each system lets one process look up another by its id.
 
 `machine` names the processes that can see each other's ids, and is empty if that is unknown.
+
+psutil is not used: every client and its supervisor look one up as they start, and importing it
+takes about 8 ms, where a fork takes about 1 ms.
 """
 
 import ctypes

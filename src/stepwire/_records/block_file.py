@@ -1,6 +1,8 @@
 """A temporary file that is only added to, in compressed blocks that are each about some slots.
 
-docs/running/replay.md describes the format.
+After its first line, each block has three little-endian uint32: a first slot, a number of slots,
+and the size of its data. A block with no data voids all earlier ones for its slots, whose envs have
+given way to new ones. Any other is one LZ4 block with its size before it.
 """
 
 import contextlib

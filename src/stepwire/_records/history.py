@@ -1,4 +1,17 @@
-"""What a run keeps on disk: all that its envs have been asked, and their logbooks."""
+"""What a run keeps on disk: all that its envs have been asked, and their logbooks.
+
+Checkpoints hold the history, so its format must stay readable. It is a block file whose first line
+is `stepwire history 1`. A block has up to 256 of one client's requests, as a msgpack map:
+
+    forms         each distinct request, without its `ops` and its actions' bytes, but with
+                  their sizes
+    form_numbers  for each request, a uint32 that names its form
+    steps         for each request, an int64 that is its step less the one before
+    data          each request's `ops` and actions in turn
+    sums          for each env, a uint64 XXH3 of all its digests in the block
+    marks         16 bits each of every observation, reward and pair of flags, by which
+                  `Diverged` finds the step
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager

@@ -1,4 +1,14 @@
-"""What a recording's frames hold. docs/recordings.md describes the format.
+"""What a recording's frames hold.
+
+The file begins with the line `stepwire recording 1`, which ends with the format's version. Each
+frame has a little-endian head and then its data, as msgpack. The head is one byte for the kind, the
+data's size twice as uint32, and the data's XXH3-64, whose seed is the previous frame's checksum, or
+0, XOR the kind. The kinds are:
+
+1. The header: the clients' sizes and versions, and the shapes of the spaces.
+2. A list of events. An `asked` has a request of the protocol for `count` slots from `first`, with
+   the digests and saved states of its reply. A `finished` is a row of the episode log.
+3. A checkpoint was loaded. The run goes on from where it stood when the file had the size `to`.
 
 Files hold these structs, so a field may be added with a default, but none may change.
 """

@@ -1,6 +1,14 @@
-"""What a trainer and a host say to each other. docs/running/hosts.md has the outline.
+"""What a trainer and a host say to each other.
 
+The trainer keeps one WebSocket to the host itself. After the protocol's `hello` and `challenge`, it
+sends a `lease`, then a `want` that lists all its clients whenever they change, and last a
+`release`. The host sends an `offer`, with its room and each client's state, whenever that changes.
 Each side always sends all that it wants or has, so a cut link can lose nothing.
+
+Each client gets a connection of its own, on the same port. The trainer opens it with a *ticket*,
+which is derived from the token and works once. The ticket is a second WebSocket subprotocol, and
+under TLS also an ALPN name. The host peeks at it and hands the socket to that client, so no step
+passes through the host's own process. From there on, the protocol is the usual one.
 """
 
 import hmac
