@@ -1,4 +1,8 @@
-"""Where a server listens and a client connects."""
+"""Where a server listens and a client connects.
+
+A client sends the path and query of a ws:// or wss:// address as they were given, for the sake of a
+proxy, and the server ignores both. The host `*` is short for 0.0.0.0.
+"""
 
 import ipaddress
 import re

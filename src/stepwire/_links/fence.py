@@ -1,4 +1,7 @@
-"""A memory fence, for processes that pass data through shared memory."""
+"""A memory fence, for processes that pass data through shared memory.
+
+Python has none of its own, and ARM's CPUs reorder reads and writes.
+"""
 
 import threading
 from collections.abc import Callable

@@ -1,4 +1,10 @@
-"""Which user has the other end of a TCP connection within this machine. Only Linux can tell."""
+"""Which user has the other end of a TCP connection within this machine. Only Linux can tell.
+
+The trainer checks each peer that has no token. A client checks the trainer on loopback, and at any
+other address of its own machine. The user cannot be looked up in a sandbox that lists no sockets,
+such as WSL 1, when a firewall rule redirects the connection, or when it has no id in this
+container.
+"""
 
 import contextlib
 import os

@@ -1,4 +1,8 @@
-"""Waits for links and for shared memory at once, and stays awake only while that pays."""
+"""Waits for links and for shared memory at once, and stays awake only while that pays.
+
+Waking up is slow. But a busy neighbour, a slow policy or a slow env must not share the cores with a
+process that only waits.
+"""
 
 import os
 import time

@@ -2,6 +2,15 @@
 
 ZeroMQ reconnects silently and may drop messages when it does. So a client uses each DEALER for one
 connection only, and a link here means what it means elsewhere: in order, or down.
+
+ZeroMQ also leaves less control over strangers. It limits only the size of single frames, and queues
+up to 16 messages from each peer before it makes that peer wait. It drops a connection that sends
+too large a frame without giving a reason, so the Python client checks the size before it sends. It
+cannot count or close connections, so `max_pending` and `join_timeout` apply only to peers that have
+sent a message, and only make the server forget them.
+
+A client with the wrong CURVE key cannot tell a refusal from a server that is not up yet, so it
+tries again until its `connect_timeout`.
 """
 
 import contextlib

@@ -1,4 +1,11 @@
-"""Appends finished episodes to the log."""
+"""Appends finished episodes to the log.
+
+A row goes to the operating system on the step that ends its episode, but is synced to the disk only
+when a checkpoint is saved. After a full disk the file has only whole rows. Missing folders are
+created. On a file system without locks, the run goes on with a warning.
+
+If the run that saved a checkpoint kept no log, loading it continues this one, with a warning.
+"""
 
 import contextlib
 import io

@@ -1,4 +1,8 @@
-"""Reads a log that a spreadsheet has saved: its titles, delimiters and numbers."""
+"""Reads a log that a spreadsheet has saved: its titles, delimiters and numbers.
+
+In a comma-separated file whose counts have no thousands marks, the dot of `1.234` is a decimal
+point. Any other file is refused unless its other cells settle the question.
+"""
 
 import csv
 import functools

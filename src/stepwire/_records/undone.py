@@ -1,4 +1,9 @@
-"""The file that keeps the lines which a checkpoint has taken out of a log or an order file."""
+"""The file that keeps the lines which a checkpoint has taken out of a log or an order file.
+
+So no line is lost if the trainer is killed or the disk fills during a load, and the next load
+finishes the move, for which it needs room for a second copy of this file. The file may be deleted
+once the checkpoints whose lines are in it are no longer needed.
+"""
 
 import contextlib
 import logging

@@ -2,6 +2,9 @@
 
 This is the only code that unpickles anything from a link. `Codec` calls it only for a peer that has
 proved to be such a child, or its parent.
+
+The proof is of a secret that the trainer makes for each run. It reaches the children in a file that
+has no name, and appears in no variable, command line or message.
 """
 
 import io

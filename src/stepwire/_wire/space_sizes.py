@@ -1,6 +1,8 @@
 """What described spaces would cost, worked out before any of them is built.
 
 A few bytes can describe a space of gigabytes, so a peer's message says little about that cost.
+
+The limit on a message's spaces counts agents' spaces too, and spaces inside metadata and infos.
 """
 
 import contextlib

@@ -39,6 +39,9 @@ def evaluate(
     `envs` is a `BridgeServer` or one of its vector adapters, and must be reset before any other
     use. `policy` is a function `policy(observations, rows)`, an SB3 model, or an `OpenPI`.
     Whatever ends it early has the episodes that were finished in its attribute `result_so_far`.
+
+    on_client_lost="replay" gives the same scores as "truncate", but a replacement then repeats all
+    earlier episodes.
     """
     episodes = plan(seeds, options)
     check_number("max_steps", max_steps, 1, whole=True, optional=True)

@@ -1,4 +1,7 @@
-"""The results file on disk, which has a row for each episode as soon as that has finished."""
+"""The results file on disk, which has a row for each episode as soon as that has finished.
+
+The rows are sorted when the evaluation ends.
+"""
 
 import contextlib
 import csv

@@ -1,4 +1,8 @@
-"""What differs between a launcher's clients: templates, and the variables of `environ`."""
+"""What differs between a launcher's clients: templates, and the variables of `environ`.
+
+A function runs in the trainer, once for each client of a run, so a replacement gets the same
+values. They are set before the client imports anything, unless it is a fork of the trainer.
+"""
 
 import os
 import re

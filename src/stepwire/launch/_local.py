@@ -30,6 +30,10 @@ class Local(EnvLauncher):
     With `pickle`, values and spaces that have no form on the wire are pickled.
     They are forks of a fresh interpreter, or with `start_method="fork"` of this process.
     Without `module_values`, what the script has set in modules stays here.
+
+    The clients dial the trainer's first address. By default that is shm://, or ws:// on loopback
+    where the system or a sandbox has no shared memory. Clients that differ in `environ` have a
+    template each, because libraries read variables as they are imported.
     """
 
     def __init__(

@@ -39,6 +39,10 @@ class OpenSandbox(RemoteLauncher):
 
     Each gets this copy of stepwire, `files` in its working folder, and `requirements` from pip.
     `connection` is the SDK's ConnectionConfigSync; `sandbox_options` go to SandboxSync.create.
+
+    An `image` of your own needs pip, unless it has every requirement already. `requirements` may
+    choose other versions of numpy, Gymnasium and cloudpickle than the trainer's, and none of its
+    text passes through a shell.
     """
 
     def __init__(

@@ -1,4 +1,9 @@
-"""What launchers share whose clients run on other machines."""
+"""What launchers share whose clients run on other machines.
+
+The token that is made for a run appears on no command line and in no log. Of the trainer's
+addresses, the clients dial the first that other machines can reach, or else the first that is not
+shm://. With a `curve_key`, the default address is tcp://, and clients get only the public key.
+"""
 
 import importlib
 import importlib.resources

@@ -139,6 +139,7 @@ class BridgeServer:
 
     @property
     def verifying(self) -> bool:
+        """Whether the option `verify` is on, so that an adapter should call `verify`."""
         return self._run.options["verify"]
 
     @property
@@ -153,7 +154,7 @@ class BridgeServer:
 
     @property
     def max_concurrency(self) -> int | None:
-        """The most clients that work on a step or a reset at any moment."""
+        """The most clients that work on a step or a reset at once. Assign to it to set a limit."""
         return self._run.clients.max_concurrency
 
     @max_concurrency.setter
@@ -358,6 +359,7 @@ class BridgeServer:
     ) -> None:
         """If `verifying`, compare what an adapter is about to hand over with what the envs gave.
 
+        `finals` has the final observations by slot.
         `outcomes` is the rewards and both flags, with None for any that the trainer does not see.
         With `folded`, termination hides truncation and rewards are float32, as in SB3.
         """
@@ -368,7 +370,7 @@ class BridgeServer:
             run.guard(verifier.check, observations, finals, outcomes, folded)
 
     def finish_episodes(self, slots: Sequence[int]) -> None:
-        """These episodes have reached an adapter's own limit, so they count as finished."""
+        """Count and log these slots' episodes as finished, at an adapter's own step limit."""
         run = self._run
         with run.lock:
             going_on = set(check_slots(slots, run.num_envs)) - run.episodes.over.keys()

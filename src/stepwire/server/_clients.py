@@ -1,4 +1,8 @@
-"""The clients that hold seats: who is connected, away or lost, and the launcher's fleet."""
+"""The clients that hold seats: who is connected, away or lost, and the launcher's fleet.
+
+A launcher kills a client that has passed `step_timeout`. One that was started by hand is refused if
+it wakes up later.
+"""
 
 import logging
 from collections import deque

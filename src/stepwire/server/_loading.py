@@ -1,4 +1,7 @@
-"""Loading a checkpoint: it becomes the run's record, from which each seat's envs are restored."""
+"""Loading a checkpoint: it becomes the run's record, from which each seat's envs are restored.
+
+With envs="reset", the episodes that the checkpoint interrupted are not logged.
+"""
 
 import math
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,9 @@
-"""The figures that `BridgeServer.status` and `stepwire status` show."""
+"""The figures that `BridgeServer.status` and `stepwire status` show.
+
+A client's `host` is the name that it has given, or else the address that it has connected from.
+`env_ms` is by the client's own clock. `link_ms` is the rest of the round trip: the network, the
+client's wait for a core, and any delay before the trainer reads the reply.
+"""
 
 import math
 import time

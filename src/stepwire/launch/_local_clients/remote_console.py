@@ -1,4 +1,9 @@
-"""A client's end of `console`: its log records go to the trainer, and its input comes from it."""
+"""A client's end of `console`: its log records go to the trainer, and its input comes from it.
+
+A record keeps its level, its place in the code, its process id and its traceback. In `extra`,
+numpy's values arrive as numbers and lists, and other objects as their `repr`. Input comes in whole
+lines, so a debugger's prompt has no history and no completion.
+"""
 
 import contextlib
 import functools

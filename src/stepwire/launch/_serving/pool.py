@@ -1,4 +1,7 @@
-"""A host's room, and the clients that it has started ahead of time."""
+"""A host's room, and the clients that it has started ahead of time.
+
+A run that needs the room of a trainer that has died waits until the host has taken that back.
+"""
 
 import logging
 from collections.abc import Mapping

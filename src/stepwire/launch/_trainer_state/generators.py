@@ -1,4 +1,7 @@
-"""The global generators of Python, numpy and torch, of which each client needs its own."""
+"""The global generators of Python, numpy and torch, of which each client needs its own.
+
+If the trainer has seeded numpy or torch, the first client goes on from the trainer's very state.
+"""
 
 import contextlib
 import itertools

@@ -1,4 +1,7 @@
-"""Which of the peers that show no token are let in."""
+"""Which of the peers that show no token are let in.
+
+`insecure` does not open a launcher's slots to other users. Only a token does.
+"""
 
 from stepwire._errors import IncompatibleClient
 from stepwire._links import owners

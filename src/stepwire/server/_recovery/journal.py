@@ -1,4 +1,10 @@
-"""What one seat's envs were asked in their present episodes, so that others can be asked it."""
+"""What one seat's envs were asked in their present episodes, so that others can be asked it.
+
+A step costs its actions, 34 bytes for each env, and about 600 bytes more. Method calls, failed ones
+too, stay for the whole run, whereas a new value of a plain attribute replaces the old one. The
+steps cannot be used while an episode is too long for the limit, or after an env has raised in a
+step and until it is reset.
+"""
 
 from collections import deque
 from collections.abc import Iterator

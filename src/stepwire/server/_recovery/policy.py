@@ -1,4 +1,9 @@
-"""The three values of `on_client_lost`, and what they share."""
+"""The three values of `on_client_lost`, and what they share.
+
+If a replacement is lost too, its recovery is dropped and the next one's starts afresh. A reset with
+`rebuild` is one task, so a loss between the rebuild and the reset repeats both. The record gets
+both once the reset is answered, and the journal then forgets all that those envs were asked before.
+"""
 
 from abc import ABC, abstractmethod
 

@@ -1,4 +1,8 @@
-"""The record of a run: what goes into its journals and its history, and what they are good for."""
+"""The record of a run: what goes into its journals and its history, and what they are good for.
+
+A step adds its actions to the history, and under 8 bytes for each env. With replay_from="start",
+the history has no limit but its disk.
+"""
 
 import logging
 import math

@@ -1,4 +1,8 @@
-"""on_client_lost="truncate": lost episodes end on their last real observation."""
+"""on_client_lost="truncate": lost episodes end on their last real observation.
+
+A method that the replacement repeats draws other random numbers than it did the first time. A slot
+that a mask leaves out shows its last real observation until it is stepped or reset.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass
