@@ -1,6 +1,8 @@
 // Serves Pendulums with the C library, which docs/envs/c-library.md describes.
 //
 //     STEPWIRE_CONNECT=ws://127.0.0.1:8800 pendulum [NUM_ENVS [FIRST_SLOT]]
+//
+// `make -C clients/cpp` builds it as clients/cpp/build/pendulum.
 
 #include <stepwire.h>
 

@@ -1,4 +1,5 @@
 // The C library for C#. Each function is the one of the same name in stepwire.h.
+// Copy this file into your project.
 
 using System;
 using System.Runtime.InteropServices;

@@ -1,6 +1,8 @@
 // A stepwire client that serves CartPoles. The protocol is in docs/protocol.md.
 //
 //     STEPWIRE_CONNECT=ws://127.0.0.1:8800 node client.js [NUM_ENVS [FIRST_SLOT]]
+//
+// It reads its token from STEPWIRE_TOKEN, and assumes a little-endian machine.
 import { createHmac, randomBytes, timingSafeEqual } from "node:crypto";
 import { readFileSync, readlinkSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";

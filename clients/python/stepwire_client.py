@@ -1181,6 +1181,7 @@ def serve(
 
     `env` is a function that makes one env, "module:factory", or an id. The defaults of `num_envs`,
     `connect`, `first_slot` and `token` are STEPWIRE_NUM_ENVS and so on, from the environment.
+    If the first slot is known, STEPWIRE_SLOT holds each env's slot while the factory runs.
     """
     told = os.environ.get("STEPWIRE_CONNECT")
     # A launcher's variables describe a place in its own run, and in no other.

@@ -1,4 +1,5 @@
 # PPO with an MLP on HalfCheetah-v5. The clients need `pip install "gymnasium[mujoco]"`.
+# It is not tuned, and has been run for only one short epoch.
 base: pendulum.yaml
 launch: HalfCheetah-v5
 

@@ -37,7 +37,9 @@ Others = Mapping[str, ByAgent]  # as in the protocol: what the env gave that no 
 class BridgeParallelEnv(ParallelEnv):  # type: ignore[misc]
     """Takes a `BridgeServer` with the slots of one env, or its options, and waits for the client.
 
-    It owns the list of the agents that are there now.
+    It owns the list of the agents that are there now. That list and the dicts are in the remote
+    env's own order, and that env gets its actions in the order of its `agents`. Where all agents
+    have the same spaces, observations have their space's dtype and order of keys.
     """
 
     def __init__(self, server: BridgeServer | None = None, **options: "Unpack[ServerOptions]"):

@@ -36,6 +36,10 @@ class BridgeVectorEnv(BaseVectorEnv):  # type: ignore[misc]
     """Takes a `BridgeServer`, its options or a list of factories, and waits for all slots.
 
     With `wait_num`, a step returns once so many envs are ready. It has no `workers`.
+
+    With Tianshou's `PettingZooEnv`, observations have `agent_id`, `obs` and `mask`, and rewards a
+    column for each agent. A wrong number of actions is a ValueError, not an AssertionError.
+    Tianshou 2.1's `AsyncCollector` stores actions as floats, with any vector env.
     """
 
     def __init__(

@@ -136,7 +136,8 @@ stepwire_status stepwire_serve(stepwire_client* client, const stepwire_handlers*
                                void* user);
 
 /* Waits up to `timeout` seconds for a task, or without a limit if that is negative. You may hold a
- * task of every env at once, and reply in any order. While you hold one, this does not wait. */
+ * task of every env at once, and reply in any order. While you hold one, this does not wait.
+ * Only a message that has begun to travel can keep it past its timeout. */
 stepwire_status stepwire_poll(stepwire_client* client, double timeout, stepwire_task** task);
 /* Ends a task that came from stepwire_poll. The reply to the last one goes to the trainer. */
 stepwire_status stepwire_reply(stepwire_task* task);
@@ -176,9 +177,11 @@ void stepwire_info_text(stepwire_task* task, const char* key, const char* value)
 void stepwire_info_array(stepwire_task* task, const char* key, stepwire_dtype dtype, int ndim,
                          const int* shape, const void* data);
 
-/* In a render: where to draw height x width x 3 bytes of RGB. They start black. */
+/* In a render: where to draw height x width x 3 bytes of RGB. They start black. An env that has
+ * not been reset yet gets no render task, and renders as None. */
 uint8_t* stepwire_frame(stepwire_task* task, int height, int width);
-/* In a save: adds bytes to the saved state. An env with nothing to save need not call it. */
+/* In a save: adds bytes to the saved state. An env with nothing to save need not call it. A save
+ * comes just before each reset. */
 void stepwire_save(stepwire_task* task, const void* data, size_t size);
 /* In a restore: how many of the saved bytes are yet to be read. */
 size_t stepwire_saved_size(stepwire_task* task);

@@ -31,6 +31,10 @@ def audit(
     `env` is a Gymnasium id, "module:factory" or a callable that makes an env. It takes random
     actions for `episodes`, by default at least 10 and enough for 10,000 steps. An episode is cut
     at `max_steps`. It raises BridgeError if the env cannot be made.
+
+    Every second episode begins without a seed, as most do in training. Actions obey
+    `action_masks()`, or an `action_mask` in the info or observation. The env may be of any API that
+    a client serves, a vector env or one with several agents.
     """
     if not (isinstance(env, str) or callable(env)):
         raise TypeError(

@@ -25,7 +25,13 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Finding:
-    """A fault makes an env unfit for the promise, and a warning does not."""
+    """A fault makes an env unfit for the promise, and a warning does not.
+
+    Its `kind` is "clock", "unseeded", "unrepeatable", "global generator", "set order",
+    "hidden state", "saved state", "shared state", "render", "script state", "error",
+    "reused array", "ignored seed", "space" or "info". An env with "saved state", such as
+    NormalizeObservation's statistics, passes but is not reusable.
+    """
 
     kind: str
     severity: Literal["fault", "warning"]

@@ -29,7 +29,10 @@ class Client:
     """Serves envs to a trainer from the simulator's own loop: `poll`, do what is asked, `reply`.
 
     It owns the connection and the request that is open. Any one thread at a time may use it, and
-    the user's code runs only inside its methods. docs/envs/own-loop.md lists the options.
+    the user's code runs only inside its methods. docs/reference.md lists the options.
+
+    With `stay`, it can take a checkpoint in a later run, unless a trainer has set an attribute of
+    its `targets` or called a method of theirs.
     """
 
     def __init__(

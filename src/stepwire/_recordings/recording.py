@@ -36,7 +36,10 @@ class Trajectory:
 
 
 class Recording:
-    """The file that a run with `recording=` has written, as far as it goes now."""
+    """The file that a run with `recording=` has written, as far as it goes now.
+
+    If the run gave it a new path when it loaded a checkpoint, it begins at that checkpoint.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._file = RecordingFile(path)

@@ -22,7 +22,9 @@ Step = tuple[Any, Any, Any, Any, dict[str, Any]]
 class BridgePool:
     """Takes a `BridgeServer`, its options or a list of factories, and waits for all slots.
 
-    As in EnvPool, the spaces are one env's, and `seed` is for the first reset.
+    As in EnvPool, the spaces are one env's, and `seed` is for the first reset. Under NextStep, the
+    step that resets an env ignores its action, and gives the reward 0. The envs' own infos are
+    batched as by a Gymnasium vector env.
     """
 
     def __init__(

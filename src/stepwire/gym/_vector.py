@@ -31,6 +31,8 @@ class BridgeVectorEnv(AsyncCalls, _VectorEnv):
     """Takes a `BridgeServer`, its options or a list of factories, and waits for all slots.
 
     It has the arguments, methods and errors of `AsyncVectorEnv`, and its default autoreset mode.
+    Positional arguments are in the order of Gymnasium 1's. Unlike there, a `reset_mask` may be a
+    list or have no true value, and an env may start processes whatever `daemon` is.
     """
 
     _EPISODE_STATS = False

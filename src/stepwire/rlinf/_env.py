@@ -142,6 +142,10 @@ class RLinfEnv:
         """Run `[envs, chunk, action_dim]` actions in one round trip.
 
         Unless the config records them, the sub-steps before the last have None and {} in the lists.
+        An env whose episode ends runs the rest of the chunk, as in RLinf's ManiSkill env, and the
+        flags are laid out as in its LIBERO env. `episode["return"]` sums what RLinf got. A client
+        whose recorded observations would fill more than half of `max_message_bytes` is sent one
+        sub-step at a time.
         """
         self._wait_for_clients()
         server, config = self.server, self._config
@@ -257,7 +261,10 @@ class RLinfEnv:
         return [infos.get(slot, {}) for slot in range(self.num_envs)]
 
     def _verify(self, batch: Batch, observations: Any, final: Any, rewards: Any) -> None:
-        """The flags are not shown again: the server has checked them, before they were folded."""
+        """Check the states, images, finals and unscaled rewards again, to float32 precision.
+
+        The flags are not shown again: the server has checked them, before they were folded.
+        """
         if self.server.verifying:
             restore = self._observations.restore
             finals = {slot: restore(final, sent, slot) for slot, (sent, _) in batch.finals.items()}

@@ -26,6 +26,10 @@ class CommandEnv(gymnasium.Env[dict[str, Any], dict[str, Any]]):
 
     It has no Gymnasium id on purpose: a client serves it only when its user names this class.
     Without a `workdir`, each episode has a temporary folder of its own.
+
+    A command that a signal ended has the exit code 128 plus the signal's number. Invalid UTF-8 in
+    its output becomes U+FFFD. What it has started is killed when it exits, when its time runs out,
+    or when the client dies: on Linux even daemons, and elsewhere only its process group.
     """
 
     action_space = spaces.Dict(

@@ -35,7 +35,11 @@ _TERMINAL = "terminal_observation"
 
 
 class BridgeVecEnv(VecEnv):
-    """Takes a `BridgeServer`, its options or a list of factories, and waits for all slots."""
+    """Takes a `BridgeServer`, its options or a list of factories, and waits for all slots.
+
+    As on `DummyVecEnv`, an env's `reset` gets `seed`, and `options` only if there are any.
+    `env_is_wrapped` compares classes by their name and top-level package.
+    """
 
     def __init__(
         self,
@@ -190,6 +194,8 @@ class PlugRLVecEnv(BridgeVecEnv):
     """`BridgeVecEnv` with the conventions of the plugrl-bridges package's class.
 
     docs/envs/plugrl-bridges.md lists them. Native clients are served as `BridgeVecEnv` serves them.
+    It also has `state_keys` and `image_key`. A `BridgeServer` that is passed in keeps its own
+    choice of observations.
     """
 
     def __init__(

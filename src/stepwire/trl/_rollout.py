@@ -31,6 +31,10 @@ class BridgeRollout:
 
     An episode is ended after `max_turns` replies, or when one more could take the conversation
     past `max_tokens` (default: the model's context), or past the trainer's `vllm_max_model_length`.
+
+    With `max_completion_length=None`, a reply may take all the tokens that are left. A
+    `max_new_tokens` in `generation_kwargs`, or `max_tokens` there for vLLM, takes its place.
+    Each reward has a row in the episode log, in order of finishing, evaluation's included.
     """
 
     def __init__(

@@ -49,7 +49,11 @@ def to_gymnasium_space(space: Any) -> Any:
 
 
 class GymEnv(Adapter, gymnasium.Env[Any, Any]):
-    """Owns the way in which its env is seeded and drawn, which differs between gym's versions."""
+    """Owns the way in which its env is seeded and drawn, which differs between gym's versions.
+
+    `TimeLimit.truncated` is taken out of the info, and `return_info` is never passed. An env whose
+    `render` takes a `mode`, and which lists `rgb_array`, gets that as its `render_mode`.
+    """
 
     def __init__(self, env: Any, observation_space: Any, action_space: Any) -> None:
         self.env, self._core = env, getattr(env, "unwrapped", env)

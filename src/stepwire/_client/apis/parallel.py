@@ -52,7 +52,7 @@ class PaddedEnv:
     """It owns what is known of each agent in the present episode, and the latest rows.
 
     An agent that is absent shows zeros. One that ends early keeps its flags, and its last
-    observation, for the env's last step.
+    observation, for the env's last step. `action_masks()` allows an absent agent every action.
     """
 
     def __init__(self, env: Any, agents: Agents) -> None:
