@@ -105,6 +105,16 @@ def test_calls_see_through_wrappers_as_dummy_vec_env_s_do(pair):
     assert agree(pair(factories), run)[0] == [False, False, True]
 
 
+def test_wrappers_are_seen_inside_a_client_s_async_vector_env(closing):
+    limited = partial(gymnasium.wrappers.TimeLimit, max_episode_steps=5)
+    factories = [Gadget, lambda: limited(Gadget()), lambda: limited(Monitor(Gadget()))]
+    batch = partial(gymnasium.vector.AsyncVectorEnv, factories, autoreset_mode="SameStep")
+    ours, theirs = closing(BridgeVecEnv(3, launcher=Local(batch, 1))), DummyVecEnv(factories)
+    for kind in Monitor, gymnasium.wrappers.TimeLimit, gymnasium.Wrapper:
+        assert ours.env_is_wrapped(kind) == theirs.env_is_wrapped(kind)
+    assert ours.env_is_wrapped(Monitor, indices=[2, 1]) == [True, False]
+
+
 def test_a_call_that_fails_says_why_and_the_run_goes_on(pair):
     env = pair(GADGETS)[0]
     env.reset()

@@ -1,11 +1,13 @@
 """What a remote call does to an env, or to the envs inside a VectorEnv."""
 
 import inspect
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+from gymnasium import Env
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from stepwire import _compat
@@ -41,8 +43,7 @@ def apply(
 ) -> Any:
     op, name = request.op, request.name
     if op == "wrapped":
-        # Classes are compared by name, so nothing is imported on the server's word.
-        return any(name in class_names(wrapper) for wrapper in wrappers_of(env)[:-1])
+        return _is_wrapped(env, name)
     if request.layer:
         own = [layer for layer in wrappers_of(env) if not isinstance(layer, Adapter)]
         env = own[0 if request.layer == "outermost" else -1]
@@ -67,6 +68,11 @@ def apply(
         notes.ran_code = True
         return value(*args, **kwargs)
     return value
+
+
+def _is_wrapped(env: Any, name: str) -> bool:
+    """Classes are compared by name, so nothing is imported on the server's word."""
+    return any(name in class_names(wrapper) for wrapper in wrappers_of(env)[:-1])
 
 
 def runs_no_code(env: Any, request: Call) -> bool:
@@ -114,7 +120,11 @@ def _ask_workers(
     env: Any, op: CallOp, name: str, args: list[Any], kwargs: dict[str, Any]
 ) -> Sequence[Any]:
     if op == "wrapped":
-        return [False] * env.num_envs  # its workers cannot be asked
+        env.set_attr("_stepwire_is_wrapped", _is_wrapped_in_worker)
+        answers = list(env.call("_stepwire_is_wrapped", name))
+        if None in answers:
+            raise Unsupported("an AsyncVectorEnv with its own worker cannot tell its wrappers")
+        return answers
     if op in SETS:
         return [env.set_attr(name, args)] * env.num_envs
     # A worker that is asked for what it lacks ends, and takes its env with it.
@@ -128,3 +138,9 @@ def _ask_workers(
     if op == "get":
         return list(env.call("get_wrapper_attr", name))
     return list(env.call(name, *args, **kwargs))
+
+
+def _is_wrapped_in_worker(name: str) -> bool | None:
+    """Gymnasium's worker calls an env's attribute without the env, which is the worker's `env`."""
+    env = sys._getframe(1).f_locals.get("env")
+    return _is_wrapped(env, name) if isinstance(env, Env) else None
