@@ -43,17 +43,18 @@ def closing():
 def spawn():
     """`spawn(*command, **variables)` starts a process, which is killed after the test.
 
-    Its output, both streams, is text on `.stdout`.
+    Its output, both streams, is text on `.stdout`. With `stderr=None` that has only what it prints,
+    and so none of the notices of a wait that a busy machine brings about.
     """
     processes = []
 
-    def start(*command, cwd=None, **variables):
+    def start(*command, cwd=None, stderr=subprocess.STDOUT, **variables):
         process = subprocess.Popen(
             [str(word) for word in command],
             cwd=cwd,
             env=client_environment(**variables),
             stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            stderr=stderr,
             text=True,
         )
         processes.append(process)

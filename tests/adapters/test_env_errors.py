@@ -93,7 +93,7 @@ def test_a_call_s_error_has_its_arguments_and_attributes(closing, client):
 
 def test_a_class_of_the_training_script_is_caught_under_local(spawn, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
-    output = spawn(sys.executable, "train.py", cwd=tmp_path).communicate()[0]
+    output = spawn(sys.executable, "train.py", cwd=tmp_path, stderr=None).communicate()[0]
     assert output.splitlines()[-2:] == ["True True (-3,)", "True False (0,)"], output
 
 

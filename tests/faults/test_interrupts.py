@@ -287,7 +287,7 @@ SCRIPT = """if True:
 
 
 def test_an_uncaught_one_ends_the_script_and_its_stuck_client(spawn, frozen):
-    trainer = spawn(sys.executable, "-c", SCRIPT, frozen)
+    trainer = spawn(sys.executable, "-c", SCRIPT, frozen, stderr=None)
     pid = int(trainer.stdout.readline())
     until(frozen.exists)
     trainer.send_signal(signal.SIGINT)

@@ -13,6 +13,10 @@ STEPWIRE = [sys.executable, "-m", "stepwire"]
 LINKS = ["shm", "tcp", "ws"] if sys.platform == "linux" else ["tcp", "ws"]
 
 
+# Begins a script whose whole output is compared. These notices come only on a busy machine.
+NO_WAIT_NOTICES = "import logging; logging.getLogger('stepwire.waiting').setLevel('ERROR')\n"
+
+
 def address(link):
     """A free address to listen on. The port is in `server.addresses`."""
     return f"shm://test-{secrets.token_hex(6)}" if link == "shm" else f"{link}://127.0.0.1:0"

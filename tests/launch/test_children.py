@@ -146,7 +146,7 @@ def test_a_detached_simulator_ends_when_the_trainer_is_killed(spawn):
         print(*server.call("call", "detach"), flush=True)
         signal.pause()
     """
-    trainer = spawn(sys.executable, "-c", program)
+    trainer = spawn(sys.executable, "-c", program, stderr=None)
     simulator = int(trainer.stdout.readline())
     trainer.kill()
     until(lambda: gone([simulator]))

@@ -10,7 +10,7 @@ import pytest
 
 from stepwire import BridgeServer
 from stepwire.launch import Local
-from tests.helpers.support import client_environment
+from tests.helpers.support import NO_WAIT_NOTICES, client_environment
 
 START_METHODS = [None, "fork"] if sys.platform == "linux" else [None]
 
@@ -69,7 +69,8 @@ def test_an_env_s_own_basic_config_works_and_a_warning_without_a_handler_is_show
 
         BridgeServer(1, launcher=Local(make)).wait()
     """
-    assert spawn(sys.executable, "-c", program, cwd=tmp_path).stdout.read() == "first\n"
+    trainer = spawn(sys.executable, "-c", NO_WAIT_NOTICES + program, cwd=tmp_path)
+    assert trainer.stdout.read() == "first\n"
     assert (tmp_path / "own.log").read_text() == "WARNING:env:second\n"
 
 

@@ -191,7 +191,7 @@ def test_a_trainer_that_is_out_of_descriptors_says_so_at_once(spawn, link):
 @posix
 def test_a_trainer_with_no_address_space_for_the_buffers_makes_copies(spawn):
     command = sys.executable, "-c", LIMITED, address("shm"), "memory", 2 << 20
-    output = spawn(*command, MALLOC_ARENA_MAX="1").communicate()[0]
+    output = spawn(*command, stderr=None, MALLOC_ARENA_MAX="1").communicate()[0]
     assert output.endswith("(8, 2097152)\n"), output
 
 

@@ -285,7 +285,8 @@ def test_the_script_s_own_set_up_runs_again_too(write, spawn, tmp_path):
             print(server.call("get", "is_set_up"))
         """
     )
-    assert spawn(sys.executable, tmp_path / "train.py").stdout.read() == "[True, True]\n"
+    trainer = spawn(sys.executable, tmp_path / "train.py", stderr=None)
+    assert (trainer.stdout.read(), trainer.wait()) == ("[True, True]\n", 0)
 
 
 def test_a_set_up_excuses_no_other_value_of_the_same_name(write):

@@ -25,7 +25,15 @@ from stepwire.launch import Local
 from tests.helpers.envs import Counter, Sampler, Troubled
 from tests.helpers.faults import kill
 from tests.helpers.raw import BOX, RawClient, frame
-from tests.helpers.support import LINKS, address, assert_same, log_rows, pids, until
+from tests.helpers.support import (
+    LINKS,
+    NO_WAIT_NOTICES,
+    address,
+    assert_same,
+    log_rows,
+    pids,
+    until,
+)
 from tests.helpers.threads import Threads
 
 COUNTER, TROUBLED = "tests.helpers.envs:Counter", "tests.helpers.envs:Troubled"
@@ -382,7 +390,7 @@ def test_a_fork_can_neither_step_the_run_nor_end_it(spawn):
         os.wait()
         print(server.step([[0.0]]).observations)
     """
-    output = spawn(sys.executable, "-W", "ignore", "-c", script).stdout.read()
+    output = spawn(sys.executable, "-W", "ignore", "-c", NO_WAIT_NOTICES + script).stdout.read()
     assert output == "This bridge belongs to another process\n[[1.]]\n"
 
 

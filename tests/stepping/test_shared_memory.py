@@ -118,7 +118,7 @@ signal.pause()
 
 def test_nothing_is_left_after_sigkill(spawn):
     where = address("shm")
-    trainer = spawn(sys.executable, "-c", TRAINER, where)
+    trainer = spawn(sys.executable, "-c", TRAINER, where, stderr=None)
     assert trainer.stdout.readline() == "True\n"
     family = [psutil.Process(trainer.pid), *psutil.Process(trainer.pid).children(recursive=True)]
     mapped = {each.path for process in family for each in process.memory_maps()}
