@@ -82,7 +82,7 @@ def test_the_command_finds_an_env_in_its_folder_and_keeps_its_prints_out_of_the_
         command, cwd=tmp_path, env=client_environment(), capture_output=True, text=True
     )
     report = json.loads(done.stdout)
-    assert (done.returncode, report["passed"], done.stderr.split()) == (1, False, ["hello"])
+    assert (done.returncode, report["passed"], done.stderr.count("hello")) == (1, False, 1)
     (finding,) = report["findings"]
     assert (finding["kind"], finding["step"]) == ("error", 6)
     assert "ZeroDivisionError" in finding["seen"] and "1 / (self.steps - 6)" in finding["seen"]

@@ -390,7 +390,8 @@ def test_what_is_assigned_in_a_library_arrives_from_anywhere_in_the_script(write
             main()
         """,
     )
-    assert spawn(sys.executable, tmp_path / "train.py").stdout.read() == "[[1, 2]]\n"
+    trainer = spawn(sys.executable, tmp_path / "train.py", stderr=None)
+    assert (trainer.stdout.read(), trainer.wait()) == ("[[1, 2]]\n", 0)
 
 
 @pytest.mark.parametrize(
