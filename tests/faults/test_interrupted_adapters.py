@@ -21,9 +21,10 @@ LONG = Threads(partial(Counter, 1000))
 def check_interrupted_steps(env, action):
     env.reset()
     chance, lines, refusals = random.Random(0), interrupted_at(0, env.step, action)[1], 0
-    for _ in range(100):
+    for trial in range(200):
         env.reset()
-        interrupted, count = interrupted_at(chance.randint(1, lines), env.step, action)
+        earliest = lines - 5 if trial % 2 else 1  # the last lines come after the hold has ended
+        interrupted, count = interrupted_at(chance.randint(earliest, lines), env.step, action)
         if not interrupted:
             lines = count
         elif env.server.call("get", "t") == [1]:

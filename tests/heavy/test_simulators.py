@@ -141,7 +141,7 @@ def test_a_pool_draws_a_frame_for_each_slot(closing, wrap):
 
 def test_the_manual_s_pools_differ(spawn, tmp_path):
     (tmp_path / "example.py").write_text(manual.example("envs/batched.md", "EnvPool"))
-    process = spawn(sys.executable, "example.py", cwd=tmp_path)
+    process = spawn(sys.executable, "example.py", cwd=tmp_path, stderr=None)
     output = process.communicate()[0]
     assert process.returncode == 0 and output.endswith("4 different starts\n"), output
 

@@ -38,7 +38,7 @@ class Interrupts:
     def abandon(self) -> None:
         self.abandoned, self._core.is_clear = True, False
 
-    def hold(self) -> bool:
+    def hold(self, moves_envs: bool = True) -> bool:
         """Returns whether this began a hold, which the caller must then release."""
         if _get_handler() is not self._handler:
             if (handler := _get_handler()) is self or not callable(handler):
@@ -48,6 +48,7 @@ class Interrupts:
             _set_handler(self)
         except ValueError:  # this is not the main thread, so no handler runs in it
             return False
+        self.moves_envs = moves_envs
         return True
 
     def release(self) -> None:
@@ -64,7 +65,7 @@ class Interrupts:
             raise
 
     def _pass_on(self) -> None:
-        self.held, moves_envs, self.moves_envs = False, self.moves_envs, True
+        self.held, moves_envs = False, self.moves_envs
         try:
             self._handler(_SIGINT, inspect.currentframe())
         finally:  # it may have used the bridge
@@ -79,7 +80,7 @@ class Interrupts:
         except BaseException:
             self.raised_in_wait = True
             raise
-        self.hold()
+        self.hold(self.moves_envs)
 
     def __call__(self, number: int, frame: object) -> None:
         if not self.held:
@@ -92,7 +93,7 @@ class Interrupts:
         except BaseException:
             self._core.end("Ctrl-C came twice, before the bridge had reached a safe point")
             raise
-        self.hold()
+        self.hold(self.moves_envs)
 
 
 def interruptible_step(method: Method) -> Method:
@@ -113,15 +114,11 @@ def _holding(method: Method, moves_envs: bool) -> Method:
     @functools.wraps(method)
     def holding(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         interrupts = getattr(self, "server", self)._interrupts
-        if not interrupts.hold():
+        if not interrupts.hold(moves_envs):
             return method(self, *args, **kwargs)
         try:
-            interrupts.moves_envs = moves_envs
             return method(self, *args, **kwargs)
         finally:
-            try:
-                interrupts.release()
-            finally:
-                interrupts.moves_envs = True
+            interrupts.release()  # last of all, since Ctrl-C is no longer noted after it
 
     return cast(Method, holding)
