@@ -63,7 +63,7 @@ def test_the_token_never_crosses_the_link_and_a_recorded_join_is_useless(closing
     again = closing(dial(server.addresses[0]))
     for data in list(heard):
         again.sendall(data)
-    until(lambda: "token is missing or wrong" in server._run.loop._pending.last_refusal)
+    until(lambda: "token is missing or wrong" in server._run.loop._pending.refusals.last)
     assert not server.status()["filled"]
 
 
@@ -303,13 +303,13 @@ def test_a_client_that_is_crowded_out_as_it_resumes_keeps_its_slots(closing):
         if data.startswith(b"\x82"):  # its hello, after the upgrade
             proxy.change = lambda data: data
             closing(dial(server.addresses[0]))
-            until(lambda: "max_pending" in server._run.loop._pending.last_refusal)
+            until(lambda: "max_pending" in server._run.loop._pending.refusals.last)
         return data
 
     proxy.change = crowd
     proxy.hang_up()
     assert server.step([[0]]).observations.tolist() == [[1]]
-    assert "max_pending" in server._run.loop._pending.last_refusal
+    assert "max_pending" in server._run.loop._pending.refusals.last
 
 
 def test_peers_that_are_turned_away_and_never_hang_up_do_not_pile_up(closing):

@@ -12,6 +12,7 @@ from stepwire._errors import ProtocolError, Topic
 from stepwire._wire.arrays import Buffer, decode
 
 VERSION = 1
+MAX_HELLO_BYTES = 4 << 10
 SUBPROTOCOL = "stepwire.v1"
 # The reason with which a link is closed when the run has failed. A WebSocket has a code for it.
 SERVER_ERROR = "stepwire-server-error"

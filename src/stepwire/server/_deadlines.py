@@ -65,7 +65,7 @@ class Deadlines:
         return timeout is not None and self._clients.pauses.have_passed(timeout, since, monotonic())
 
     def _last_refusal(self) -> str:
-        reason = self._pending.last_refusal
+        reason = self._pending.refusals.last
         return f"The last to try was turned away: {reason}. " if reason else ""
 
     def check_joining(self, started: float) -> None:

@@ -1,9 +1,7 @@
 """A host's new connections, until each is a client's link, a trainer's lease, or turned away."""
 
-import logging
 import socket
 import time
-from collections import deque
 from collections.abc import Sequence
 from functools import partial
 
@@ -11,6 +9,7 @@ from stepwire._errors import IncompatibleClient, ProtocolError, TooLarge
 from stepwire._links import owners, tls, websocket
 from stepwire._links.base import Link
 from stepwire._links.poller import Poller
+from stepwire._links.refusals import Refusals
 from stepwire._options import DEFAULTS
 from stepwire._wire import auth, hosts
 from stepwire._wire import messages as m
@@ -19,12 +18,8 @@ from stepwire._wording import printable
 from stepwire.launch._serving.runs import Runs
 from stepwire.launch._serving.settings import HostSettings
 
-log = logging.getLogger("stepwire")
-
 _OPENING_BYTES = 32 << 10
-_HELLO_BYTES = 4 << 10
 _TLS_HANDSHAKE = 0x16
-_WARNINGS_A_MINUTE = 20
 
 
 def is_whole(opening: bytes) -> bool:
@@ -46,7 +41,7 @@ class Visitors:
         self._context = tls.server_context(settings.links) if settings.links.tls_cert else None
         self.waiting: dict[socket.socket | Visit, float] = {}  # oldest first
         self._halfway: set[socket.socket] = set()
-        self._warned_at: deque[float] = deque(maxlen=_WARNINGS_A_MINUTE)
+        self.refusals = Refusals()
 
     def adopt(self, sock: socket.socket) -> None:
         if len(self.waiting) >= DEFAULTS["max_pending"]:
@@ -103,13 +98,6 @@ class Visitors:
             if now > deadline:
                 self._put_off(visitor, "it did not say in time what it wants")
 
-    def report(self, peer: str, reason: str) -> None:
-        """A stranger cannot flood the log."""
-        now = time.monotonic()
-        if len(self._warned_at) < _WARNINGS_A_MINUTE or now > self._warned_at[0] + 60:
-            self._warned_at.append(now)
-            log.warning("Turned away %s: %s.", peer, reason)
-
     def close(self) -> None:
         for visitor in list(self.waiting):
             self._put_off(visitor, "it is shutting down")
@@ -120,7 +108,7 @@ class Visit:
 
     def __init__(self, visitors: Visitors, link: Link) -> None:
         self._visitors, self._link, self._nonces = visitors, link, b""
-        link.limit = _HELLO_BYTES
+        link.limit = m.MAX_HELLO_BYTES
 
     def on_upgrade(self, native: bool, authorization: str) -> bool:
         if not native:
@@ -189,6 +177,6 @@ class Visit:
         del self._visitors.waiting[self]
         reason = printable(reason, 4000)
         if code == "refused":
-            self._visitors.report(self._link.peer, reason)
+            self._visitors.refusals.report(self._link.peer, reason)
         self._link.send(m.pack_message(m.Stop(code, reason)))
         self._link.close()

@@ -1,14 +1,13 @@
 """Connections that hold no slots yet: handshakes, the token, and the limits on strangers."""
 
-import logging
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from stepwire._errors import IncompatibleClient, ProtocolError, TooLarge
 from stepwire._links.base import Link
+from stepwire._links.refusals import Refusals
 from stepwire._options import Options
 from stepwire._wire import auth
 from stepwire._wire import messages as m
@@ -24,11 +23,7 @@ from stepwire.server._joining.tokenless import check_tokenless
 from stepwire.server._seat_connection import dismiss
 from stepwire.server._state import NoRoom
 
-log = logging.getLogger("stepwire")
-
-_HELLO_BYTES = 4 << 10
 _JOIN_BYTES = 16 << 20
-_WARNINGS_A_MINUTE = 20
 # A PlugRL client cannot resume, so it is worth waiting longer for its machine.
 _PLUGRL_PATIENCE = 6
 # A client that would try again at once hears only after this long that it must wait.
@@ -44,8 +39,7 @@ class PendingConnections:
         self.options, self.admission, self.status = options, admission, status
         self.handshakes: dict[Handshake, float] = {}  # and their deadlines, oldest first
         self.resyncs = Resyncs(options["num_envs"])
-        self.last_refusal = ""
-        self._warned_at: deque[float] = deque(maxlen=_WARNINGS_A_MINUTE)
+        self.refusals = Refusals()
 
     def accept(self, scheme: str, link: Link) -> "Handshake":
         if len(self.handshakes) >= self.options["max_pending"]:
@@ -66,22 +60,12 @@ class PendingConnections:
 
     def _put_off(self, handshake: "Handshake", reason: str) -> None:
         # Not a resync, which would make a client that was resuming give up its slots.
-        self.report(handshake.peer, reason)
+        self.refusals.report(handshake.peer, reason)
         handshake.turn_away("wait", reason)
 
     def close(self, reason: str) -> None:
         for handshake in list(self.handshakes):
             handshake.turn_away("done", reason)
-
-    def report(self, peer: str, reason: str) -> None:
-        """A stranger cannot flood the log."""
-        now = time.monotonic()
-        flooded = len(self._warned_at) == _WARNINGS_A_MINUTE and now < self._warned_at[0] + 60
-        repeated = reason == self.last_refusal and now < self._warned_at[-1] + 10
-        self.last_refusal = reason
-        if not flooded and not repeated:
-            self._warned_at.append(now)
-            log.warning("Turned away %s: %s.", peer, reason)
 
 
 class Handshake:
@@ -99,7 +83,7 @@ class Handshake:
         self._dialect: type[Dialect] = NativeDialect
         self._exchange = TokenExchange()
         self._api_key: str | None = None
-        self._allow(_HELLO_BYTES)
+        self._allow(m.MAX_HELLO_BYTES)
 
     def _allow(self, size: int) -> None:
         self._link.limit = min(size, self._options["max_message_bytes"])
@@ -188,5 +172,5 @@ class Handshake:
         del self._pending.handshakes[self]
         reason = printable(reason, 4000)
         if code not in ("done", "wait"):
-            self._pending.report(self.peer, reason)
+            self._pending.refusals.report(self.peer, reason)
         dismiss(self._link, self._dialect, code, reason)
