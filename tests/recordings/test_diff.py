@@ -1,5 +1,6 @@
 """`stepwire diff` names the first difference, however the two runs were laid out."""
 
+import sys
 from functools import partial
 
 import numpy as np
@@ -200,3 +201,37 @@ def test_slots_that_were_stepped_in_another_order(
 def test_an_error_has_its_own_exit_status(usual, tmp_path, capsys):
     assert main(["diff", str(usual), str(tmp_path / "gone.rec")]) == 2
     assert "gone.rec: No such file" in capsys.readouterr().err
+
+
+SENDING = """if True:
+    import sys, gymnasium
+    from stepwire.gym import BridgeVectorEnv
+
+    class Level:
+        pass
+
+    envs = BridgeVectorEnv([lambda: gymnasium.make("CartPole-v1")], recording=sys.argv[1])
+    envs.reset(seed=0, options={"tags": [frozenset("abcdefgh")]})
+    envs.step([0])
+    envs.set_attr("level", eval(sys.argv[2]))
+    envs.step([int(sys.argv[3])])
+    envs.close()
+"""
+
+
+def test_a_set_s_order_and_a_pickle_s_bytes_make_no_difference(spawn, tmp_path, capsys):
+    runs = [("set('abcdefgh')", 0)] * 2 + [("set('abcdefgX')", 0)]
+    runs += [("Level()", 0), ("Level()", 0), ("Level()", 1)]
+    paths = [tmp_path / f"{number}.rec" for number in range(len(runs))]
+    trainers = [
+        spawn(sys.executable, "-c", SENDING, path, *run, PYTHONHASHSEED=path.stem)
+        for path, run in zip(paths, runs, strict=True)
+    ]
+    assert [trainer.wait() for trainer in trainers] == [0] * len(runs)
+    letters, same_letters, other_letters, level, same_level, other_action = paths
+    assert words(letters, same_letters, capsys).endswith("and the envs gave.\n")
+    assert diff(letters, other_letters, capsys) == diff(letters, level, capsys) == (1, 0, "call")
+    assert diff(level, same_level, capsys) is None
+    assert diff(level, other_action, capsys) == (2, 0, "action")
+    for other in same_level, other_action:
+        assert "is in the trainer's call at step 1, in slot 0" in words(level, other, capsys)

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from stepwire._errors import BridgeError
-from stepwire._recordings.comparing import Difference, first_difference
+from stepwire._recordings.comparing import Difference, compare
 from stepwire._recordings.file import RecordingFile
 
 _SAME, _DIFFERENT, _TROUBLE = range(3)
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     try:
         a, b = RecordingFile(args.a), RecordingFile(args.b)
-        found = first_difference(a, b)
+        found, doubt = compare(a, b)
     except BridgeError as error:
         print(f"stepwire: error: {error}", file=sys.stderr)
         return _TROUBLE
@@ -37,7 +37,15 @@ def run(args: argparse.Namespace) -> int:
     elif found:
         print(_in_words(found, a.name, b.name))
     else:
-        print("The two runs are the same, in all that the trainer did and the envs gave.")
+        but = ", as far as that can be compared" if doubt else ""
+        print(f"The two runs are the same, in all that the trainer did and the envs gave{but}.")
+    if doubt:
+        print(
+            f"Pickled values were not compared, since that would run their code. The first that "
+            f"may differ is in the trainer's {_NAMES.get(doubt.what, doubt.what)} at step "
+            f"{doubt.step}, in slot {doubt.slot}.",
+            file=sys.stderr if args.json else sys.stdout,
+        )
     return _DIFFERENT if found else _SAME
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from stepwire._errors import ProtocolError
 from stepwire._recordings.file import RecordingFile
+from stepwire._recordings.likeness import are_equal
 from stepwire._records.recording_format import Asked, Part, has_pickle, requests_in
 from stepwire._wire import messages as m
 from stepwire._wire.arrays import parse_dtype
@@ -54,9 +55,19 @@ class _TooFarApart(Exception):
     pass
 
 
-def first_difference(a: RecordingFile, b: RecordingFile) -> Difference | None:
+def compare(a: RecordingFile, b: RecordingFile) -> tuple[Difference | None, Difference | None]:
+    """The first difference, and up to there the first pickles that may or may not differ."""
+    doubts: list[Difference] = []
+    found = _first_difference(a, b, doubts)
+    doubt = min(doubts, default=None)
+    return found, None if doubt and found and doubt.step > found.step else doubt
+
+
+def _first_difference(
+    a: RecordingFile, b: RecordingFile, doubts: list[Difference]
+) -> Difference | None:
     counts = a.header.num_envs, b.header.num_envs
-    found = _in_slots(a, b, range(min(counts)))
+    found = _in_slots(a, b, range(min(counts)), doubts)
     if found is None and counts[0] != counts[1]:
         return Difference(0, min(counts), "length", (f"{counts[0]} slots", f"{counts[1]} slots"))
     if found is None and a.begins != b.begins:
@@ -73,12 +84,14 @@ def _beginning(file: RecordingFile) -> str:
 _Ranked = tuple[tuple[Any, ...], Difference]
 
 
-def _in_slots(a: RecordingFile, b: RecordingFile, slots: range) -> _Ranked | None:
+def _in_slots(
+    a: RecordingFile, b: RecordingFile, slots: range, doubts: list[Difference]
+) -> _Ranked | None:
     try:
-        return _Comparison(a, b, slots).run()
+        return _Comparison(a, b, slots, doubts).run()
     except _TooFarApart:
         halves = slots[: len(slots) // 2], slots[len(slots) // 2 :]
-    return min(filter(None, (_in_slots(a, b, half) for half in halves)), default=None)
+    return min(filter(None, (_in_slots(a, b, half, doubts) for half in halves)), default=None)
 
 
 class _Comparison:
@@ -87,7 +100,10 @@ class _Comparison:
     It owns the moves that it has read from `b` and has yet to meet in `a`.
     """
 
-    def __init__(self, a: RecordingFile, b: RecordingFile, slots: range) -> None:
+    def __init__(
+        self, a: RecordingFile, b: RecordingFile, slots: range, doubts: list[Difference]
+    ) -> None:
+        self._doubts = doubts  # which keeps only the first
         self._a, self._b, self._slots = _frames(a), _frames(b), slots
         self._parts = a.header.actions, b.header.actions
         self._waiting: dict[int, deque[_Move]] = {slot: deque() for slot in slots}
@@ -164,8 +180,12 @@ class _Comparison:
             )
         else:
             ours, theirs = a.given | a.gave, b.given | b.gave
-            known = (key for key in ours if None not in (ours[key], theirs.get(key)))
-            if not (what := next((key for key in known if ours[key] != theirs[key]), "")):
+            for what in (key for key in ours if None not in (ours[key], theirs.get(key))):
+                if (is_same := _are_equal(what, ours[what], theirs[what])) is False:
+                    break
+                if is_same is None:
+                    self._doubts[:] = [min([*self._doubts, Difference(a.step, slot, what, None)])]
+            else:
                 return None
             has_raised = _RAISED in (ours[what], theirs[what])
             rank = _GIVEN if what in a.given else _ERROR if has_raised else _RESULT
@@ -175,6 +195,17 @@ class _Comparison:
                     _show(what, theirs[what], self._parts[1]),
                 )
         return (*_when(first), rank, slot), Difference(first.step, slot, what, values)
+
+
+def _are_equal(what: str, ours: Any, theirs: Any) -> bool | None:
+    if ours == theirs or what not in _BY_THE_TRAINER:
+        return bool(ours == theirs)
+    if what == "action":  # each leaf is an array's bytes, or a packed value
+        ours, theirs = (
+            m.to_msgpack([leaf if leaf[0] else m.ANYTHING.decode(leaf[1]) for leaf in action])
+            for action in (ours, theirs)
+        )
+    return are_equal(ours, theirs)
 
 
 def _when(move: _Move) -> tuple[int, bool]:
