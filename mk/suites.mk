@@ -65,8 +65,9 @@ pettingzoo.tests     := test_pettingzoo.py
 pettingzoo.packages  := pettingzoo==1.28.0 mpe2==1.2.0 supersuit==3.11.0
 
 # They need nothing more than `make test` does, but start too many processes for its time limit.
-processes.tests      := tests/hosts tests/cli/test_audit.py tests/faults/test_hidden_state.py \
-	$(addprefix tests/launch/test_,any_module.py module_state.py start_methods.py)
+processes.tests      := tests/hosts tests/cli/test_audit.py tests/cli/test_check.py \
+	tests/faults/test_hidden_state.py \
+	$(addprefix tests/launch/test_,any_module.py module_state.py own_types.py start_methods.py)
 
 pythons.tests        := test_pythons.py
 pythons.needs        := .venv-3.13/.installed .venv-conda/.installed

@@ -223,7 +223,7 @@ def test_a_handshake_is_refused_by_its_declared_size(capped, closing, link, befo
 )
 def test_a_message_is_refused_by_its_declared_size(capped, closing, size, complaint):
     client = closing(RawClient(capped["ws"]))
-    client.socket.socket.sendall(struct.pack("!BBQ", 0x82, 0xFF, size))
+    client.socket.socket.sendall(struct.pack("!BBQI", 0x82, 0xFF, size, 0))  # with a mask of zeros
     assert complaint in client.receive()["reason"]
 
 
