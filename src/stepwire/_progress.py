@@ -32,7 +32,7 @@ def progress_bar(
         unit=f" {unit}",
         delay=_DELAY,
         mininterval=0.2 if on_terminal else _IN_A_FILE,
-        disable=not sys.stderr or not logging.getLogger("stepwire").isEnabledFor(logging.WARNING),
+        disable=not sys.stderr or not waiting_log.isEnabledFor(logging.WARNING),
     ) as bar:
 
         def reached(done: int, note: str = "") -> None:

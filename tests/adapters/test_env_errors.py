@@ -18,6 +18,7 @@ from stepwire._wire import messages as m
 from stepwire._wire.env_errors import describe_error, make_error
 from stepwire.gym import BridgeEnv, BridgeVectorEnv
 from tests.helpers.callers import ONE_FILE, Witness, launcher
+from tests.helpers.support import without_wait_notices
 from tests.helpers.threads import Threads
 
 SCRIPT = """
@@ -93,7 +94,7 @@ def test_a_call_s_error_has_its_arguments_and_attributes(closing, client):
 
 def test_a_class_of_the_training_script_is_caught_under_local(spawn, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
-    output = spawn(sys.executable, "train.py", cwd=tmp_path, stderr=None).communicate()[0]
+    output = spawn(*without_wait_notices(tmp_path / "train.py"), cwd=tmp_path).communicate()[0]
     assert output.splitlines()[-2:] == ["True True (-3,)", "True False (0,)"], output
 
 

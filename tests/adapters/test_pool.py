@@ -1,6 +1,6 @@
 """BridgePool, as a loop that was written for EnvPool uses it."""
 
-import sys
+import shutil
 from functools import partial
 
 import gymnasium
@@ -11,7 +11,7 @@ import pytest
 from stepwire import BridgeServer
 from stepwire.gym import BridgePool
 from tests.helpers.faults import Client
-from tests.helpers.support import LINKS, ROOT, address, assert_same
+from tests.helpers.support import LINKS, ROOT, address, assert_same, without_wait_notices
 
 lake = partial(gymnasium.make, "FrozenLake-v1")
 
@@ -67,13 +67,13 @@ def test_a_batch_size_that_the_clients_cannot_make_up_is_refused(lakes, sizes, b
 
 
 def test_the_example_repeats_its_weights_under_other_delays_and_a_kill(spawn, tmp_path):
-    example = partial(spawn, sys.executable, ROOT / "examples/pool_reinforce.py", "--batches", 700)
-    recording = example("--record-order", tmp_path / "order", "--delay", 0.0005, stderr=None)
-    first = recording.stdout.readlines()
+    copy = shutil.copy(ROOT / "examples/pool_reinforce.py", tmp_path)
+    example = partial(spawn, *without_wait_notices(copy), "--batches", 700)
+    first = example("--record-order", tmp_path / "order", "--delay", 0.0005).stdout.readlines()
     second = example("--follow-order", tmp_path / "order", "--delay", 0.002)
-    assert first[0] in second.stdout  # which reads up to that line
+    assert second.stdout.readline() == first[0]
     family = psutil.Process(second.pid).children(recursive=True)
     next(each for each in family if not each.children()).kill()  # the others supervise
     rest = second.stdout.readlines()
     assert any("has taken the lost client's place" in line for line in rest)
-    assert first[-1] in rest and first[-1].startswith("weights")
+    assert rest[-1] == first[-1] and first[-1].startswith("weights")

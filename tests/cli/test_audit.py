@@ -14,7 +14,7 @@ from stepwire._audit.lab.fields import contrast, shown
 from stepwire._cli import main
 from tests.helpers import planted
 from tests.helpers.audits import found, real_recovery, short_audit, source_at
-from tests.helpers.support import STEPWIRE, client_environment
+from tests.helpers.support import client_environment, without_wait_notices
 
 
 def test_a_sound_env_passes_and_leaves_this_process_as_it_was(monkeypatch, caplog):
@@ -77,12 +77,22 @@ def test_the_command_finds_an_env_in_its_folder_and_keeps_its_prints_out_of_the_
         "    print(word)\n"
         "    return Raising()\n"
     )
-    command = [*STEPWIRE, "audit", "mine:make", "--env-kwargs", '{"word": "hello"}', "--json"]
+    program = tmp_path / "bin/stepwire"  # in another folder, as an installed one is
+    program.parent.mkdir()
+    program.write_text("from stepwire._cli import main\nraise SystemExit(main())")
+    command = [
+        *without_wait_notices(program),
+        "audit",
+        "mine:make",
+        "--env-kwargs",
+        '{"word": "hello"}',
+        "--json",
+    ]
     done = subprocess.run(
         command, cwd=tmp_path, env=client_environment(), capture_output=True, text=True
     )
     report = json.loads(done.stdout)
-    assert (done.returncode, report["passed"], done.stderr.count("hello")) == (1, False, 1)
+    assert (done.returncode, report["passed"], done.stderr.split()) == (1, False, ["hello"])
     (finding,) = report["findings"]
     assert (finding["kind"], finding["step"]) == ("error", 6)
     assert "ZeroDivisionError" in finding["seen"] and "1 / (self.steps - 6)" in finding["seen"]

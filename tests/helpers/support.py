@@ -77,6 +77,13 @@ def assert_same(ours, theirs, where="value"):
         assert ours == theirs, f"{where}: {ours!r} != {theirs!r}"
 
 
+def without_wait_notices(script):
+    """Begin that file with NO_WAIT_NOTICES, and return the command that runs it."""
+    script = Path(script)
+    script.write_text(NO_WAIT_NOTICES + script.read_text())
+    return sys.executable, script
+
+
 def client_environment(**extra):
     """For a process that must import `tests.helpers.envs`."""
     return {**os.environ, "PYTHONPATH": str(ROOT), **extra}

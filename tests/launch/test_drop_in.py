@@ -20,7 +20,7 @@ from stepwire.gym import BridgeVectorEnv
 from stepwire.launch import Local
 from stepwire.sb3 import BridgeVecEnv
 from tests.helpers.envs import Counter, Sampler
-from tests.helpers.support import LINKS, address, assert_same, log_rows, pids
+from tests.helpers.support import LINKS, NO_WAIT_NOTICES, address, assert_same, log_rows, pids
 from tests.helpers.threads import Threads
 from tests.helpers.trainers import rollout
 
@@ -190,8 +190,8 @@ def test_a_trainer_that_is_out_of_descriptors_says_so_at_once(spawn, link):
 
 @posix
 def test_a_trainer_with_no_address_space_for_the_buffers_makes_copies(spawn):
-    command = sys.executable, "-c", LIMITED, address("shm"), "memory", 2 << 20
-    output = spawn(*command, stderr=None, MALLOC_ARENA_MAX="1").communicate()[0]
+    command = sys.executable, "-c", NO_WAIT_NOTICES + LIMITED, address("shm"), "memory", 2 << 20
+    output = spawn(*command, MALLOC_ARENA_MAX="1").communicate()[0]
     assert output.endswith("(8, 2097152)\n"), output
 
 

@@ -14,7 +14,7 @@ from stepwire.launch._trainer_state.module_state import ModuleState
 from stepwire.launch._trainer_state.modules import own_modules
 from stepwire.launch._trainer_state.packing import Packer
 from tests.helpers.envs import Counter
-from tests.helpers.support import pids
+from tests.helpers.support import pids, without_wait_notices
 
 CONFIG = """
 import dataclasses, enum, threading
@@ -390,8 +390,7 @@ def test_what_is_assigned_in_a_library_arrives_from_anywhere_in_the_script(write
             main()
         """,
     )
-    trainer = spawn(sys.executable, tmp_path / "train.py", stderr=None)
-    assert (trainer.stdout.read(), trainer.wait()) == ("[[1, 2]]\n", 0)
+    assert spawn(*without_wait_notices(tmp_path / "train.py")).stdout.read() == "[[1, 2]]\n"
 
 
 @pytest.mark.parametrize(

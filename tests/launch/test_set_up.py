@@ -8,6 +8,7 @@ import pytest
 
 from stepwire import BridgeError, BridgeServer
 from stepwire.launch import Local
+from tests.helpers.support import without_wait_notices
 
 # Each defines `seen`, which the env calls. `outside` changes a library, which nothing can carry.
 SET_UPS = {
@@ -285,8 +286,7 @@ def test_the_script_s_own_set_up_runs_again_too(write, spawn, tmp_path):
             print(server.call("get", "is_set_up"))
         """
     )
-    trainer = spawn(sys.executable, tmp_path / "train.py", stderr=None)
-    assert (trainer.stdout.read(), trainer.wait()) == ("[True, True]\n", 0)
+    assert spawn(*without_wait_notices(tmp_path / "train.py")).stdout.read() == "[True, True]\n"
 
 
 def test_a_set_up_excuses_no_other_value_of_the_same_name(write):

@@ -22,7 +22,7 @@ from stepwire.sb3 import BridgeVecEnv
 from tests.helpers.envs import Counter
 from tests.helpers.faults import kill
 from tests.helpers.launching import Holder, gone
-from tests.helpers.support import pids, until
+from tests.helpers.support import NO_WAIT_NOTICES, pids, until
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="tests Linux's processes"),
@@ -130,7 +130,7 @@ def test_a_fork_s_replacement_replays_and_torch_does_not_hang_in_it(spawn):
             server.reset(0), next(sizes), kill(*pids(server))
             print(server.step([[0]]).observations, server.call("get", "length"))
     """
-    output = spawn(sys.executable, "-c", program, stderr=None).communicate(timeout=100)[0]
+    output = spawn(sys.executable, "-c", NO_WAIT_NOTICES + program).communicate(timeout=100)[0]
     assert output.splitlines()[-2:] == ["[[1.]] [6]", "the trainer's exit"], output
     assert output.count("exit") == 1
 
@@ -239,7 +239,7 @@ def test_a_script_s_runs_differ_from_each_other_and_repeat_only_if_it_is_seeded(
             with BridgeServer(2, launcher=Local(make, 2)) as server:
                 print(*np.ravel(server.call("get", "reward")))
     """
-    run = partial(spawn, sys.executable, "-c", program, stderr=None)
+    run = partial(spawn, sys.executable, "-c", NO_WAIT_NOTICES + program)
     runs = [run(*words) for words in (["seed"], ["seed"], [])]
     drawn = np.array([each.stdout.read().split() for each in runs], float)
     assert (drawn[0, ::2] == drawn[1, ::2]).all()
