@@ -71,10 +71,12 @@ rollout: {model: "${actor.model}"}
 """
 
 
-class ScriptedRollout(MultiStepRolloutWorker):
+class RolloutWithoutModel(MultiStepRolloutWorker):
     def init_worker(self):
         """There is no model to load."""
 
+
+class ScriptedRollout(RolloutWithoutModel):
     def predict(self, env_obs, mode="train"):
         seen = {key: env_obs[key] for key in ("main_images", "wrist_images", "states")}
         tasks = env_obs["task_descriptions"]
@@ -88,7 +90,7 @@ class ScriptedRollout(MultiStepRolloutWorker):
         return actions, {"forward_inputs": inputs, "prev_logprobs": blank, "prev_values": blank}
 
 
-class ForwardRollout(MultiStepRolloutWorker):
+class ForwardRollout(RolloutWithoutModel):
     """Always moves on, and keeps the states that it has been shown."""
 
     shown = ()
@@ -110,7 +112,9 @@ def launch(cfg, cluster, rollout_worker):
         )
         for role, worker in (("rollout", rollout_worker), ("env", EnvWorker))
     )
-    env.init_worker().wait()
+    # `launch` returns before a worker has registered, and nothing can be sent to it until then.
+    for starting in (rollout.init_worker(), env.init_worker()):
+        starting.wait()
     return rollout, env
 
 
