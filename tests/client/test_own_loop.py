@@ -202,6 +202,20 @@ def test_a_request_may_stay_open_while_the_link_drops_and_returns(link, serving,
     assert done.result().observations.tolist() == [[4]]
 
 
+def test_a_reply_that_finds_the_link_in_use_goes_out_without_another_poll(link, serving, by_hand):
+    server, client, meanwhile = by_hand(server=serving(1, link))
+    done = meanwhile(server.reset)
+    client.poll(None)
+    with client._session._lock:
+        client.reply({0: ([4], {})})
+    assert done.result().observations.tolist() == [[4]]
+    server.send([[0]])
+    client.poll(None)
+    with client._session._lock:
+        client.reply({0: ([5], 0, False, False, {})})
+    assert server.recv().observations.tolist() == [[5]]
+
+
 def test_polling_does_not_wait_for_a_server_that_never_answers():
     spaces = Counter.observation_space, Counter.action_space
     with socket.create_server(("127.0.0.1", 0)) as mute:
