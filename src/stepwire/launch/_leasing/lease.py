@@ -145,11 +145,13 @@ class Lease(threading.Thread):
                 if not self._hear(connection.inbox.popleft()):
                     return
             link, wanted = connection.link, self._wanted
-            if not link or not self._has_business():
+            if not link:
                 return
-            if self._give_up_at is not None and not said_farewell:
+            if self._give_up_at is not None and not said_farewell:  # however late it has become
                 link.send(m.pack_message(hosts.Release()))
                 said_farewell = True
+            elif not self._has_business():
+                return
             elif wanted is not told and wanted[0] == self.run_id:
                 link.send(m.pack_message(hosts.Want(wanted[1])))
                 told = wanted

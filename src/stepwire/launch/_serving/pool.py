@@ -42,6 +42,11 @@ class Pool:
     def free_cores(self) -> int:
         return max(0, self.cores - len(self._held) + len(self._dismissed))
 
+    @property
+    def warm_ready(self) -> int:
+        """None can be offered until `look` has learnt their size."""
+        return sum(process.size > 0 for process in self.warm) if self.warm_size else 0
+
     def suits_warm(self, env_kwargs: Mapping[str, bytes]) -> bool:
         return env_kwargs == self._settings.env_kwargs
 

@@ -234,7 +234,7 @@ class Runs:
             "cores": pool.cores,
             "free_cores": pool.free_cores,
             "warm": settings.warm,
-            "warm_ready": sum(process.size > 0 for process in pool.warm),
+            "warm_ready": pool.warm_ready,
             "runs_begun": self._begun,
             "runs": [
                 {
