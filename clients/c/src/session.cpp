@@ -131,14 +131,14 @@ void Session::on_stop(const Json& stop) {
 void Session::on_link_down(const std::string& why) {
     if (link_) down_since_ = now();
     link_.reset();
+    if (why != why_down_) settings_.log("waiting for " + address_.text + ": " + why);
+    why_down_ = why;
     if (patience_ >= 0 && now() >= down_since_ + patience_) {
         std::ostringstream message;
         message << "no stepwire server took this client at " << address_.text << " for "
                 << patience_ << " s (" << why << "). To wait longer, call stepwire_set_timeouts";
         throw std::runtime_error(message.str());
     }
-    if (why != why_down_) settings_.log("waiting for " + address_.text + ": " + why);
-    why_down_ = why;
     next_attempt_ = now() + pause_;
     pause_ = std::clamp(2 * pause_, kFirstPause, kLongestPause);
 }
