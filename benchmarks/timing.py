@@ -40,7 +40,7 @@ def race(contenders: Mapping[str, Contender], rounds: int, turn: float) -> dict[
 
 def _time(step: Callable[[], object], seconds: float) -> float:
     count, started = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - started) < seconds:
+    while (elapsed := time.perf_counter() - started) < seconds or not count:
         _kept = step()  # as a trainer holds one step's result while it takes the next
         count += 1
     return elapsed / count
