@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -25,6 +26,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Searching all that has been imported for garbage would stop every thread for 0.5 s."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=LINKS)
