@@ -13,7 +13,8 @@ endef
 define conda_create
 @command -v micromamba >/dev/null || { echo "This suite needs micromamba on the PATH."; exit 1; }
 rm -rf $(1)
-micromamba create -q -y -p $(abspath $(1)) --override-channels -c conda-forge $(2)
+flock /tmp/stepwire-conda.lock micromamba create -q -y -p $(abspath $(1)) \
+	--override-channels -c conda-forge $(2)
 endef
 
 # $(call find_python,VERSION): from the PATH or from pyenv, whose shim may be there and not run.

@@ -20,7 +20,7 @@ from stepwire.launch import Local
 from tests.helpers.envs import Counter, Sampler, Troubled
 from tests.helpers.manual import prose
 from tests.helpers.simulators import Unnamed
-from tests.helpers.support import address, assert_same, log_rows, pids
+from tests.helpers.support import address, assert_same, log_rows, pids, until
 from tests.helpers.threads import Threads
 from tests.helpers.trainers import plugrl_server, rollout
 
@@ -240,6 +240,7 @@ def test_a_wait_times_out_as_the_stock_one_and_a_reset_goes_on(bridge, tmp_path)
     envs.reset()
     envs.set_attr("trouble", [None, str(frozen)])
     envs.step_async(STILL)
+    until(frozen.exists)
     with pytest.raises(multiprocessing.TimeoutError, match=r"within 0.3 s from: .*slot 1") as late:
         envs.step_wait(timeout=0.3)
     assert isinstance(late.value, BridgeTimeout)

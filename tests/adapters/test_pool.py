@@ -1,6 +1,5 @@
 """BridgePool, as a loop that was written for EnvPool uses it."""
 
-import shutil
 from functools import partial
 
 import gymnasium
@@ -66,14 +65,28 @@ def test_a_batch_size_that_the_clients_cannot_make_up_is_refused(lakes, sizes, b
         lakes(sizes, batch_size=batch_size)
 
 
+# Begins the example, which then waits after each line that it prints while there is a file "hold".
+HOLDING = """
+import os, time
+
+def print(*words, print=print, **options):
+    print(*words, **options)
+    while os.path.exists("hold"):
+        time.sleep(0.01)
+"""
+
+
 def test_the_example_repeats_its_weights_under_other_delays_and_a_kill(spawn, tmp_path):
-    copy = shutil.copy(ROOT / "examples/pool_reinforce.py", tmp_path)
-    example = partial(spawn, *without_wait_notices(copy), "--batches", 700)
+    copy, hold = tmp_path / "example.py", tmp_path / "hold"
+    copy.write_text(HOLDING + (ROOT / "examples/pool_reinforce.py").read_text())
+    example = partial(spawn, *without_wait_notices(copy), "--batches", 700, cwd=tmp_path)
     first = example("--record-order", tmp_path / "order", "--delay", 0.0005).stdout.readlines()
+    hold.touch()
     second = example("--follow-order", tmp_path / "order", "--delay", 0.002)
     assert second.stdout.readline() == first[0]
     family = psutil.Process(second.pid).children(recursive=True)
     next(each for each in family if not each.children()).kill()  # the others supervise
+    hold.unlink()
     rest = second.stdout.readlines()
     assert any("has taken the lost client's place" in line for line in rest)
     assert rest[-1] == first[-1] and first[-1].startswith("weights")

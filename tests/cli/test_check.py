@@ -11,6 +11,7 @@ import msgpack
 import psutil
 import pytest
 
+from stepwire._check import harness
 from stepwire._cli import main
 from tests.helpers.support import ROOT, STEPWIRE, address, until
 
@@ -217,7 +218,8 @@ def test_a_plugrl_client_needs_its_flags(check, capsys):
     assert "--action-space" in capsys.readouterr().err
 
 
-def test_output_is_shown_as_text(check):
+def test_output_is_shown_as_text(check, monkeypatch):
+    monkeypatch.setattr(harness, "_LAST_WORDS", 30)  # that wait ends when the client does
     report = check(faulty("refuses unknown keys"))
     report.assert_only_failure("messages", "the answer to a `reset`")
     assert r"| \x1b[2J\x1b]0;title\x07an unknown key" in report.text and "\x1b" not in report.text
@@ -256,7 +258,12 @@ def ended(path):
     return all(gone(int(pid)) for pid in path.read_text().split())
 
 
-def test_no_process_outlives_a_failure(check, tmp_path):
+def test_no_process_outlives_a_failure(check, tmp_path, monkeypatch):
+    def start_fully(*arguments, start=harness.Harness.start):
+        start(*arguments)
+        until((tmp_path / "pids").exists)
+
+    monkeypatch.setattr(harness.Harness, "start", start_fully)
     check(stubborn(tmp_path / "pids"), "--timeout", "1").assert_only_failure("join", "within 1 s")
     until(lambda: ended(tmp_path / "pids"))
 

@@ -17,7 +17,7 @@ from stepwire._cli import main
 from stepwire._cli.status import table
 from stepwire.launch import Local
 from tests.helpers.envs import Counter
-from tests.helpers.support import STEPWIRE, address, log_rows, until
+from tests.helpers.support import STEPWIRE, address, log_rows, reserved_address, until
 from tests.helpers.threads import Threads
 
 
@@ -41,10 +41,8 @@ from tests.helpers.threads import Threads
         ("train", "invalid choice"),
     ],
 )
-def test_a_mistake_gets_a_message_and_no_traceback(spawn, words, complaint):
-    with BridgeServer(1, port=0) as gone:
-        words = words.replace("NOBODY", gone.addresses[0])
-    process = spawn(*STEPWIRE, *words.split())
+def test_a_mistake_gets_a_message_and_no_traceback(spawn, closing, words, complaint):
+    process = spawn(*STEPWIRE, *words.replace("NOBODY", reserved_address(closing)).split())
     output = process.stdout.read()
     assert process.wait() in (1, 2)
     assert complaint in output
@@ -108,6 +106,10 @@ def test_status_shows_the_straggler_takes_no_slot_and_needs_the_token(
     assert (figures["step"], figures["filled"], figures["recent_returns"]) == (3, 2, [3, 6])
     assert figures["clients"][1]["env_ms"] >= 150
 
+    while sum(map(server.status()["clients"][0].get, ("env_ms", "link_ms"))) > 100:
+        # The machine has held up the quick client, so its mean needs more steps.
+        for _ in range(3):
+            server.step(np.zeros((2, 1)))
     assert main(["status", server.addresses[0]]) == 0
     *_, quick, slow = capsys.readouterr().out.splitlines()
     assert (quick.endswith("slowest"), slow.endswith("<- slowest")) == (False, True)

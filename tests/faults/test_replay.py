@@ -8,6 +8,7 @@ import pytest
 from stepwire import ClientLost, Diverged, Unsupported
 from stepwire.launch import Local
 from tests.helpers import ordeals
+from tests.helpers.envs import Troubled
 from tests.helpers.faults import LARGE, MODES, Client, Crash, Mirror, Walk, each_client, kill
 from tests.helpers.raw import RawClient
 from tests.helpers.support import LINKS, address, assert_same, log_rows, pids, until
@@ -192,17 +193,16 @@ def test_a_client_that_cannot_be_replayed_is_refused_at_the_start(replaying, clo
         server.reset()
 
 
-def test_a_replacement_that_comes_before_the_loss_is_noticed_waits_its_turn(
-    replaying,
-):
-    server = replaying(1, "ws")
-    Client(partial(Walk, ends=0), server.addresses[0])
+def test_a_replacement_that_comes_before_the_loss_is_noticed_waits_its_turn(replaying, tmp_path):
+    server, frozen = replaying(1, "ws"), tmp_path / "frozen"
+    Client(Troubled, server.addresses[0])
     server.reset()
-    server.call("set", "delay", [3.0])
-    server.send(STILL)
-    until(lambda: each_client(server, "awaited_seconds")[0] > 1)
-    spare = partial(Client, partial(Walk, ends=0), server.addresses[0])
+    server.call("set", "trouble", [str(frozen)])
+    server.send([[0]])
+    until(lambda: frozen.exists() and each_client(server, "awaited_seconds")[0] > 1)
+    spare = partial(Client, Troubled, server.addresses[0])
     assert "is free for it" in str(spare(connect_timeout=0).outcome())
+    frozen.unlink()
     server.recv()
     assert spare().outcome() is None  # once the client has answered, it is one too many
 

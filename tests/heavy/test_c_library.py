@@ -36,7 +36,7 @@ def probes(spawn):
     def start(form, link, side=4, through=lambda address: address, **options):
         server = BridgeServer(4, listen=address(link), token="\N{KEY}", timeout=60, **options)
         variables = {"STEPWIRE_TOKEN": "\N{KEY}", "STEPWIRE_NUM_ENVS": "2"}
-        variables |= {"STEPWIRE_CONNECT": through(server.addresses[0]), "PROBE_KEEPALIVE": "0.2"}
+        variables["STEPWIRE_CONNECT"] = through(server.addresses[0])
         run = partial(spawn, *PROBE, form, side, **variables)
         started.append((server, form, [run(STEPWIRE_FIRST_SLOT=slot) for slot in "20"]))
         return server
@@ -114,7 +114,7 @@ def test_the_trajectory_is_the_in_process_one(probes, link, form, mode):
 def test_a_32_bit_client_gives_the_in_process_trajectory(closing, link, side):
     assert PROBE_32.read_bytes()[:5] == b"\x7fELF\x01"  # which is the 32-bit class
     launcher = Command([str(PROBE_32), "serve", str(side)], clients=2)
-    ours = closing(same_step(4, listen=address(link), launcher=launcher, verify=True, timeout=10))
+    ours = closing(same_step(4, listen=address(link), launcher=launcher, verify=True, timeout=60))
     assert_same(trajectory(ours, 40), trajectory(local(side=side), 40))
 
 

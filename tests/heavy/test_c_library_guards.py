@@ -23,7 +23,7 @@ from stepwire.server._joining.run_spaces import RunSpaces
 from tests.helpers.c_programs import BUILD, PROBE
 from tests.helpers.proxy import Proxy
 from tests.helpers.raw import frame
-from tests.helpers.support import ROOT, address, until
+from tests.helpers.support import ROOT, address, reserved_address, until
 from tests.helpers.users import ALICE, User, needs_root, train
 
 OK, ERROR, IDLE, TASK = range(4)
@@ -75,11 +75,8 @@ def library(closing):
 
 
 @pytest.fixture
-def nowhere():
-    """An address that refuses connections, since it is bound and not listening."""
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        yield f"ws://127.0.0.1:{reserved.getsockname()[1]}"
+def nowhere(closing):
+    return reserved_address(closing)
 
 
 @pytest.mark.parametrize(

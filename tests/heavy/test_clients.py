@@ -2,7 +2,6 @@
 
 import contextlib
 import shlex
-import socket
 import subprocess
 from statistics import fmean
 
@@ -17,7 +16,7 @@ from stepwire.gym import BridgeVectorEnv
 from stepwire.launch import Command
 from stepwire.sb3 import BridgeVecEnv
 from tests.helpers.c_programs import PENDULUM as CPP
-from tests.helpers.support import ROOT, STEPWIRE, address, log_rows
+from tests.helpers.support import ROOT, STEPWIRE, address, log_rows, reserved_address
 
 JS = ["node", str(ROOT / "clients/js/client.js")]
 TOKEN = "a token that is not ASCII: \N{KEY}"
@@ -45,13 +44,11 @@ def test_it_passes_the_check(command, more):
 
 @both
 def test_it_waits_for_the_server_and_takes_its_slots(spawn, closing, command):
-    with socket.socket() as reserved:  # bound and not listening, so connections are refused
-        reserved.bind(("127.0.0.1", 0))
-        listen = f"ws://127.0.0.1:{reserved.getsockname()[1]}"
-        variables = {"STEPWIRE_CONNECT": listen, "STEPWIRE_TOKEN": TOKEN}
-        clients = [spawn(*command, *slots, **variables) for slots in ((1, 2), (2, 0))]
-        for client in clients:
-            assert "waiting for" in client.stdout.readline()
+    listen = reserved_address(closing)
+    variables = {"STEPWIRE_CONNECT": listen, "STEPWIRE_TOKEN": TOKEN}
+    clients = [spawn(*command, *slots, **variables) for slots in ((1, 2), (2, 0))]
+    for client in clients:
+        assert "waiting for" in client.stdout.readline()
     server = closing(BridgeServer(3, listen=listen, token=TOKEN))
     # Seeds that a float64 cannot tell apart.
     first = server.reset([2**63, 2**63 + 1, 2**63]).observations

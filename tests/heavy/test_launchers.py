@@ -234,7 +234,10 @@ def test_a_sandbox_that_cannot_be_renewed_is_warned_of_and_then_missed(sandboxes
     def too_late(route):
         if route == "renew":
             for sandbox in sandboxes.running():
-                sandbox.end("ttl_expiry")
+                if sandbox.commands:
+                    sandbox.end("ttl_expiry")
+        elif route == "get":  # from which the launcher would learn of the end before the renewal
+            until(lambda: "was not renewed" in caplog.text, PATIENCE)
 
     sandboxes.before = too_late
     launcher = OpenSandbox(lambda: time.sleep(600), image="no-pip", sandbox_options=options)
@@ -501,7 +504,7 @@ def test_a_client_that_has_no_place_is_reported_and_withdrawn(cluster, monkeypat
     monkeypatch.setattr(_ray, "_SLOW_START", 0.1)
     with BridgeServer(1, launcher=Ray("CartPole-v1", resources={"GPU": 1})):
         until(lambda: re.search("has not started the client of slot 0.*'GPU': 1", caplog.text))
-        assert len(actors()) == 1
+        assert len(until(actors, PATIENCE)) == 1
 
 
 def test_loopback_is_refused_if_a_node_is_elsewhere(cluster, monkeypatch):

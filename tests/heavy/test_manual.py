@@ -7,7 +7,6 @@ import contextlib
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -15,21 +14,32 @@ from pathlib import Path
 import pytest
 
 from tests.helpers.manual import blocks, example, sections
-from tests.helpers.support import ROOT, log_rows, until
+from tests.helpers.support import ROOT, log_rows, reserved_port, until
 
 pytestmark = pytest.mark.timeout(400)
 
 MAKE_TOKEN = blocks("running/security.md", "sh")[0]
 PLUGRL_CLIENT = ROOT / "tests/helpers/plugrl_client.py"
+# Begins the tutorial's script. Between two checkpoints it renames "hold", and waits while that is.
+HOLDING = """
+import os, time, stable_baselines3
+
+def train_when_let_go(model, train=stable_baselines3.PPO.train):
+    if model.num_timesteps >= 1536 and os.path.exists("hold"):
+        os.rename("hold", "held")
+        while os.path.exists("held"):
+            time.sleep(0.01)
+    train(model)
+
+stable_baselines3.PPO.train = train_when_let_go
+"""
 
 
 class Desk:
     """A reader's folder and terminals. Hosts become loopback, and port 8800 a free one."""
 
-    def __init__(self, folder):
-        self.folder, self._processes = folder, []
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._port = str(probe.getsockname()[1])
+    def __init__(self, folder, port):
+        self.folder, self._port, self._processes = folder, str(port), []
 
     def _here(self, code):
         return re.sub(r"0\.0\.0\.0|(trainer|rig)\.example", "127.0.0.1", code).replace(
@@ -77,7 +87,7 @@ def kill(process):
 
 @pytest.fixture
 def desk(tmp_path, closing):
-    return closing(Desk(tmp_path))
+    return closing(Desk(tmp_path, reserved_port(closing)))
 
 
 def opening(page, language):
@@ -241,11 +251,14 @@ def test_every_run_of_the_tutorial_has_the_same_fingerprint(desk):
     def fingerprint(output):
         return re.search(r"Fingerprint: (\d+)", output)[1]
 
+    @contextlib.contextmanager
     def in_mid_run(command):
-        """That is after the second checkpoint."""
+        """That is after the second checkpoint, and after episodes that it does not hold."""
+        (desk.folder / "hold").touch()
         trainer = desk.start(command)
-        until(lambda: log.exists() and "\n600," in log.read_text(), 200)
-        return trainer
+        until((desk.folder / "held").exists, 200)
+        yield trainer
+        (desk.folder / "held").unlink()
 
     script = example("tutorial.md")
     save(script)
@@ -262,16 +275,17 @@ def test_every_run_of_the_tutorial_has_the_same_fingerprint(desk):
     assert fingerprint(desk.run(train)) == expected
     episodes = log_rows(log)
 
-    save(script := edited(script, "Kill a client"))
+    save(script := HOLDING + edited(script, "Kill a client"))
     assert any("is over" in line for line in host.stdout)
-    trainer = in_mid_run(train)
-    os.kill(int(re.search(r"is process (\d+)", host.stdout.readline())[1]), signal.SIGKILL)
+    with in_mid_run(train) as trainer:
+        os.kill(int(re.search(r"is process (\d+)", host.stdout.readline())[1]), signal.SIGKILL)
     output = finish(trainer)
     (shown,) = blocks("tutorial.md", "text", "Kill a client")
     assert re.sub(r"\d+", "N", shown) in re.sub(r"\d+", "N", output)
     assert (fingerprint(output), log_rows(log)) == (expected, episodes)
 
     save(edited(script, "Kill the trainer"))
-    kill(in_mid_run(train))
+    with in_mid_run(train) as trainer:
+        kill(trainer)
     assert (fingerprint(desk.run(train)), log_rows(log)) == (expected, episodes)
     assert log.with_suffix(".csv.undone").exists()

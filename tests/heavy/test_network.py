@@ -20,7 +20,7 @@ pytestmark = pytest.mark.timeout(900)
 ADDRESSES = [f"ws://{HOSTS[0]}:8800", f"tcp://{HOSTS[0]}:8801"]
 TOKEN = {"STEPWIRE_TOKEN": "only-ours"}
 TRAINER = """
-import hashlib, json, sys
+import hashlib, json, os, sys, time
 from stepwire.sb3 import BridgeVecEnv
 from tests.helpers.faults import each_client
 from tests.helpers.ordeals import ppo
@@ -29,12 +29,17 @@ steps, options = json.loads(sys.argv[1])
 env = BridgeVecEnv(4, verify=True, **options)
 weights = ppo(env, steps, lambda step: step == 20 and print("under way", flush=True))
 print(json.dumps([hashlib.sha256(weights).hexdigest(), each_client(env.server, "reconnects")]))
+sys.stdout.flush()
+while not os.path.exists("may-close"):
+    time.sleep(0.01)
 """
 STEPPER = """
 import json, sys, time
 from stepwire import BridgeServer
+from stepwire._processes import lookup
 from tests.helpers.faults import each_client
 
+lookup.machine = lambda: ""  # so that it learns of the clients only through the network
 server = BridgeServer(4, **json.loads(sys.argv[1])[1])
 server.reset()
 print("under way", flush=True)
@@ -45,13 +50,14 @@ server.step([[0]] * 4)
 
 
 @pytest.fixture
-def start(closing, spawn):
+def start(closing, spawn, tmp_path):
     """A run under way, with one client on ws:// and one on tcp://."""
 
     def run(script, steps, **timing):
         network = closing(Network(delay=0.02, loss=0.02))
         arguments = json.dumps([steps, {"listen": ADDRESSES, **timing}])
-        trainer = spawn(*network.inside(0), sys.executable, "-c", script, arguments, **TOKEN)
+        python = *network.inside(0), sys.executable
+        trainer = spawn(*python, "-c", script, arguments, cwd=tmp_path, **TOKEN)
         command = [*network.inside(1), *STEPWIRE, "client", ordeals.ENV, "--num-envs", 2]
         command += ["--env-kwargs", json.dumps(ordeals.KWARGS)]
         command += [f"--{name.replace('_', '-')}={value}" for name, value in timing.items()]
@@ -69,19 +75,27 @@ def start(closing, spawn):
     ("steps", "partition", "timing"),
     [pytest.param(64, 7, {"keepalive": 1}, id="short"), pytest.param(512, 30, {}, id="soak")],
 )
-def test_delay_loss_and_a_partition_leave_the_weights_alone(start, steps, partition, timing):
+def test_delay_loss_and_a_partition_leave_the_weights_alone(
+    start, steps, partition, timing, tmp_path
+):
     network, trainer, clients = start(TRAINER, steps, **timing)
     network.unplugged = True
     time.sleep(partition)
     network.unplugged = False
-    output = trainer.communicate(timeout=600)[0]
-    assert trainer.returncode == 0, output
-    digest, reconnects = json.loads(output.splitlines()[-1])
+    lines = []
+    for line in trainer.stdout:
+        lines.append(line)
+        if line.startswith('["'):
+            break
+    # Over tcp://, a stop that is lost may not be sent again, since the socket has been closed.
+    network.loss = 0
+    (tmp_path / "may-close").touch()
+    assert trainer.wait(60) == 0, "".join(lines)
+    digest, reconnects = json.loads(lines[-1])
     print(f"\n{network.lost} packets lost, {network.carried} carried, reconnects {reconnects}")
     assert digest == hashlib.sha256(ordeals.in_process(steps)).hexdigest()
     assert network.lost > 0
     assert min(reconnects) > 0
-    # The stop itself may be among the lost packets, but the kernel sends it again.
     assert [client.wait(60) for client in clients] == [0, 0]
 
 
@@ -160,7 +174,7 @@ def test_a_trainer_that_cannot_be_dialled_outlives_a_cut_a_client_and_a_host(clo
             assert not network.refused
             probe = [*network.inside(1), sys.executable, "-c", DIAL_THE_TRAINER]
             assert b"timed out" in subprocess.run(probe, capture_output=True).stderr
-            assert network.refused
+            until(lambda: network.refused)
 
             network.cut_off = {1}  # so that its clients cannot even say that they are leaving
             hosts[0].kill()

@@ -78,6 +78,8 @@ def episodes_in(log):
 @pytest.mark.parametrize("make", STOCK, ids=NAMES)
 def test_pettingzoos_own_tests_pass(make, closing):
     env = closing(BridgeParallelEnv(launcher=Local(make)))
+    for seed, agent in enumerate(env.possible_agents):
+        env.action_space(agent).seed(seed)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         parallel_api_test(env, num_cycles=300)

@@ -6,7 +6,6 @@ The example trains the real model. The rest use its tokenizer and chat template 
 import itertools
 import json
 import runpy
-import socket
 import sys
 
 import pytest
@@ -19,7 +18,7 @@ from stepwire.launch import Local
 from stepwire.trl import BridgeRollout, env_reward
 from tests.helpers.manual import example
 from tests.helpers.quiz import PROMPT, Quiz, assert_replays, outcomes
-from tests.helpers.support import ROOT, log_rows
+from tests.helpers.support import ROOT, log_rows, reserved_port
 from tests.helpers.threads import Threads
 
 pytestmark = [pytest.mark.timeout(1200), pytest.mark.filterwarnings("ignore:.*experimental")]
@@ -192,9 +191,8 @@ def train_one_rank(folder):
         json.dump(trainer.outputs, file)
 
 
-def test_a_group_that_spans_two_processes_shares_its_task(spawn, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
+def test_a_group_that_spans_two_processes_shares_its_task(spawn, closing, tmp_path):
+    port = str(reserved_port(closing))
     world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
     world |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     ranks = [spawn(sys.executable, __file__, tmp_path, RANK=r, LOCAL_RANK=r, **world) for r in "01"]

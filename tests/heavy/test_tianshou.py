@@ -106,6 +106,7 @@ def test_attributes_and_dict_observations_are_as_tianshou_s(closing):
 
 
 def test_the_manual_s_example_collects_episodes():
+    torch.manual_seed(0)
     exec(example("trainers/tianshou.md"), names := {})
     assert names["result"].n_collected_steps == 200
     assert len(names["result"].returns) > 0

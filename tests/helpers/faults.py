@@ -98,6 +98,17 @@ class Ageing(Walk):
         return super().step(action + self.age)
 
 
+def time_the_next_hang(server, seconds):
+    """A `step_timeout` until it has lost a client, so that no healthy request need fit in it."""
+    options, clients = server._run.options, server._run.clients
+
+    def lose_hung(*arguments, lose=clients.lose_hung):
+        options["step_timeout"] = None
+        lose(*arguments)
+
+    options["step_timeout"], clients.lose_hung = seconds, lose_hung
+
+
 class Client(threading.Thread):
     """`run_client` in a thread, started again after a Crash as a supervisor would."""
 

@@ -2,9 +2,10 @@
 
 import os
 import secrets
+import socket
 import sys
-import time
 from pathlib import Path
+from time import monotonic, sleep
 
 import numpy as np
 
@@ -22,12 +23,28 @@ def address(link):
     return f"shm://test-{secrets.token_hex(6)}" if link == "shm" else f"{link}://127.0.0.1:0"
 
 
+def reserved_port(closing):
+    """Nobody listens there, and no other test is given it, but a server may take it."""
+    sock = closing(socket.socket())
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    sock.bind(("127.0.0.1", 0))
+    port = sock.getsockname()[1]
+    if sys.platform != "linux":  # where it would keep the server out too
+        sock.close()
+    return port
+
+
+def reserved_address(closing, link="ws"):
+    """For what must know the address before anything listens on it."""
+    return address(link) if link == "shm" else f"{link}://127.0.0.1:{reserved_port(closing)}"
+
+
 def until(condition, timeout=30):
     """Wait for what gives no signal, such as another process's state. Returns the condition."""
-    deadline = time.monotonic() + timeout
+    deadline = monotonic() + timeout
     while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.005)
+        assert monotonic() < deadline, "the condition never came true"
+        sleep(0.005)
     return value
 
 

@@ -1,7 +1,6 @@
 """Links, clients, hosts and trainers that fail in the middle of a run."""
 
 import signal
-import socket
 import sys
 
 import gymnasium
@@ -16,17 +15,9 @@ from stepwire.launch._leasing.hosted_client import HostedClient
 from tests.helpers.faults import Ageing, each_client, kill
 from tests.helpers.hosts import DRIFT, Host, Twins, has_gone
 from tests.helpers.proxy import Proxy
-from tests.helpers.support import assert_same, pids, until
+from tests.helpers.support import assert_same, pids, reserved_address, until
 
 REPLAY = {"on_client_lost": "replay", "timeout": 60}
-
-
-def reserved_address(closing):
-    """Nobody listens there, and no other test is given its port, but a host may take it."""
-    sock = closing(socket.socket())
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    sock.bind(("127.0.0.1", 0))
-    return f"ws://127.0.0.1:{sock.getsockname()[1]}"
 
 
 def test_cut_links_lose_no_step(host, closing):
@@ -41,6 +32,8 @@ def test_cut_links_lose_no_step(host, closing):
     twins.step()
     assert pids(envs.server) == before
     assert min(each_client(envs.server, "reconnects")) > 0
+    envs.close()
+    until(lambda: not host.status()["runs"])  # the lease may need the proxy to say that it is over
 
 
 def test_a_link_that_only_its_client_knows_to_be_dead_is_dialled_again(host, closing, monkeypatch):

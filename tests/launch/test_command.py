@@ -18,7 +18,7 @@ from stepwire.launch import Command, Local
 from stepwire.server._joining import prompt
 from tests.helpers import manual
 from tests.helpers.envs import Counter
-from tests.helpers.faults import Client
+from tests.helpers.faults import Client, time_the_next_hang
 from tests.helpers.launching import Holder, gone
 from tests.helpers.support import ROOT, address, assert_same, pids, until
 
@@ -121,22 +121,22 @@ def test_killed_and_hung_programs_are_replaced_once_all_their_processes_have_gon
 
     def run(disturb):
         launcher = shell(script, environ=lambda index: {"GPU": gpus.pop()})
-        options = {"on_client_lost": "replay", "verify": True, "step_timeout": 1}
-        with BridgeServer(2, launcher=launcher, **options) as server:
+        with BridgeServer(2, launcher=launcher, on_client_lost="replay", verify=True) as server:
             seen = [server.reset(1).observations]
             for step in range(9):
-                disturb(step)
+                disturb(server, step)
                 seen.append(server.step([[0.5], [0.25]]).observations)
             return seen
 
-    def disturb(step):
+    def disturb(server, step):
         if step == 2:
             os.kill(numbers("sims", 2)[-1], signal.SIGKILL)
         elif step == 6:
             os.kill(numbers("sims", 3)[-1], signal.SIGSTOP)
+            time_the_next_hang(server, 1)
 
     gpus = [7, 3]
-    assert_same(run(lambda step: None), run(disturb))
+    assert_same(run(lambda server, step: None), run(disturb))
     assert gone(numbers("sims", 4) + numbers("helpers", 4)) and not Path("overlap").exists()
     assert caplog.text.count("| started on 7") == 2 and "step_timeout" in caplog.text
 
@@ -158,6 +158,7 @@ def test_a_hung_program_is_lost_with_its_output():
     launcher = shell(f"echo $$ > pid; echo stuck in the solver; exec {SIM}")
     with BridgeServer(2, launcher=launcher) as server:
         server.reset()
+        until(lambda: "stuck in the solver" in server._run.clients.output(0))
         server._run.options["timeout"] = 0.1
         os.kill(*numbers("pid", 1), signal.SIGSTOP)
         with pytest.raises(BridgeTimeout, match=r"\| stuck in the solver"):

@@ -114,8 +114,8 @@ def test_a_notebook_s_cell_runs_ten_times_and_leaves_one_set_of_clients(tmp_path
 
 def test_a_bridge_whose_log_was_taken_over_stops_and_says_so(closing, tmp_path):
     make = partial(BridgeServer, 1, launcher=Threads(Counter), episode_log=tmp_path / "log.csv")
-    older, newer = closing(make()), closing(make())
-    newer.reset()
+    (older := closing(make())).wait()
+    closing(make()).reset()
     with pytest.raises(BridgeError, match=r"taken over this one's episode log.*episode_log=False"):
         older.reset()
 

@@ -11,13 +11,14 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from stepwire import BridgeServer, Diverged, RemoteError, Unsupported, run_client
+from stepwire import BridgeServer, Diverged, RemoteError, Unsupported
 from stepwire.gym import BridgeVectorEnv
 from stepwire.launch import Local
 from stepwire.rlinf import RLinfEnv
 from stepwire.sb3 import BridgeVecEnv
 from tests.helpers import plugrl_client
 from tests.helpers.envs import Counter, Sampler, Troubled
+from tests.helpers.faults import Client
 from tests.helpers.proxy import Proxy
 from tests.helpers.support import address, assert_same, log_rows, pids
 from tests.helpers.threads import Threads
@@ -181,7 +182,7 @@ def test_the_server_gives_each_sub_step_its_own_reward_and_flags(closing, link):
 def test_a_chunk_is_one_request(closing):
     server = closing(BridgeServer(1, listen=address("ws"), keepalive=600))
     proxy, replies = closing(Proxy(server.addresses[0])), []
-    threading.Thread(target=run_client, args=(Counter, 1, proxy.address), daemon=True).start()
+    Client(Counter, proxy.address, reconnect_timeout=0)  # the proxy may close before the stop
     env = closing(RLinfEnv(server=server))
     env.reset()
     proxy.change = lambda data: replies.append(data) or data  # each request has one reply

@@ -18,6 +18,7 @@ from stepwire._wire import messages as m
 from stepwire.launch import Local
 from stepwire.rlinf import RLinfEnv
 from tests.helpers.envs import Counter
+from tests.helpers.faults import Client
 from tests.helpers.proxy import Proxy
 from tests.helpers.support import ROOT, address, assert_same, pids
 from tests.helpers.threads import Threads
@@ -100,7 +101,7 @@ def test_the_one_file_client_gives_every_sub_step(closing):
 def through_a_proxy(closing, make, **options):
     server = closing(BridgeServer(1, listen=address("tcp"), keepalive=600, **options))
     proxy = closing(Proxy(server.addresses[0]))
-    threading.Thread(target=run_client, args=(make, 1, proxy.address), daemon=True).start()
+    Client(make, proxy.address, reconnect_timeout=0)  # the proxy may close before the stop passes
     server.reset(0)
     return server, proxy
 

@@ -3,7 +3,6 @@
 import os
 import pickle
 import signal
-import socket
 import struct
 import sys
 import threading
@@ -32,6 +31,7 @@ from tests.helpers.support import (
     assert_same,
     log_rows,
     pids,
+    reserved_address,
     until,
 )
 from tests.helpers.threads import Threads
@@ -61,9 +61,7 @@ def test_first_slot_fixes_who_is_where_on_a_server_with_every_link(closing, clie
 
 
 def test_a_client_may_start_first_and_says_what_it_waits_for(link, closing, client):
-    with BridgeServer(1, listen=address(link)) as earlier:
-        (where,) = earlier.addresses
-    process = client(COUNTER, where)
+    process = client(COUNTER, where := reserved_address(closing, link))
     assert f"Waiting for a stepwire server at {where}" in process.stdout.readline()
     assert closing(BridgeServer(1, listen=where)).call("get", "pid") == [process.pid]
 
@@ -394,11 +392,10 @@ def test_a_fork_can_neither_step_the_run_nor_end_it(spawn):
     assert output == "This bridge belongs to another process\n[[1.]]\n"
 
 
-def test_an_address_in_use_is_a_clear_error_and_frees_the_others(link, spawn, tmp_path):
+def test_an_address_in_use_is_a_clear_error_and_frees_the_others(link, spawn, closing, tmp_path):
     other_run = spawn(sys.executable, "-c", TRAINER, address(link))
     taken = other_run.stdout.readline().strip()
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        free = f"ws://127.0.0.1:{probe.getsockname()[1]}"
+    free = reserved_address(closing)
     with pytest.raises(BridgeError, match=f"{taken}: it is in use"):
         BridgeServer(1, listen=[free, taken], episode_log=tmp_path / "log")
     BridgeServer(1, listen=free, episode_log=tmp_path / "log").close()

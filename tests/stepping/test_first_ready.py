@@ -101,6 +101,10 @@ class Run:
             self.send(self.random.permutation(batches[-1]).tolist())
         return batches
 
+    def turn_until_an_error(self):
+        while True:
+            self.turns(1)
+
     def close(self):
         self.release()
         self.server.close()
@@ -159,7 +163,10 @@ def test_the_others_go_on_while_one_client_is_slow_or_being_replaced(started):
     run.go[3].clear()
     run.go[0].clear()
     run.send([0, 1, 2, 3, 4, 5])
-    assert {slot for batch in run.turns(20) for slot in batch} == {1, 2, 4, 5}
+    seen = set()
+    while len(seen) < 4:  # either free client may fill many batches alone
+        seen.update(*run.turns(20))
+    assert seen == {1, 2, 4, 5}
     run.fuses[3].append(Crash)
     run.go[3].set()
     while not any(3 in batch for batch in run.turns(1)):
@@ -195,22 +202,27 @@ def test_mistakes_send_nothing(started):
 
 
 @pytest.mark.parametrize(
-    ("options", "error"), [({"timeout": 2}, BridgeTimeout), ({"step_timeout": 0.5}, ClientLost)]
+    ("option", "error"), [("timeout", BridgeTimeout), ("step_timeout", ClientLost)]
 )
-def test_a_hang_is_noticed_although_the_others_fill_every_batch(started, options, error):
-    run = started(**options)
+def test_a_hang_is_noticed_although_the_others_fill_every_batch(started, option, error):
+    """The others are asked all the time, so only the hung client's request is made to be old."""
+    run = started(**{"timeout": None, option: 600})
     run.recv()
     run.go[3].clear()
     run.send()
+    run.turns(10)
+    inner = run.server._run
+    with inner.lock:
+        inner.clients.connections[inner.core.seats[2]].asked_at -= 600
     with pytest.raises(error, match="slot 3"):
-        run.turns(100_000)
+        run.turn_until_an_error()
 
 
 def test_an_env_s_error_asks_for_a_reset_of_all_slots(started):
     run = started()
     run.fuses[4].append(ValueError("no contact"))
     with pytest.raises(RemoteError, match=r"slot 4.*no contact"):
-        run.turns(1000)
+        run.turn_until_an_error()
     with pytest.raises(BridgeError, match="Reset all slots"):
         run.send([0])
     assert_same(run.server.reset(9).observations[5], Walk().reset(seed=14)[0])
