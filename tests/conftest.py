@@ -3,6 +3,7 @@ import gc
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -28,10 +29,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
+frozen_modules = 0
+
+
+def pytest_runtest_logstart():
     """Searching all that has been imported for garbage would stop every thread for 0.5 s."""
-    gc.collect()
-    gc.freeze()
+    global frozen_modules
+    if len(sys.modules) > frozen_modules + 100:
+        gc.collect()
+        gc.freeze()
+        frozen_modules = len(sys.modules)
 
 
 @pytest.fixture(params=LINKS)

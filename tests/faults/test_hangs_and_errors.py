@@ -9,7 +9,7 @@ import pytest
 
 from stepwire import ClientLost, Unsupported
 from stepwire.launch import Local
-from tests.helpers.faults import Client, Walk, each_client
+from tests.helpers.faults import Client, Walk, each_client, time_the_next_hang
 from tests.helpers.raw import RawClient
 from tests.helpers.support import assert_same, log_rows, pids, until
 
@@ -31,13 +31,14 @@ class Hanging(Walk):
 
 
 def test_a_launched_client_that_hangs_is_killed_and_replayed(replaying, tmp_path, caplog):
-    server = replaying(1, launcher=Local(partial(Hanging, tmp_path / "trap")), step_timeout=2)
+    server = replaying(1, launcher=Local(partial(Hanging, tmp_path / "trap")))
     local = Walk()
     server.reset(0), local.reset(seed=0)
     (hung,) = pids(server)
     for turn in range(30):
         if turn == 20:
             (tmp_path / "trap").touch()
+            time_the_next_hang(server, 2)
         observation, _, *flags, _ = local.step(STILL[0])
         assert_same(
             server.step(STILL).observations[0], local.reset()[0] if any(flags) else observation
@@ -67,11 +68,13 @@ def test_a_hang_is_a_loss_so_by_default_it_stops_the_run(replaying):
 
 
 def test_a_client_that_was_replaced_cannot_come_back(replaying, link):
-    server, local = replaying(1, link, step_timeout=1), Walk(ends=0)
-    make = stalling([1], release := threading.Event())
+    server, local = replaying(1, link), Walk(ends=0)
+    make = stalling(stalls := [1], release := threading.Event())
     hung = Client(make, server.addresses[0])
     server.reset(0), local.reset(seed=0)
     server.send(STILL), local.step(STILL[0])
+    until(lambda: not stalls)
+    time_the_next_hang(server, 0.1)
     until(lambda: each_client(server, "state") == ["lost"])
     Client(make, server.addresses[0])
     server.recv()

@@ -12,7 +12,7 @@ from stepwire import BridgeError, BridgeServer, ClientLost
 from stepwire.gym import BridgeVectorEnv
 from stepwire.launch import Remote
 from stepwire.launch._leasing.hosted_client import HostedClient
-from tests.helpers.faults import Ageing, each_client, kill
+from tests.helpers.faults import Ageing, each_client, kill, time_the_next_hang
 from tests.helpers.hosts import DRIFT, Host, Twins, has_gone
 from tests.helpers.proxy import Proxy
 from tests.helpers.support import assert_same, pids, reserved_address, until
@@ -72,9 +72,10 @@ def test_a_warm_client_s_replacement_repeats_the_whole_history_if_it_must(closin
 
 def test_the_host_replaces_a_client_that_hangs(host, closing, tmp_path):
     launcher = Remote(host.address, env_kwargs={"label": str(tmp_path / "hang")})
-    envs = closing(BridgeVectorEnv(1, launcher=launcher, step_timeout=1.5, **REPLAY))
+    envs = closing(BridgeVectorEnv(1, launcher=launcher, **REPLAY))
     twins, client = Twins(envs), psutil.Process(*pids(envs.server))
     (tmp_path / "hang").touch()
+    time_the_next_hang(envs.server, 1.5)
     twins.step()
     until(lambda: has_gone(client))
 

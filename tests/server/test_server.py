@@ -202,13 +202,16 @@ def test_a_client_killed_between_steps_is_an_error_at_the_next(closing):
 
 
 def test_a_client_frozen_in_a_reset_is_named_by_the_timeout(closing, client, tmp_path):
-    server = closing(BridgeServer(2, listen=address("tcp"), timeout=1))
+    server = closing(BridgeServer(2, listen=address("tcp")))
     client(TROUBLED, server.addresses[0], "--first-slot", 0)
     frozen = client(TROUBLED, server.addresses[0], "--first-slot", 1)
     filled(server, 2)
     server.call("set", "trouble", [str(tmp_path / "frozen")], slots=[1])
+    server.send_reset()
+    until(lambda: not server.status()["clients"][0]["awaited_seconds"])
+    server._run.options["timeout"] = 0.1
     with pytest.raises(BridgeTimeout, match=rf"reset .*process {frozen.pid} \(slot 1\)") as caught:
-        server.reset()
+        server.recv()
     assert frozen.pid == int(caught.value.client.split()[-1])
 
 
