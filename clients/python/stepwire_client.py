@@ -399,6 +399,11 @@ class Env:
             given.pop(key, None)
         if options is not None and self._reset_takes_options:
             given["options"] = options
+        elif options:
+            raise TypeError(
+                f"The trainer has sent reset options, but {type(self.core).__name__} takes "
+                "none. Give its reset an argument options, or send none."
+            )
         if seed is not None and self._reset_takes_seed:
             given["seed"] = seed
         elif seed is not None and self.takes_seed:

@@ -1,6 +1,8 @@
 """Envs with the old gym's API. tests/heavy has those of the real gym and dm_env."""
 
+import runpy
 import sys
+import threading
 from functools import partial
 
 import gymnasium
@@ -9,11 +11,13 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 
-from stepwire import BridgeError, RemoteError, adapt, run_client
+from stepwire import BridgeError, BridgeServer, RemoteError, adapt, run_client
 from stepwire.gym import BridgeVectorEnv
-from tests.helpers.support import address, assert_same
+from tests.helpers.support import ROOT, address, assert_same
 from tests.helpers.threads import Threads
 from tests.helpers.trainers import rollout
+
+ONE_FILE = ROOT / "clients/python/stepwire_client.py"
 
 
 class Old:
@@ -99,6 +103,16 @@ def test_a_seed_that_cannot_be_given_is_not_dropped_in_silence():
     env.seed = None
     with pytest.warns(UserWarning, match="takes no seed"):
         adapt(env).reset(seed=1)
+
+
+@pytest.mark.parametrize("client", ["stepwire's", "one file"])
+def test_options_that_cannot_be_given_are_refused(closing, client):
+    serve = run_client if client == "stepwire's" else runpy.run_path(str(ONE_FILE))["serve"]
+    server = closing(BridgeServer(1, listen=address("ws")))
+    threading.Thread(target=serve, args=(Old, 1, server.addresses[0]), daemon=True).start()
+    with pytest.raises(RemoteError, match="reset options, but Old takes none"):
+        server.reset(1, {"task": "stack"})
+    assert_same(server.reset(1, {}).observations[0], New().reset(seed=1)[0])
 
 
 @pytest.mark.parametrize("op", ["set", "set_outer"])

@@ -82,8 +82,11 @@ class GymEnv(Adapter, gymnasium.Env[Any, Any]):
         for key in PER_ENV:
             if given.get(key) is None and key not in self._reset_names:
                 given.pop(key, None)
-        if not self._reset_takes_options:
-            given.pop("options", None)
+        if not self._reset_takes_options and given.pop("options", None):
+            raise TypeError(
+                f"The trainer has sent reset options, but {type(self._core).__name__} takes "
+                "none. Give its reset an argument options, or send none."
+            )
         if not self._reset_takes_seed:
             given.pop("seed", None)
             self._seed_apart(seed)
