@@ -5,6 +5,7 @@ import csv
 import gc
 import json
 import pickle
+import threading
 import zipfile
 from collections.abc import Callable
 from functools import partial
@@ -107,6 +108,9 @@ class Script(NamedTuple):
             else:
                 raise AssertionError(f"it has not stopped at {stop}")
             gc.collect()  # which closes the stopped run's files
+            for thread in threading.enumerate():  # which a real kill would have ended
+                if type(thread).__module__.startswith("tensorboard."):
+                    thread._queue.join()
 
     def ends(self, folder, stops=(60, 108)):
         """The end of a run that was stopped, and the end of the undisturbed in-process run."""
