@@ -38,11 +38,21 @@ def _opens_a_connection(packet):
     return packet[9] == socket.IPPROTO_TCP and packet[(packet[0] & 15) * 4 + 13] & 0x12 == 0x02
 
 
+def _data_in(packet):
+    """The port and the sequence number of a TCP segment, unless it has no data."""
+    segment = packet[(packet[0] & 15) * 4 :]
+    if packet[9] == socket.IPPROTO_TCP and len(segment) > (segment[12] >> 4) * 4:
+        return segment[:2], segment[4:8]
+    return None
+
+
 class Network:
     def __init__(self, delay, loss, machines=2, firewall=False):
         """`delay` is in seconds, each way. With `firewall`, nobody can dial the first machine."""
         self.delay, self.loss, self.unplugged = delay, loss, False
         self.carried = self.lost = self.refused = 0
+        self.said = [set() for _ in range(machines)]  # each one's segments that were carried
+        self.muted = set()  # the machines that lose all that they send
         self.cut_off, self._firewall = set(), firewall  # the machines that are unplugged alone
         self._names, self._ends, self._open = [], [], True
         with contextlib.ExitStack() as stack:
@@ -82,9 +92,10 @@ class Network:
                     continue
                 if self._firewall and to == 0 and _opens_a_connection(packet):
                     self.refused += 1
-                elif chance.random() < self.loss:
+                elif self._ends.index(end) in self.muted or chance.random() < self.loss:
                     self.lost += 1
                 else:
+                    self.said[self._ends.index(end)].update(filter(None, [_data_in(packet)]))
                     flying.append((time.monotonic() + self.delay, self._ends[to], packet))
             while flying and flying[0][0] <= time.monotonic():
                 os.write(*flying.popleft()[1:])

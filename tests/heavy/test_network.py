@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.timeout(900)
 ADDRESSES = [f"ws://{HOSTS[0]}:8800", f"tcp://{HOSTS[0]}:8801"]
 TOKEN = {"STEPWIRE_TOKEN": "only-ours"}
 TRAINER = """
-import hashlib, json, os, sys, time
+import hashlib, json, sys
 from stepwire.sb3 import BridgeVecEnv
 from tests.helpers.faults import each_client
 from tests.helpers.ordeals import ppo
@@ -29,9 +30,6 @@ steps, options = json.loads(sys.argv[1])
 env = BridgeVecEnv(4, verify=True, **options)
 weights = ppo(env, steps, lambda step: step == 20 and print("under way", flush=True))
 print(json.dumps([hashlib.sha256(weights).hexdigest(), each_client(env.server, "reconnects")]))
-sys.stdout.flush()
-while not os.path.exists("may-close"):
-    time.sleep(0.01)
 """
 STEPPER = """
 import json, sys, time
@@ -50,14 +48,13 @@ server.step([[0]] * 4)
 
 
 @pytest.fixture
-def start(closing, spawn, tmp_path):
+def start(closing, spawn):
     """A run under way, with one client on ws:// and one on tcp://."""
 
     def run(script, steps, **timing):
         network = closing(Network(delay=0.02, loss=0.02))
         arguments = json.dumps([steps, {"listen": ADDRESSES, **timing}])
-        python = *network.inside(0), sys.executable
-        trainer = spawn(*python, "-c", script, arguments, cwd=tmp_path, **TOKEN)
+        trainer = spawn(*network.inside(0), sys.executable, "-c", script, arguments, **TOKEN)
         command = [*network.inside(1), *STEPWIRE, "client", ordeals.ENV, "--num-envs", 2]
         command += ["--env-kwargs", json.dumps(ordeals.KWARGS)]
         command += [f"--{name.replace('_', '-')}={value}" for name, value in timing.items()]
@@ -75,27 +72,19 @@ def start(closing, spawn, tmp_path):
     ("steps", "partition", "timing"),
     [pytest.param(64, 7, {"keepalive": 1}, id="short"), pytest.param(512, 30, {}, id="soak")],
 )
-def test_delay_loss_and_a_partition_leave_the_weights_alone(
-    start, steps, partition, timing, tmp_path
-):
+def test_delay_loss_and_a_partition_leave_the_weights_alone(start, steps, partition, timing):
     network, trainer, clients = start(TRAINER, steps, **timing)
     network.unplugged = True
     time.sleep(partition)
     network.unplugged = False
-    lines = []
-    for line in trainer.stdout:
-        lines.append(line)
-        if line.startswith('["'):
-            break
-    # Over tcp://, a stop that is lost may not be sent again, since the socket has been closed.
-    network.loss = 0
-    (tmp_path / "may-close").touch()
-    assert trainer.wait(60) == 0, "".join(lines)
-    digest, reconnects = json.loads(lines[-1])
+    output = trainer.communicate(timeout=600)[0]
+    assert trainer.returncode == 0, output
+    digest, reconnects = json.loads(output.splitlines()[-1])
     print(f"\n{network.lost} packets lost, {network.carried} carried, reconnects {reconnects}")
     assert digest == hashlib.sha256(ordeals.in_process(steps)).hexdigest()
     assert network.lost > 0
     assert min(reconnects) > 0
+    # The stop itself may be among the lost packets, but the kernel sends it again.
     assert [client.wait(60) for client in clients] == [0, 0]
 
 
@@ -107,6 +96,42 @@ def test_both_sides_notice_a_partition_that_never_heals(start):
         assert "No stepwire server answered" in client.communicate(timeout=60)[0]
         assert client.returncode == 1
     print(f"\nAll three had ended after {time.monotonic() - began:.1f} s")
+
+
+# It closes at a signal, and waits for its client for as long as a busy machine may need.
+CLOSER = """
+import signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+from stepwire._links import base
+base.PARTING_SECONDS = 60
+from stepwire import BridgeServer
+
+with BridgeServer(1, listen=sys.argv[1], keepalive=30) as server:
+    server.reset()
+    print("under way", flush=True)
+    signal.sigwait([signal.SIGUSR1])
+"""
+
+
+@pytest.mark.parametrize("address", ADDRESSES)
+def test_a_stop_that_is_lost_is_sent_again_after_the_client_s_heartbeat(closing, spawn, address):
+    network = closing(Network(delay=0, loss=0))
+    trainer = spawn(*network.inside(0), sys.executable, "-c", CLOSER, address, **TOKEN)
+    flags = "--connect", address, "--keepalive", 3, "--reconnect-timeout", 0
+    client = spawn(*network.inside(1), *STEPWIRE, "client", "CartPole-v1", *flags, **TOKEN)
+    assert "under way\n" in iter(trainer.stdout.readline, "")
+
+    def hear(side):
+        before = len(network.said[side])
+        until(lambda: len(network.said[side]) > before)
+
+    hear(1)
+    hear(0)  # which acknowledges all that the client has sent, so that its next is a heartbeat
+    network.muted = {0}
+    trainer.send_signal(signal.SIGUSR1)
+    hear(1)
+    network.muted = set()
+    assert (client.wait(60), trainer.wait(60)) == (0, 0), client.stdout.read()
 
 
 # At each of three steps it prints its clients' process ids, and waits for a line.

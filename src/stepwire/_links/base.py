@@ -113,6 +113,11 @@ class Link(ABC):
         )
 
 
+# How long a closing server waits for peers on a network to hang up. A socket that is closed sooner
+# answers their next heartbeat with a reset, and never sends a lost packet again.
+PARTING_SECONDS = 2.0
+
+
 class Listener(Protocol):
     """Holds one address, and hands on each connection that comes to it."""
 

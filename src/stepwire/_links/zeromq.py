@@ -18,6 +18,7 @@ import os
 import secrets
 import socket
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -30,7 +31,7 @@ from zmq.utils.monitor import recv_monitor_message
 from stepwire._errors import BridgeError
 from stepwire._links import owners, tcp
 from stepwire._links.address import Address
-from stepwire._links.base import End, Link, LinkSettings, Receiver
+from stepwire._links.base import PARTING_SECONDS, End, Link, LinkSettings, Receiver
 from stepwire._links.poller import Poller
 from stepwire._links.stream import close_listening
 from stepwire._wire.arrays import Buffer
@@ -48,6 +49,8 @@ _QUEUE_LENGTH = 16
 _PROBE_EVERY = 0.5
 _PROBE_AT_MOST_EVERY = 0.05
 _LINGER_MS = 1000
+_MOST_PARTING = 4096
+_PARTING_LOOK_MS = 20
 _CLOSED = "the connection closed"
 _UP = zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
 _DOWN = zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
@@ -129,6 +132,7 @@ class _Peer(Link):
     def close(self, reason: str = "") -> None:
         # A ROUTER cannot hang up. If the peer speaks again, it is a stranger.
         self.router.peers.pop(self.identity, None)
+        self.router.parting.append(self.identity)
 
 
 class _Router:
@@ -180,6 +184,8 @@ class _Router:
             self._listening.close()
             raise OSError(error.errno, os.strerror(error.errno or 0)) from None
         self.peers: dict[bytes, _Peer] = {}
+        # Those whose links were closed last. Loopback loses none of their packets.
+        self.parting: deque[bytes] = deque(maxlen=0 if address.is_local else _MOST_PARTING)
         self._poller, self._accept, self._limit = poller, accept, settings.max_message_bytes
         self._sending = False
         self._probed_at = 0.0
@@ -244,12 +250,22 @@ class _Router:
             if not self._receive():
                 return
 
+    def _wait_for_parting(self) -> None:
+        until, left = time.monotonic() + PARTING_SECONDS, set(self.parting)
+        while (left := set(filter(self.reaches, left))) and time.monotonic() < until:
+            # A peer counts as connected until all that it has sent is read.
+            while self._sock.poll(_PARTING_LOOK_MS) and time.monotonic() < until:
+                self._sock.recv(_NOW)
+
     def close(self) -> None:
         self._poller.remove(self._fd)
         self._poller.eager.remove(self._receive)
         self._poller.timers.remove(self._probe)
-        self._context.destroy(_LINGER_MS)
-        close_listening(self._listening)
+        try:
+            self._wait_for_parting()
+        finally:
+            self._context.destroy(_LINGER_MS)
+            close_listening(self._listening)
 
 
 class _Dealer(Link):

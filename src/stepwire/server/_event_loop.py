@@ -11,7 +11,7 @@ from typing import Any
 
 from stepwire._errors import BridgeError
 from stepwire._links.address import Address
-from stepwire._links.base import Listener
+from stepwire._links.base import PARTING_SECONDS, Listener
 from stepwire._links.poller import TICK, BackgroundPoller, Poller
 from stepwire._links.waiting import Waiter, Watched
 from stepwire._options import Options
@@ -57,6 +57,7 @@ class EventLoop:
         self._deadlines = Deadlines(options, core, self.clients, self._pending, self._poller)
         self._listeners: list[Listener] = []
         self._background: BackgroundPoller | None = None
+        self._has_network = False  # whether clients may be on other machines
         self._next_timers = 0.0
         self._next_look = 0.0  # at the deadlines too, which only the trainer's thread can raise
 
@@ -66,6 +67,7 @@ class EventLoop:
             accept = partial(self._pending.accept, address.scheme)
             self._listeners.append(listen(address, self._poller, options["link_settings"], accept))
             self.addresses.append(self._listeners[-1].address)
+            self._has_network |= not address.is_local
         self._background = BackgroundPoller(self.lock, self._serve_in_background, TICK)
         launch(options, self.addresses, self.admission, self.clients)
 
@@ -225,7 +227,8 @@ class EventLoop:
                 idle = [s for s in core.seats if s.presence is Presence.HERE and not s.request]
                 idle = [s for s in idle if not (failed and s.client.dialect.rejoins_at_once)]
                 afterwards.callback(clients.fleet.stop, [seat.start for seat in idle])
-            afterwards.callback(self._poller.close, _CLOSING_SECONDS / 4)
+            linger = PARTING_SECONDS if self._has_network else _CLOSING_SECONDS / 4
+            afterwards.callback(self._poller.close, linger)
             afterwards.callback(self._tables.close)
             for listener in self._listeners:
                 afterwards.callback(listener.close)
