@@ -57,4 +57,5 @@ def test_flat_over_many_steps(closing, client, tmp_path, steps, links, options):
 
 
 def test_flat_over_a_thousand_joins(link):
-    joins_and_leaves(link, warm_up=50, count=1000)
+    """The warm-up outlasts the history's first block, for which its one file is opened."""
+    joins_and_leaves(link, warm_up=200, count=1000)
