@@ -33,14 +33,10 @@ class PolledSession(Session):
         interval = min(TICK, self._wait_period)
         self._background = BackgroundPoller(self._lock, self._serve_in_background, interval)
 
-    def _serve_in_background(self) -> bool:
+    def _tend_the_link(self) -> None:
         """Also send a reply that came while this thread held the lock."""
-        super()._serve_in_background()
-        try:
-            self._send_new_reply()
-        except Exception as error:  # the next `take` raises it
-            self._ending = error
-        return False
+        super()._tend_the_link()
+        self._send_new_reply()
 
     def _connect_in_background(self) -> None:
         if time.monotonic() >= self._next_attempt and not self._try_once():

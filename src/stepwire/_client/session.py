@@ -290,19 +290,22 @@ class Session:
         return True
 
     def _serve_in_background(self) -> bool:
-        """While an env is slow: keep the link alive, or bring it back."""
-        connection = self._connection
         try:
-            if connection.link:
-                while connection.poller.poll(0) and connection.link:
-                    pass
-                self._check_timers()
-            stopped = any(not isinstance(each, (m.Request, m.Table)) for each in connection.inbox)
-            if not connection.link and not stopped and not self._ending:
-                self._connect_in_background()
+            self._tend_the_link()
         except Exception as error:
             self._ending = error
         return False
+
+    def _tend_the_link(self) -> None:
+        """While an env is slow: keep the link alive, or bring it back."""
+        connection = self._connection
+        if connection.link:
+            while connection.poller.poll(0) and connection.link:
+                pass
+            self._check_timers()
+        stopped = any(not isinstance(each, (m.Request, m.Table)) for each in connection.inbox)
+        if not connection.link and not stopped and not self._ending:
+            self._connect_in_background()
 
     def _connect_in_background(self) -> None:
         if self.served:
