@@ -13,11 +13,9 @@ from gymnasium.vector import SyncVectorEnv
 
 from stepwire import BridgeError, BridgeServer, RemoteError, adapt, run_client
 from stepwire.gym import BridgeVectorEnv
-from tests.helpers.support import ROOT, address, assert_same
+from tests.helpers.support import ONE_FILE_CLIENT, address, assert_same
 from tests.helpers.threads import Threads
 from tests.helpers.trainers import rollout
-
-ONE_FILE = ROOT / "clients/python/stepwire_client.py"
 
 
 class Old:
@@ -107,7 +105,7 @@ def test_a_seed_that_cannot_be_given_is_not_dropped_in_silence():
 
 @pytest.mark.parametrize("client", ["stepwire's", "one file"])
 def test_options_that_cannot_be_given_are_refused(closing, client):
-    serve = run_client if client == "stepwire's" else runpy.run_path(str(ONE_FILE))["serve"]
+    serve = run_client if client == "stepwire's" else runpy.run_path(str(ONE_FILE_CLIENT))["serve"]
     server = closing(BridgeServer(1, listen=address("ws")))
     threading.Thread(target=serve, args=(Old, 1, server.addresses[0]), daemon=True).start()
     with pytest.raises(RemoteError, match="reset options, but Old takes none"):

@@ -33,17 +33,18 @@ def _destination(packet, machines):
     return known.index(address) if address in known else None
 
 
-def _opens_a_connection(packet):
-    """Whether it is TCP, with SYN and without ACK."""
-    return packet[9] == socket.IPPROTO_TCP and packet[(packet[0] & 15) * 4 + 13] & 0x12 == 0x02
+def _tcp_segment(packet):
+    """Empty for a packet of another protocol."""
+    return packet[(packet[0] & 15) * 4 :] if packet[9] == socket.IPPROTO_TCP else b""
 
 
-def _data_in(packet):
-    """The port and the sequence number of a TCP segment, unless it has no data."""
-    segment = packet[(packet[0] & 15) * 4 :]
-    if packet[9] == socket.IPPROTO_TCP and len(segment) > (segment[12] >> 4) * 4:
-        return segment[:2], segment[4:8]
-    return None
+def _opens_a_connection(segment):
+    """Whether it has SYN without ACK."""
+    return bool(segment) and segment[13] & 0x12 == 0x02
+
+
+def _has_data(segment):
+    return bool(segment) and len(segment) > (segment[12] >> 4) * 4
 
 
 class Network:
@@ -87,15 +88,17 @@ class Network:
             wait = max(0, flying[0][0] - time.monotonic()) if flying else 0.1
             for end in select.select(self._ends, [], [], wait)[0]:
                 packet = os.read(end, 1 << 16)
-                to = _destination(packet, len(self._ends))
-                if self.unplugged or to is None or self.cut_off & {to, self._ends.index(end)}:
+                sender, to = self._ends.index(end), _destination(packet, len(self._ends))
+                if self.unplugged or to is None or self.cut_off & {to, sender}:
                     continue
-                if self._firewall and to == 0 and _opens_a_connection(packet):
+                segment = _tcp_segment(packet)
+                if self._firewall and to == 0 and _opens_a_connection(segment):
                     self.refused += 1
-                elif self._ends.index(end) in self.muted or chance.random() < self.loss:
+                elif sender in self.muted or chance.random() < self.loss:
                     self.lost += 1
                 else:
-                    self.said[self._ends.index(end)].update(filter(None, [_data_in(packet)]))
+                    if _has_data(segment):
+                        self.said[sender].add(segment[:8])  # its ports and its sequence number
                     flying.append((time.monotonic() + self.delay, self._ends[to], packet))
             while flying and flying[0][0] <= time.monotonic():
                 os.write(*flying.popleft()[1:])

@@ -27,14 +27,23 @@ from stepwire.sb3 import BridgeVecEnv
 from tests.helpers import manual
 from tests.helpers.launching import certificate
 from tests.helpers.proxy import Proxy
-from tests.helpers.support import ROOT, STEPWIRE, address, assert_same, pids, until, weights
+from tests.helpers.support import (
+    ONE_FILE_CLIENT,
+    ROOT,
+    STEPWIRE,
+    address,
+    assert_same,
+    pids,
+    until,
+    weights,
+)
 from tests.helpers.trainers import rollout, small
 from tests.helpers.users import ALICE, User, needs_root, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:numpy.core:DeprecationWarning")
 
 GYM_26, GYM_23 = ROOT / ".venv-3.7/bin/python", ROOT / ".venv-3.8/bin/python"
-CLIENT, ENVS = ROOT / "clients/python/stepwire_client.py", ROOT / "tests/heavy/old_envs.py"
+CLIENT, ENVS = ONE_FILE_CLIENT, ROOT / "tests/heavy/old_envs.py"
 SAME = AutoresetMode.SAME_STEP
 
 

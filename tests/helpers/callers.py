@@ -10,7 +10,7 @@ import pytest
 from gymnasium import spaces
 
 from stepwire.launch import Command, Local
-from tests.helpers.support import ROOT
+from tests.helpers.support import ONE_FILE_CLIENT, ROOT
 from tests.helpers.threads import Threads
 
 ONE_FILE = pytest.param(
@@ -25,7 +25,7 @@ def launcher(kind, name):
     """For the factory of this module that has that name."""
     source = f"{__name__}:{name}"
     if kind == "one file":
-        program = sys.executable, ROOT / "clients/python/stepwire_client.py", source
+        program = sys.executable, ONE_FILE_CLIENT, source
         return Command(list(program), environ={"PYTHONPATH": str(ROOT)})
     return {"local": partial(Local, clients=1), "stranger": Threads}[kind](source)
 

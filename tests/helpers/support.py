@@ -10,6 +10,7 @@ from time import monotonic, sleep
 import numpy as np
 
 ROOT = Path(__file__).parents[2]
+ONE_FILE_CLIENT = ROOT / "clients/python/stepwire_client.py"
 STEPWIRE = [sys.executable, "-m", "stepwire"]
 LINKS = ["shm", "tcp", "ws"] if sys.platform == "linux" else ["tcp", "ws"]
 

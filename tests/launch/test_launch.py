@@ -6,7 +6,6 @@ import os
 import pickle
 import re
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -24,7 +23,7 @@ from stepwire.launch import Local, OpenSandbox, Ray, _jobs, _opensandbox, _remot
 from tests.helpers.envs import Counter
 from tests.helpers.faults import kill
 from tests.helpers.launching import Holder, certificate, gone, started_by
-from tests.helpers.support import ROOT, pids, until
+from tests.helpers.support import ROOT, pids, reserved_address, until
 
 THREAD_LIMITS = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"
 
@@ -309,13 +308,11 @@ def test_only_code_needs_the_trainers_python(env, said):
     assert said in _jobs.run_packed(pickle.dumps(("3.9", work)))
 
 
-def test_a_client_that_cannot_reach_the_trainer_suggests_trainer_host():
-    with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))
-        options = {"connect": f"ws://127.0.0.1:{unheard.getsockname()[1]}", "connect_timeout": 0}
-        options |= {"env_kwargs": {}, "tls_ca": None, "curve_key": None}
-        packed = _remote._for_elsewhere(_jobs.Job(Counter, range(1), options)).pack()
-        assert re.match("No stepwire server answered.*trainer_host", _jobs.run_packed(packed))
+def test_a_client_that_cannot_reach_the_trainer_suggests_trainer_host(closing):
+    options = {"connect": reserved_address(closing), "connect_timeout": 0}
+    options |= {"env_kwargs": {}, "tls_ca": None, "curve_key": None}
+    packed = _remote._for_elsewhere(_jobs.Job(Counter, range(1), options)).pack()
+    assert re.match("No stepwire server answered.*trainer_host", _jobs.run_packed(packed))
 
 
 def test_sandboxes_install_what_pyproject_lists():

@@ -20,7 +20,7 @@ from stepwire.rlinf import RLinfEnv
 from tests.helpers.envs import Counter
 from tests.helpers.faults import Client
 from tests.helpers.proxy import Proxy
-from tests.helpers.support import ROOT, address, assert_same, pids
+from tests.helpers.support import ONE_FILE_CLIENT, address, assert_same, pids
 from tests.helpers.threads import Threads
 from tests.helpers.trials import FlyBy, Robot
 
@@ -92,7 +92,7 @@ def test_a_chunk_tells_the_same_however_it_travels(closing, without_the_feature,
 
 
 def test_the_one_file_client_gives_every_sub_step(closing):
-    serve = runpy.run_path(str(ROOT / "clients/python/stepwire_client.py"))["serve"]
+    serve = runpy.run_path(str(ONE_FILE_CLIENT))["serve"]
     server = closing(BridgeServer(SLOTS, listen=address("ws"), verify=True))
     threading.Thread(target=serve, args=(Robot, SLOTS, server.addresses[0]), daemon=True).start()
     check_against_in_process(closing(RLinfEnv(VIDEO, server=server)), [4, 8, 4])
